@@ -1,0 +1,8 @@
+"""Settings for all tests, doctests included."""
+
+import os
+
+# Tests spend their time compiling programs that then run for milliseconds.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
