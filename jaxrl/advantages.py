@@ -1,0 +1,65 @@
+"""Generalised advantage estimation (Schulman et al. 2015, arXiv 1506.02438), and statistics of its results."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl import checks
+from jaxrl.losses import masked_mean
+
+__all__ = ["explained_variance", "gae", "standardize"]
+
+
+def gae(
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    terminated: Array,
+    truncated: Array,
+    gamma: ArrayLike,
+    gae_lambda: ArrayLike,
+) -> tuple[Array, Array]:
+    """Advantages and value targets. The five arrays and both results are [T, ...], time first.
+
+    δ_t = r_t + γ·(1 − terminated_t)·V(s′_t) − V(s_t) and A_t = δ_t + γλ·(1 − ended_t)·A_{t+1}; the target is A + V.
+    Either flag ends the episode, but only `terminated` stops the bootstrap, so `next_values` must be those of the
+    true next observations and not of the ones after a reset.
+
+    >>> one, no, yes = jnp.ones(1), jnp.array([False]), jnp.array([True])
+    >>> [float(gae(one, 0 * one, 4 * one, *flags, 0.5, 0.95)[1][0]) for flags in [(yes, no), (no, yes)]]
+    [1.0, 3.0]
+    """
+    for name, array in [
+        ("values", values),
+        ("next_values", next_values),
+        ("terminated", terminated),
+        ("truncated", truncated),
+    ]:
+        checks.shape(name, array, jnp.shape(rewards))
+    deltas = rewards + gamma * jnp.where(terminated, 0.0, next_values) - values
+    ended = jnp.logical_or(terminated, truncated)
+
+    def step_back(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        delta, is_end = inputs
+        advantage = delta + gamma * gae_lambda * jnp.where(is_end, 0.0, later)
+        return advantage, advantage
+
+    _, advantages = jax.lax.scan(step_back, jnp.zeros_like(deltas[0]), (deltas, ended), reverse=True)
+    return advantages, advantages + values
+
+
+def standardize(values: Array, mask: Array | None = None, epsilon: float = 1e-8) -> Array:
+    """(x − mean) / (population std + ε) of `values` [...], over the entries that `mask` [...] keeps."""
+    centered = values - masked_mean(values, mask)
+    return centered / (jnp.sqrt(masked_mean(centered**2, mask)) + epsilon)
+
+
+def explained_variance(values: Array, returns: Array, mask: Array | None = None) -> Array:
+    """1 − Var(returns − values) / Var(returns) for arrays of one shape: 1 is a perfect critic. 0 if nothing varies."""
+
+    def variance(array: Array) -> Array:
+        return masked_mean((array - masked_mean(array, mask)) ** 2, mask)
+
+    total = variance(returns)
+    return jnp.where(total > 0, 1 - variance(returns - values) / jnp.where(total > 0, total, 1.0), 0.0)

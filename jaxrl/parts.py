@@ -1,0 +1,54 @@
+"""The base of the things that users write and plug in: envs and add-ons."""
+
+import dataclasses
+import inspect
+from typing import Any, Self, dataclass_transform
+
+import jax
+from flax import struct
+
+from jaxrl import checks
+
+_STATIC_TYPES = (int, bool, str, "int", "bool", "str")
+
+
+@dataclass_transform(field_specifiers=(struct.field, dataclasses.field))
+class Part:
+    """A frozen dataclass that is a pytree.
+
+    Fields annotated int, bool or str are static, and so is any `flax.struct.field(pytree_node=False)`. The rest are
+    leaves. `__post_init__` runs when a part is made or replaced, but not when JAX rebuilds it, so it can check values.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        checks.known_settings(cls.__name__, kwargs, inspect.signature(cls.__init__).parameters)
+        return super().__new__(cls)
+
+    def __init_subclass__(cls) -> None:
+        annotated = {
+            name: kind for base in reversed(cls.__mro__) for name, kind in inspect.get_annotations(base).items()
+        }
+        # A plain `gamma = 0.9` in a subclass is a new default for the inherited field, not an attribute that it hides.
+        cls.__annotations__ = {
+            n: k for n, k in annotated.items() if n in vars(cls) or n in inspect.get_annotations(cls)
+        }
+        dataclasses.dataclass(frozen=True)(cls)
+        cls._flax_dataclass = True  # type: ignore[attr-defined]  # Makes a `@struct.dataclass` on top harmless.
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        static = [f.name for f in fields if f.type in _STATIC_TYPES or not f.metadata.get("pytree_node", True)]
+        dynamic = [f.name for f in fields if f.name not in static]
+
+        def flatten(part: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(part, name)) for name in dynamic]
+            return children, tuple(getattr(part, name) for name in static)
+
+        def unflatten(fixed: tuple[Any, ...], children: Any) -> Any:
+            part = object.__new__(cls)
+            vars(part).update(zip(static + dynamic, (*fixed, *children), strict=True))
+            return part
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other fields."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]

@@ -1,0 +1,99 @@
+"""Coefficients that change as training goes on. Any setting that takes a schedule also takes a plain number."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl import checks, records
+from jaxrl.errors import UsageError
+
+__all__ = ["Linear", "Power", "Schedule", "value_at"]
+
+
+@records.register("linear")
+class Linear(struct.PyTreeNode):
+    """From `start` to `end` over `horizon` steps, and constant from there.
+
+    An infinite horizon is open: the value stays at `start` until `train` fills in the length of the run.
+
+    >>> float(Linear(1.0, 0.0, horizon=100)(25))
+    0.75
+    """
+
+    start: float
+    end: float = 0.0
+    horizon: float = math.inf
+
+    def __call__(self, step: ArrayLike) -> Array:
+        progress = jnp.minimum(jnp.asarray(step, jnp.float32) / self.horizon, 1.0)
+        return self.start * (1 - progress) + self.end * progress
+
+
+@records.register("power")
+class Power(struct.PyTreeNode):
+    """max(start / step^exponent, end), from step 1 on. MushroomRL calls this exponential.
+
+    >>> float(Power(1.0, exponent=0.5)(4))
+    0.5
+    """
+
+    start: float
+    end: float = 0.0
+    exponent: float = 1.0
+
+    def __call__(self, step: ArrayLike) -> Array:
+        return jnp.maximum(self.start / jnp.maximum(jnp.asarray(step, jnp.float32), 1.0) ** self.exponent, self.end)
+
+
+Schedule = Linear | Power
+Coefficient = float | Schedule
+
+
+def value_at(coefficient: Coefficient, step: ArrayLike) -> Array:
+    """The float32 value of a number or a schedule at `step`."""
+    return jnp.asarray(coefficient(step) if isinstance(coefficient, Schedule) else coefficient, jnp.float32)
+
+
+def evaluate(tree: Any, step: ArrayLike) -> Any:
+    """`tree` with each schedule in it replaced by its value at `step`."""
+
+    def is_schedule(node: Any) -> bool:
+        return isinstance(node, Schedule)
+
+    return jax.tree.map(lambda node: node(step) if is_schedule(node) else node, tree, is_leaf=is_schedule)
+
+
+def checked(name: str, coefficient: Any, low: float = 0.0, high: float = math.inf) -> Any:
+    """A number or a schedule whose values all lie in [low, high], with floats for leaves."""
+    if not isinstance(coefficient, Schedule):
+        if callable(coefficient):
+            raise UsageError(
+                f"{name} is a function; pass a number or a jaxrl.schedules.Linear. An optax schedule counts "
+                "gradient steps and belongs inside the optimiser: optimizer=optax.adam(schedule)."
+            )
+        return checks.number(name, coefficient, low, high)
+    start, end = (checks.number(f"{name}.{side}", getattr(coefficient, side), low, high) for side in ("start", "end"))
+    if isinstance(coefficient, Power):
+        return Power(start, end, checks.number(f"{name}.exponent", coefficient.exponent))
+    if _is_open(coefficient):
+        return Linear(start, end)
+    return Linear(start, end, checks.number(f"{name}.horizon", coefficient.horizon, above=True))
+
+
+def fill_horizons(tree: Any, horizon: float) -> Any:
+    """`tree` with `horizon` in each schedule whose own is open."""
+
+    def fill(node: Any) -> Any:
+        return node.replace(horizon=float(horizon)) if isinstance(node, Linear) and _is_open(node) else node
+
+    return jax.tree.map(fill, tree, is_leaf=lambda node: isinstance(node, Linear))
+
+
+def _is_open(schedule: Linear) -> bool:
+    horizon = schedule.horizon
+    return horizon is None or (not isinstance(horizon, jax.core.Tracer) and horizon == math.inf)
