@@ -1,0 +1,54 @@
+"""Using a policy with an env that it was not trained on, or whose spaces its file did not record."""
+
+import dataclasses
+import math
+
+from jaxrl import encoding, spaces
+from jaxrl.errors import UsageError
+from jaxrl.policy import Policy
+from jaxrl.spaces import Box, Leaf, Space
+
+
+def fit_to_spaces(policy: Policy, observation_space: Space, action_space: Space, name: str) -> Policy:
+    """`policy` with the given spaces in place of its own, if its network fits them. `name` is for the error.
+
+    An imported policy knows its sizes but rarely its bounds or dtypes. So an unbounded vector stands for any
+    observation with as many features, and actions in [−1, 1] or without bounds take the env's bounds.
+    """
+    if not isinstance(policy, Policy):
+        raise UsageError(f"{name} is a {type(policy).__name__}; pass one agent's Policy, such as run.policy.")
+    model = policy.model
+    for kind, own, wanted, fits in [
+        ("observation", model.observation_space, observation_space, _observes),
+        ("action", model.action_space, action_space, _acts),
+    ]:
+        both_named = isinstance(own, spaces.Dict) and isinstance(wanted, spaces.Dict)
+        if not fits(own, wanted) or (both_named and own.keys != wanted.keys):  # type: ignore[union-attr]
+            raise UsageError(
+                f"The {kind} space of {name} is {spaces.describe(own)}, which does not match the env's "
+                f"{spaces.describe(wanted)}; use a policy that was trained on these spaces."
+            )
+    model = dataclasses.replace(model, observation_space=observation_space, action_space=action_space)
+    return policy.replace(model=model)
+
+
+def _observes(own: Space, wanted: Space) -> bool:
+    def fits(mine: Leaf, theirs: Leaf) -> bool:
+        if encoding.feature_shape(mine) != encoding.feature_shape(theirs):
+            return False
+        if not isinstance(mine, Box):
+            return isinstance(theirs, spaces.Discrete) and (mine.sizes, mine.start) == (theirs.sizes, theirs.start)
+        return (mine.low, mine.high) == ((-math.inf,), (math.inf,)) or (
+            isinstance(theirs, Box) and mine.shape == theirs.shape
+        )
+
+    mine, theirs = spaces.leaves(own), spaces.leaves(wanted)
+    return len(mine) == len(theirs) and all(map(fits, mine, theirs))
+
+
+def _acts(own: Space, wanted: Space) -> bool:
+    if (spaces.continuous_size(own), spaces.branches(own)) != (spaces.continuous_size(wanted), spaces.branches(wanted)):
+        return False
+    mine, theirs = encoding.action_scaling(own, None), encoding.action_scaling(wanted, None)
+    same = (mine.low == theirs.low) & (mine.high == theirs.high)
+    return bool((same | ((mine.low == -1) & (mine.high == 1)) | ~encoding.is_bounded(mine.low, mine.high)).all())

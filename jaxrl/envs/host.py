@@ -1,0 +1,144 @@
+"""An env that runs in Python, described so that an agent can hold it as static data."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import jax
+from gymnasium.envs import registration
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+
+from jaxrl import records, spaces
+from jaxrl.envs.protocol import EnvSpec
+from jaxrl.envs.sessions import InProcess, Session, Vectorized, View, read_mask
+from jaxrl.errors import UsageError, suggest
+
+
+@dataclass
+class Live:
+    """An open session, what it shows, and the stored key of the one state that it can continue."""
+
+    session: Session
+    close: Callable[[], Any]
+    num_envs: int
+    view: View | None = None
+    continues: bytes | None = None
+
+
+@records.register("host_env")
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class HostEnv:
+    """How to open a host env. Making one from a stored description opens nothing and imports nothing.
+
+    Attributes:
+        source: a Gymnasium id, a callable that returns an env, or a vector env.
+        options: keywords for the id or the callable.
+        subprocesses: whether each env gets a process of its own.
+    """
+
+    source: Any
+    spec: EnvSpec
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+    subprocesses: bool = False
+    _open: list[Live] = field(default_factory=list, init=False, compare=False, repr=False)
+
+    @property
+    def is_prebuilt(self) -> bool:
+        """Whether this is the user's own vector env, of which there is only one."""
+        return isinstance(self.source, VectorEnv)
+
+    def open(self, num_envs: int) -> Session:
+        """A new session, which the caller closes."""
+        if self.is_prebuilt:
+            return Vectorized(self.source, self.spec, owned=False)
+        make = factory(self.source, self.options)
+        if self.subprocesses:
+            # Forking a process that runs JAX's threads can deadlock.
+            vector = AsyncVectorEnv([make] * num_envs, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
+            return Vectorized(vector, self.spec, owned=True)
+        envs = [make() for _ in range(num_envs)]
+        if len({id(env.unwrapped) for env in envs}) < num_envs:
+            raise UsageError(f"{self.spec.name} returns the same env on each call; make a new one every time.")
+        return InProcess(envs, self.spec)
+
+    def live(self, num_envs: int) -> Live:
+        """The session that training steps. It opens on first use, and closes with `close` or with this object."""
+        if self._open and self._open[0].num_envs != num_envs:
+            self.close()
+        if not self._open:
+            session = self.open(num_envs)
+            self._open.append(Live(session, weakref.finalize(self, session.close), num_envs))
+        return self._open[0]
+
+    def close(self) -> None:
+        """Close the envs and end their processes. A vector env that you passed in is left open."""
+        while self._open:
+            self._open.pop().close()
+
+
+def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEnv:
+    """Look at one env of `source` to learn its spaces, and whether it has masks."""
+    if isinstance(source, VectorEnv):
+        if options or subprocesses:
+            raise UsageError("A vector env is already built, so it takes no options; pass an id or a callable.")
+        spec = _spec(source, source.single_observation_space, source.single_action_space)
+        masks = source.reset()[1].get("action_mask")
+        return HostEnv(source, _with_mask(spec, None if masks is None else masks[0]))
+    try:
+        env = factory(source, options)()
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise UsageError(f"{source} cannot be made: {error}") from error
+    except TypeError as error:
+        if not options:
+            raise
+        raise UsageError(
+            f"{source} does not take the options {options}: {str(error).split(' was raised')[0]}"
+        ) from error
+    if isinstance(env, VectorEnv):
+        return describe(env, {}, subprocesses)
+    if not isinstance(env, gymnasium.Env):
+        raise UsageError(f"The callable returned a {type(env).__name__}; it must return a Gymnasium env.")
+    try:
+        spec = _spec(env, env.observation_space, env.action_space)
+        return HostEnv(source, _with_mask(spec, env.reset(seed=0)[1].get("action_mask")), options, subprocesses)
+    finally:
+        env.close()
+
+
+def factory(source: Any, options: dict[str, Any]) -> Callable[[], gymnasium.Env]:
+    """A function that makes one env, also in a fresh process that has not registered the id."""
+    if not isinstance(source, str):
+        return functools.partial(source, **options)
+    return functools.partial(gymnasium.make, find_gymnasium(source), **{"disable_env_checker": True, **options})
+
+
+def find_gymnasium(env_id: str, others: tuple[str, ...] = ()) -> registration.EnvSpec:
+    """The registered env `env_id`. An unknown one is refused with the nearest id, `others` included."""
+    if env_id in gymnasium.registry:
+        return gymnasium.registry[env_id]
+    versions = [spec for spec in gymnasium.registry.values() if spec.id == f"{env_id}-v{spec.version}"]
+    hint = f"did you mean {versions[-1].id!r}?" if versions else suggest(env_id, [*gymnasium.registry, *others])
+    if hint.startswith("choose"):
+        hint = "use a built-in id such as CartPole-v1, or module:id for an env that a package registers on import."
+    raise UsageError(f"Unknown env {env_id!r}; {hint}")
+
+
+def _spec(env: Any, observation_space: Any, action_space: Any) -> EnvSpec:
+    name = env.spec.id if getattr(env, "spec", None) else type(env.unwrapped).__name__
+    return EnvSpec(
+        name,
+        spaces.from_gymnasium(observation_space, f"observation space of {name}"),
+        spaces.from_gymnasium(action_space, f"action space of {name}"),
+    )
+
+
+def _with_mask(spec: EnvSpec, mask: Any) -> EnvSpec:
+    if mask is None:
+        return spec
+    read_mask(spec, mask)
+    return dataclasses.replace(spec, masked=True)

@@ -1,0 +1,84 @@
+"""What a JAX env looks like, and what the library needs to know about any env."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+from jax import Array
+
+from jaxrl import records
+from jaxrl.parts import Part
+from jaxrl.spaces import Space
+
+
+class Env(Part):
+    """One pure JAX environment. The library batches it, resets it and applies its time limit.
+
+    Annotated fields make up its constructor. Those of type int, bool or str are static; the rest are leaves, which
+    can change or be swept without compiling again.
+
+    >>> import jax.numpy as jnp
+    >>> class Corridor(Env):
+    ...     length: int = 5
+    ...     observation_space = gymnasium.spaces.Box(-50, 50, (1,))
+    ...     action_space = gymnasium.spaces.Discrete(2)
+    ...     max_episode_steps = 50
+    ...
+    ...     def reset(self, key):
+    ...         return jnp.zeros(1), jnp.zeros(1)
+    ...
+    ...     def step(self, key, position, action):
+    ...         position = position + 2 * action - 1
+    ...         return position, position, -1.0, position[0] >= self.length, False
+
+    Attributes:
+        observation_space: a Gymnasium space, as a class attribute or a property.
+        action_space: likewise.
+        max_episode_steps: episodes are truncated after this many steps. None leaves that to `step`.
+        agents: the names in a multi-agent env. Its spaces are Dicts and its reward is a dict by those names, and
+            an episode ends for all of them at once.
+    """
+
+    if TYPE_CHECKING:
+
+        @property
+        def observation_space(self) -> gymnasium.Space: ...
+        @property
+        def action_space(self) -> gymnasium.Space: ...
+        @property
+        def max_episode_steps(self) -> int | None: ...
+        @property
+        def agents(self) -> tuple[str, ...]: ...
+
+    else:
+        max_episode_steps = None
+        agents = ()
+
+    def reset(self, key: Array) -> tuple[Any, Any]:
+        """The first state, which is any pytree of arrays, and its observation."""
+        raise NotImplementedError
+
+    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+        """The next state, its observation, the reward, `terminated` and `truncated`. It never resets."""
+        raise NotImplementedError
+
+    def action_mask(self, state: Any) -> Array | None:
+        """[N], nonzero for the choices allowed in `state`; None if the env has no masks."""
+        return None
+
+
+@records.register("env_spec")
+@dataclass(frozen=True)
+class EnvSpec:
+    """The static facts about an env, whether it runs in JAX or on the host."""
+
+    name: str
+    observation_space: Space
+    action_space: Space
+    masked: bool = False
+    agents: tuple[str, ...] = ()
+
+    @property
+    def reward_shape(self) -> tuple[int, ...]:
+        """() for one agent, and (N,) for N."""
+        return (len(self.agents),) if self.agents else ()

@@ -1,0 +1,118 @@
+"""From whatever a user calls an env to one that the library can step."""
+
+import dataclasses
+import importlib
+import math
+from typing import Any
+
+import gymnasium
+import jax
+from flax import struct
+from gymnasium.vector import VectorEnv
+from jax import Array
+
+from jaxrl import checks, records
+from jaxrl.envs import batched, classic, host, tasks
+from jaxrl.envs.host import HostEnv
+from jaxrl.envs.protocol import Env, EnvSpec
+from jaxrl.errors import UsageError, suggest
+
+BUILT_IN: dict[str, type[Env]] = {
+    "CartPole-v1": classic.CartPole,
+    "Acrobot-v1": classic.Acrobot,
+    "MountainCar-v0": classic.MountainCar,
+    "MountainCarContinuous-v0": classic.MountainCarContinuous,
+    "Pendulum-v1": classic.Pendulum,
+    "DeepSea": tasks.DeepSea,
+    "CueRecall": tasks.CueRecall,
+    "TwoGoals": tasks.TwoGoals,
+}
+PREFIXES = ("gymnasium",)
+
+
+def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | HostEnv:
+    """An env for a builder. Builders call this themselves, so you need it only to pass options.
+
+    Args:
+        env: a built-in id, a Gymnasium id (`gymnasium:` in front forces that; `module:id` imports the module that
+            registers it), a JAX env, a Gymnasium vector env, or a callable that returns a Gymnasium env.
+        subprocesses: give each host env a process of its own. It pays when a step takes a millisecond or more.
+        **options: fields of a JAX env, or keywords for a host env.
+
+    >>> make("Pendulum-v1", gravity=3.7).gravity
+    3.7
+    """
+    checks.flag("subprocesses", subprocesses)
+    if isinstance(env, HostEnv):
+        changed = options or subprocesses
+        return host.describe(env.source, env.options | options, subprocesses or env.subprocesses) if changed else env
+    if isinstance(env, str):
+        if env not in BUILT_IN:
+            return host.describe(_gymnasium_id(env), options, subprocesses)
+        env = BUILT_IN[env]
+    if isinstance(env, gymnasium.Env):
+        raise UsageError(f"{env} is one live env; pass its id, a vector env, or a callable: lambda: gymnasium.make(…).")
+    if isinstance(env, type) and issubclass(env, Env):
+        env = env()
+    if isinstance(env, VectorEnv) or (callable(env) and not isinstance(env, Env)):
+        return host.describe(env, options, subprocesses)
+    if not isinstance(env, Env):
+        if not (hasattr(env, "reset") and hasattr(env, "step")):
+            raise UsageError(f"env={env!r} must be an id, a jaxrl.Env, a vector env or a callable that returns an env.")
+        env = _Static(env)
+    if subprocesses:
+        raise UsageError(f"{name_of(env)} runs in JAX, so it has no subprocesses; put gymnasium: before a host id.")
+    return _with_options(env, options)
+
+
+def describe(env: Env | HostEnv) -> EnvSpec:
+    return env.spec if isinstance(env, HostEnv) else batched.describe(env, name_of(env))
+
+
+def name_of(env: Env) -> str:
+    """The id of a built-in env, or else the name of its class."""
+    kind = type(env.env if isinstance(env, _Static) else env)
+    return next((name for name, built_in in BUILT_IN.items() if kind is built_in), kind.__name__)
+
+
+def _gymnasium_id(name: str) -> str:
+    module, _, env_id = name.removeprefix("gymnasium:").rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            hint = suggest(module, PREFIXES)
+            raise UsageError(f"{module!r} in {name!r} is not an installed module or a prefix; {hint}") from error
+    return host.find_gymnasium(env_id, tuple(BUILT_IN)).id
+
+
+def _with_options(env: Env, options: dict[str, Any]) -> Env:
+    current = records.fields(env)
+    checks.known_settings(name_of(env), options, current)
+    for name, value in options.items():
+        if type(current[name]) is bool:
+            options[name] = checks.flag(name, value)
+        elif type(current[name]) in (int, float):
+            whole = type(current[name]) is int
+            options[name] = checks.count(name, value, minimum=0) if whole else checks.number(name, value, -math.inf)
+    return dataclasses.replace(env, **options) if options else env
+
+
+class _Static(Env):
+    """An object that has the methods of `Env` without being one. All of it is static."""
+
+    env: Any = struct.field(pytree_node=False)
+
+    observation_space = property(lambda self: getattr(self.env, "observation_space", None))
+    action_space = property(lambda self: getattr(self.env, "action_space", None))
+    max_episode_steps = property(lambda self: getattr(self.env, "max_episode_steps", None))
+    agents = property(lambda self: getattr(self.env, "agents", ()))
+
+    def reset(self, key: Array) -> Any:
+        return self.env.reset(key)
+
+    def step(self, key: Array, state: Any, action: Any) -> Any:
+        return self.env.step(key, state, action)
+
+    def action_mask(self, state: Any) -> jax.Array | None:
+        return self.env.action_mask(state) if hasattr(self.env, "action_mask") else None

@@ -1,0 +1,62 @@
+"""From features to an embedding: image encoders, the MLP and the memory."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl import encoding, spaces
+from jaxrl.encoding import Features
+from jaxrl.networks.encoders import ImageEncoder
+from jaxrl.networks.layers import ACTIVATE, Dense, add_bias
+from jaxrl.networks.memory import LSTM
+from jaxrl.networks.spec import LAYER_NORM_EPSILON, Network
+
+
+class Body(nn.Module):
+    """The part of `network` below its heads, for observations of `space`.
+
+    Its parameters are `encoder_i` for an image that is leaf i of the space, `input_scale` and `input_shift`,
+    `dense_k` and `norm_k` for layer k, and `lstm`.
+    """
+
+    network: Network
+    space: spaces.Space
+
+    @nn.compact
+    def __call__(
+        self, features: Features, memory: Array | None = None, ended: Array | None = None
+    ) -> tuple[Array, Array | None]:
+        """The embedding [..., E] and the new memory, or None. `LSTM` explains `memory` and `ended`."""
+        network = self.network
+        values = self._built_in(features) if network.body is None else self._custom(network.body, features)
+        if not network.memory_size:
+            return values, None
+        if memory is None:
+            batch = values.shape[:-1] if ended is None else values.shape[1:-1]
+            memory = jnp.zeros((*batch, network.memory_size), jnp.float32)
+        return LSTM(network.memory_size, network.initializer, name="lstm")(values, memory, ended)
+
+    def _built_in(self, features: Features) -> Array:
+        network, parts = self.network, list(features)
+        for index, leaf in enumerate(spaces.leaves(self.space)):
+            if isinstance(leaf, spaces.Box) and leaf.is_image:
+                kind, width = network.encoder_for(leaf.shape), network.hidden[0]
+                parts[index] = ImageEncoder(kind, width, network.initializer, name=f"encoder_{index}")(parts[index])
+        values = jnp.concatenate(parts, axis=-1)
+        if network.batch_norm:
+            scale = self.param("input_scale", nn.initializers.ones, values.shape[-1:], jnp.float32)
+            shift = self.param("input_shift", nn.initializers.zeros, values.shape[-1:], jnp.float32)
+            values = add_bias(values * jnp.broadcast_to(scale, values.shape), shift)
+        for index, width in enumerate(network.hidden):
+            values = Dense(width, network.initializer, name=f"dense_{index}")(values)
+            if network.layer_norm and index < len(network.hidden) - 1:
+                values = nn.LayerNorm(LAYER_NORM_EPSILON, use_fast_variance=False, name=f"norm_{index}")(values)
+            values = ACTIVATE[network.activation](values)
+        return values
+
+    def _custom(self, module: nn.Module, features: Features) -> Array:
+        """A user's module sees exactly one batch axis."""
+        shapes = [encoding.feature_shape(leaf) for leaf in spaces.leaves(self.space)]
+        batch = features[0].shape[: -len(shapes[0])]
+        rows = [part.reshape(-1, *shape) for part, shape in zip(features, shapes, strict=True)]
+        return module.copy(name="custom")(spaces.join(self.space, rows)).reshape(*batch, -1)

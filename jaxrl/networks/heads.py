@@ -1,0 +1,63 @@
+"""From an embedding to an action distribution, or to values."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.distributions import Gaussian, Hybrid, MultiCategorical, SquashedGaussian
+from jaxrl.losses import clamp
+from jaxrl.networks.layers import Dense, add_bias, starting_weights
+from jaxrl.networks.spec import EPSILONS, LOG_STD_BOUNDS, Network
+
+
+class ActionHead(nn.Module):
+    """An embedding [..., E] and a mask [..., N] to a distribution over C numbers and K `branches`.
+
+    Its parameters are the layers `mean` and `logits` (all branches joined), and `log_std`: a vector or a layer.
+    """
+
+    network: Network
+    continuous_size: int
+    branches: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, embedding: Array, mask: Array | None = None) -> Hybrid:
+        network, epsilons = self.network, EPSILONS[self.network.epsilons]
+        continuous = discrete = None
+        if self.continuous_size:
+            mean = Dense(self.continuous_size, network.initializer, "mean", name="mean")(embedding)
+            continuous = (SquashedGaussian if network.squash else Gaussian)(mean, self._log_std(embedding), epsilons)
+        if self.branches:
+            logits = Dense(sum(self.branches), network.initializer, "logits", name="logits")(embedding)
+            discrete = MultiCategorical(logits * network.inverse_temperature, self.branches, mask, epsilons)
+        return Hybrid(continuous, discrete)
+
+    def _log_std(self, embedding: Array) -> Array:
+        network, size = self.network, self.continuous_size
+        if network.std == "state":
+            return clamp(Dense(size, network.initializer, "mean", name="log_std")(embedding), *LOG_STD_BOUNDS)
+        if network.std == "free":
+            return self.param("log_std", nn.initializers.constant(network.initial_log_std), (size,), jnp.float32)
+        return jnp.zeros(size, jnp.float32)
+
+
+class ValueHead(nn.Module):
+    """An embedding [..., E] to one value for each reward stream, [..., streams]."""
+
+    streams: int
+    scheme: str
+
+    @nn.compact
+    def __call__(self, embedding: Array) -> Array:
+        width = embedding.shape[-1]
+
+        def by_column(which: int, key: Array, shape: tuple[int, ...]) -> Array:
+            # Each stream starts as a head of its own would, whatever the others are.
+            init = starting_weights(self.scheme, "value", width)[which]
+            columns = [init(jax.random.fold_in(key, k), (*shape[:-1], 1), jnp.float32) for k in range(self.streams)]
+            return jnp.concatenate(columns, axis=-1)
+
+        kernel = self.param("kernel", lambda key, shape: by_column(0, key, shape), (width, self.streams))
+        bias = self.param("bias", lambda key, shape: by_column(1, key, shape), (self.streams,))
+        return add_bias(embedding @ kernel, bias)

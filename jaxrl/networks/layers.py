@@ -1,0 +1,112 @@
+"""Dense and convolution layers, their activations and their starting weights."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.nn import initializers
+
+Initializer = Callable[..., Array]
+
+ACTIVATE: dict[str, Callable[[Array], Array]] = {
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "swish": jax.nn.swish,
+    "elu": jax.nn.elu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "leaky_relu": jax.nn.leaky_relu,
+}
+
+_ORTHOGONAL_GAIN = {"mean": 0.01, "logits": 0.01, "value": 1.0}
+_MLAGENTS_GAIN = {"hidden": 1.0, "image": 1.41, "mean": 0.2, "logits": 0.1}
+
+
+def uniform(bound: float) -> Initializer:
+    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(key, shape, dtype, -bound, bound)
+
+
+def starting_weights(scheme: str, role: str, fan_in: int) -> tuple[Initializer, Initializer]:
+    """The initialisers of a layer's kernel [..., out] and of its bias.
+
+    Args:
+        scheme: a `Network.initializer`.
+        role: hidden, convolution, image (an encoder's dense layer), mean, logits or value.
+        fan_in: how many inputs reach one output.
+    """
+    if scheme == "orthogonal":
+        return initializers.orthogonal(_ORTHOGONAL_GAIN.get(role, math.sqrt(2))), initializers.zeros
+    if scheme == "torch" or role == "convolution":
+        return uniform(fan_in**-0.5), uniform(fan_in**-0.5)
+    if role == "value":
+        return initializers.glorot_uniform(), initializers.zeros
+    return initializers.normal(_MLAGENTS_GAIN[role] / math.sqrt(fan_in)), initializers.zeros
+
+
+def add_bias(values: Array, bias: Array) -> Array:
+    """`values` [..., D] plus `bias` [D]."""
+    return values + jnp.broadcast_to(bias, values.shape)
+
+
+class Dense(nn.Module):
+    """[..., *inputs] to [..., features], over the last `rank` axes. The kernel is [*inputs, features]."""
+
+    features: int
+    scheme: str
+    role: str = "hidden"
+    rank: int = 1
+
+    @nn.compact
+    def __call__(self, values: Array) -> Array:
+        batch, inputs = values.shape[: -self.rank], values.shape[-self.rank :]
+        fan_in = math.prod(inputs)
+        kernel_init, bias_init = starting_weights(self.scheme, self.role, fan_in)
+        kernel = self.param("kernel", kernel_init, (*inputs, self.features), jnp.float32)
+        bias = self.param("bias", bias_init, (self.features,), jnp.float32)
+        product = values.reshape(-1, fan_in) @ kernel.reshape(fan_in, self.features)
+        return add_bias(product, bias).reshape(*batch, self.features)
+
+
+class Convolution(nn.Module):
+    """[B, H, W, in] to [B, H′, W′, features]. The kernel is [size, size, in, features]; `stride` divides `size`."""
+
+    features: int
+    size: int
+    scheme: str
+    stride: int = 1
+    padding: int = 0
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        shape = (self.size, self.size, images.shape[-1], self.features)
+        kernel_init, bias_init = starting_weights(self.scheme, "convolution", math.prod(shape[:-1]))
+        kernel = self.param("kernel", kernel_init, shape, jnp.float32)
+        bias = self.param("bias", bias_init, (self.features,), jnp.float32)
+        if self.padding:
+            images = jnp.pad(images, [(0, 0), (self.padding,) * 2, (self.padding,) * 2, (0, 0)])
+        convolve = convolve_by_product if jax.default_backend() == "cpu" else convolve_natively
+        return add_bias(convolve(images, kernel, self.stride), bias)
+
+
+def convolve_natively(images: Array, kernel: Array, stride: int) -> Array:
+    """An unpadded convolution of `images` [B, H, W, in] with `kernel` [size, size, in, out]."""
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(images, kernel, (stride, stride), "VALID", dimension_numbers=layout)
+
+
+def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
+    """`convolve_natively` as one matrix product: on a CPU, XLA's own gradient is ten times slower inside a loop."""
+    size, features = kernel.shape[0], kernel.shape[-1]
+    batch, span = images.shape[0], size // stride
+    rows, columns = ((side - size) // stride + 1 for side in images.shape[1:3])
+    # Fold each stride × stride block into the channels, which leaves a span × span kernel of stride 1.
+    height, width = rows + span - 1, columns + span - 1
+    blocks = images[:, : height * stride, : width * stride].reshape(batch, height, stride, width, -1)
+    blocks = blocks.swapaxes(2, 3).reshape(batch, height, width, -1)
+    kernel = kernel.reshape(span, stride, span, -1, features).swapaxes(1, 2).reshape(-1, features)
+    shifted = [blocks[:, y : y + rows, x : x + columns] for y in range(span) for x in range(span)]
+    patches = jnp.concatenate(shifted, axis=-1).reshape(-1, kernel.shape[0])
+    return (patches @ kernel).reshape(batch, rows, columns, features)

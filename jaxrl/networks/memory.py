@@ -1,0 +1,57 @@
+"""An LSTM with PyTorch's layout: gates in the order i, f, g, o, and two biases."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.networks.layers import Initializer, add_bias, uniform
+
+
+class LSTM(nn.Module):
+    """One layer with a memory [..., M] that holds h and then c. Its output is h, [..., M / 2]."""
+
+    memory_size: int
+    scheme: str
+
+    @nn.compact
+    def __call__(self, inputs: Array, memory: Array, ended: Array | None = None) -> tuple[Array, Array]:
+        """The output and the memory after each step.
+
+        Without `ended` this is one step: `inputs` [..., D] and `memory` [..., M]. With `ended` [T, B] it is a
+        sequence: `inputs` [T, B, D] from `memory` [B, M], which is cleared after each step that ended an episode.
+        """
+        size, width = self.memory_size // 2, inputs.shape[-1]
+        kernel_ih = self.param("kernel_ih", self._kernel_init(width), (width, 4 * size), jnp.float32)
+        kernel_hh = self.param("kernel_hh", self._kernel_init(size), (size, 4 * size), jnp.float32)
+        bias_ih = self.param("bias_ih", self._bias_init(), (4 * size,), jnp.float32)
+        bias_hh = self.param("bias_hh", self._bias_init(), (4 * size,), jnp.float32)
+        driven = add_bias(inputs @ kernel_ih, bias_ih + bias_hh)
+
+        def cell(memory: Array, driven: Array) -> Array:
+            i, f, g, o = jnp.split(driven + memory[..., :size] @ kernel_hh, 4, axis=-1)
+            c = jax.nn.sigmoid(f) * memory[..., size:] + jax.nn.sigmoid(i) * jnp.tanh(g)
+            return jnp.concatenate([jax.nn.sigmoid(o) * jnp.tanh(c), c], axis=-1)
+
+        def step(memory: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            memory = cell(memory, row[0])
+            return jnp.where(row[1][:, None], 0.0, memory), memory
+
+        after = cell(memory, driven) if ended is None else jax.lax.scan(step, memory, (driven, ended))[1]
+        return after[..., :size], after
+
+    def _kernel_init(self, fan_in: int) -> Initializer:
+        size = self.memory_size // 2
+        if self.scheme == "orthogonal":
+            return nn.initializers.orthogonal()
+        return uniform(math.sqrt(6 / (fan_in + size)) if self.scheme == "mlagents" else size**-0.5)
+
+    def _bias_init(self) -> Initializer:
+        size = self.memory_size // 2
+        if self.scheme == "torch":
+            return uniform(size**-0.5)
+        # Both biases have it, so the forget gate starts at 2 as in ML-Agents, or at the customary 1.
+        forget = 1.0 if self.scheme == "mlagents" else 0.5
+        return lambda _, shape, dtype: jnp.zeros(shape, dtype).at[size : 2 * size].set(forget)
