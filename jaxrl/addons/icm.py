@@ -1,0 +1,154 @@
+"""The intrinsic curiosity module (Pathak et al. 2017, arXiv 1705.05363), in the form that ML-Agents gives it."""
+
+from typing import Any, NamedTuple, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxrl import checks, encoding, records
+from jaxrl.addons.protocol import RewardSignal
+from jaxrl.distributions import Sample, split_branches
+from jaxrl.encoding import Features
+from jaxrl.losses import masked_mean
+from jaxrl.networks.body import Body
+from jaxrl.networks.layers import Dense
+from jaxrl.networks.model import Model
+from jaxrl.networks.spec import Network
+from jaxrl.optimize import Optimizer
+from jaxrl.policy import create_normalizers
+from jaxrl.rollout import Rollout
+
+_HIDDEN = 256
+
+
+class Prediction(NamedTuple):
+    """Both models' outputs for a batch [...] of transitions.
+
+    Attributes:
+        forward_error: [...], ½‖φ(s′) − φ̂‖².
+        inverse_error: [...], the squared error of `continuous` plus the cross-entropy of `probabilities`.
+        next_embedding: [..., D], φ̂.
+        continuous: [..., C], the guessed action.
+        probabilities: [..., N], of each choice having been made.
+    """
+
+    forward_error: Array
+    inverse_error: Array
+    next_embedding: Array
+    continuous: Array
+    probabilities: Array
+
+
+class Dynamics(nn.Module):
+    """The encoder φ, the forward model and the inverse model. Nothing is detached: both errors train φ."""
+
+    model: Model
+
+    @nn.compact
+    def __call__(self, features: Features, next_features: Features, action: Sample) -> Prediction:
+        def dense(width: int, name: str, role: str = "value") -> Dense:
+            return Dense(width, "mlagents", role, name=name)
+
+        encode, branches = Body(self.model.network, self.model.observation_space, name="encoder"), self.model.branches
+        (before, _), (after, _) = encode(features), encode(next_features)
+        chosen = encoding.one_hot(action.discrete, branches)
+        hidden = dense(_HIDDEN, "forward_hidden", "hidden")(jnp.concatenate([before, action.continuous, chosen], -1))
+        predicted = dense(after.shape[-1], "forward_output")(jax.nn.swish(hidden))
+
+        hidden = jax.nn.swish(dense(_HIDDEN, "inverse_hidden", "hidden")(jnp.concatenate([before, after], -1)))
+        continuous, probabilities = action.continuous, chosen
+        if self.model.continuous_size:
+            continuous = dense(self.model.continuous_size, "inverse_continuous")(hidden)
+        if branches:
+            logits = split_branches(dense(sum(branches), "inverse_discrete")(hidden), branches)
+            probabilities = jnp.concatenate([jax.nn.softmax(branch) for branch in logits], -1)
+        inverse = ((action.continuous - continuous) ** 2).sum(-1) - (chosen * jnp.log(probabilities + 1e-10)).sum(-1)
+        return Prediction(0.5 * ((after - predicted) ** 2).sum(-1), inverse, predicted, continuous, probabilities)
+
+
+class ICMState(struct.PyTreeNode):
+    """The weights of `Dynamics`, their Adam, and whether they have been `updated` yet."""
+
+    params: Any
+    opt_state: Any
+    updated: Array
+
+
+@records.register("icm")
+class ICM(RewardSignal):
+    """Curiosity: a bonus for transitions whose outcome a learned forward model fails to predict.
+
+    The bonus is strength·½‖φ(s′) − φ̂(φ(s), a)‖², at most 1, and zero until the first update. It is never negative,
+    which is why `ignore_done` is on. Each minibatch takes one Adam step on 10·(0.2·forward + 0.8·inverse loss).
+
+    Attributes:
+        learning_rate: of the module's own Adam.
+        feature_size: the width of φ and of its layers.
+        num_layers: how many layers φ has.
+        encoder: φ's image encoder, as in `Network`.
+        clip_observations: clip vectors to ±5. That is all that `normalize` does in ML-Agents' curiosity.
+    """
+
+    strength: float = 1.0
+    learning_rate: float = 3e-4
+    feature_size: int = 64
+    num_layers: int = 2
+    encoder: str = "auto"
+    clip_observations: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self).update(
+            learning_rate=checks.number("learning_rate", self.learning_rate),
+            feature_size=checks.count("feature_size", self.feature_size),
+            num_layers=checks.count("num_layers", self.num_layers),
+            encoder=Network(encoder=self.encoder).encoder,
+            clip_observations=checks.flag("clip_observations", self.clip_observations),
+        )
+
+    def dynamics(self, model: Model) -> Dynamics:
+        network = Network((self.feature_size,) * self.num_layers, "swish", encoder=self.encoder, initializer="mlagents")
+        return Dynamics(Model(model.observation_space, model.action_space, network, streams=()))
+
+    def set_up(self, model: Model, name: str) -> Self:
+        self.dynamics(model)  # Refuses an image that is too small for the encoder.
+        return self
+
+    def init(self, key: Array, model: Model, num_envs: int) -> ICMState:
+        blank = model.blank_features()
+        action = Sample(jnp.zeros((1, model.continuous_size)), jnp.zeros((1, len(model.branches)), jnp.int32))
+        params = self.dynamics(model).init(key, blank, blank, action)["params"]
+        return ICMState(params, Optimizer(self.learning_rate).init(params), jnp.zeros((), bool))
+
+    def predict(self, params: Any, model: Model, rollout: Rollout) -> Prediction:
+        """Both models on each row of `rollout`. They see the unclipped sample, squashed if the policy squashes."""
+        action = rollout.sample
+        if model.network.squash:
+            action = action._replace(continuous=jnp.tanh(action.continuous))
+        features = [self._features(model, obs) for obs in (rollout.obs, rollout.next_obs)]
+        prediction: Any = self.dynamics(model).apply({"params": params}, *features, action)
+        return prediction
+
+    def reward(self, state: ICMState, model: Model, rollout: Rollout) -> Array:
+        error = self.predict(state.params, model, rollout).forward_error
+        return jnp.where(state.updated, jnp.minimum(error, 1 / jnp.maximum(self.strength, 1e-30)), 0.0)
+
+    def loss(self, params: Any, model: Model, minibatch: Rollout) -> tuple[Array, dict[str, Array]]:
+        prediction = self.predict(params, model, minibatch)
+        forward, inverse = (masked_mean(error, minibatch.valid) for error in prediction[:2])
+        return 10 * (0.2 * forward + 0.8 * inverse), {"forward_loss": forward, "inverse_loss": inverse}
+
+    def update(self, state: ICMState, model: Model, minibatch: Rollout) -> tuple[ICMState, dict[str, Array]]:
+        grads, metrics = jax.grad(self.loss, has_aux=True)(state.params, model, minibatch)
+        params, opt_state, _ = Optimizer(self.learning_rate).step(state.params, grads, state.opt_state)
+        return ICMState(params, opt_state, jnp.ones((), bool)), metrics
+
+    def _features(self, model: Model, obs: Any) -> Features:
+        features = encoding.encode_observation(model.observation_space, obs)
+        if not self.clip_observations:
+            return features
+        clips = create_normalizers(model.observation_space, epsilon=0.0, clip=5.0)
+        return tuple(part if clip is None else clip(part) for clip, part in zip(clips, features, strict=True))

@@ -1,0 +1,171 @@
+"""PyTorchRL's loss terms that pull a policy towards frozen behaviours, or push it away from them."""
+
+from collections.abc import Sequence
+from dataclasses import field
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl import adapt, checks, encoding, records, schedules
+from jaxrl.addons.protocol import LossTerm
+from jaxrl.distributions import Gaussian, Hybrid
+from jaxrl.errors import UsageError
+from jaxrl.losses import masked_mean
+from jaxrl.networks.model import Model
+from jaxrl.policy import Policy
+from jaxrl.rollout import Rollout, carried_over
+
+_LOWEST_LOG_PROB = -87.0  # Of the smallest float32. Below it, `epsilon` times the logarithm would swamp the KL.
+
+
+class _Units(NamedTuple):
+    """A continuous output x means the action center + scale·x. Both are [C]."""
+
+    center: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def of(cls, model: Model, output_range: float | None) -> "_Units":
+        center, scale, _, _ = encoding.action_scaling(model.action_space, output_range)
+        return cls(center, scale + (scale == 0))
+
+    def convert(self, gaussian: Gaussian, to: "_Units") -> Gaussian:
+        factor, shift = self.scale / to.scale, (self.center - to.center) / to.scale
+        factor, shift = (jnp.broadcast_to(array, gaussian.loc.shape) for array in (factor, shift))
+        return Gaussian(gaussian.loc * factor + shift, gaussian.log_std + jnp.log(factor))
+
+
+class _BehaviorKL(LossTerm):
+    """D_k, the mean KL(behaviour k ‖ policy) over a minibatch. `AttractionKL` explains the fields."""
+
+    behaviors: Sequence[Policy]
+    weights: Any = None
+    coefficient: Any = 1.0
+    joint: bool = field(default=False, kw_only=True)
+    epsilon: float = field(default=1e-8, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.behaviors, list | tuple) or not self.behaviors:
+            raise UsageError("behaviors must be a list of at least one policy, such as [run.policy].")
+        count = len(self.behaviors)
+        given = [1.0] * count if self.weights is None else self.weights
+        if not isinstance(given, list | tuple | np.ndarray | jax.Array) or len(given) != count:
+            raise UsageError(f"weights={self.weights!r} must have one entry for each of the {count} behaviours.")
+        weights = tuple(checks.number(f"weights[{k}]", weight) for k, weight in enumerate(given))
+        if all(isinstance(weight, float) and weight == 0 for weight in weights):
+            raise UsageError(f"weights={list(weights)} are all zero; make one positive, or set coefficient=0.")
+        vars(self).update(
+            behaviors=tuple(self.behaviors),
+            weights=weights,
+            coefficient=schedules.checked("coefficient", self.coefficient),
+            joint=checks.flag("joint", self.joint),
+            epsilon=checks.number("epsilon", self.epsilon, high=0.5),
+        )
+
+    def set_up(self, model: Model, name: str) -> Self:
+        behaviors = []
+        for k, behavior in enumerate(self.behaviors):
+            label = f"behaviour {k} of {name!r}"
+            behaviors.append(adapt.fit_to_spaces(behavior, model.observation_space, model.action_space, label))
+            own, other = model.network, behavior.model.network
+            if model.continuous_size and own.squash != other.squash and "none" not in (own.std, other.std):
+                raise UsageError(
+                    f"The KL between a squashed and an unsquashed Gaussian has no closed form, and {label} has "
+                    f"squash={other.squash}; train with Network(squash={other.squash})."
+                )
+        return self.replace(behaviors=behaviors)
+
+    def init(self, key: Array, model: Model, num_envs: int) -> tuple[Array | None, ...]:
+        return tuple(behavior.initial_memory(num_envs) for behavior in self.behaviors)
+
+    def prepare(self, state: Any, model: Model, rollout: Rollout) -> tuple[Any, tuple[Hybrid, ...]]:
+        """Each behaviour's distributions [T, B], with its memory following the learner's episodes."""
+        memories, distributions = [], []
+        for behavior, memory in zip(self.behaviors, carried_over(rollout, state), strict=True):
+            distribution, after = behavior.distribution(rollout.obs, rollout.mask, memory, rollout.breaks)
+            memories.append(None if after is None else jnp.where(rollout.breaks[-1][:, None], 0.0, after[-1]))
+            distributions.append(distribution)
+        return tuple(memories), jax.lax.stop_gradient(tuple(distributions))
+
+    def divergences(self, model: Model, distribution: Hybrid, prepared: Sequence[Hybrid], valid: Array | None) -> Array:
+        """D [K], from the learner's `distribution` and those of the behaviours over the same rows."""
+        pairs = zip(self.behaviors, prepared, strict=True)
+        rows = [self._rows(behavior.model, theirs, model, distribution) for behavior, theirs in pairs]
+        return jnp.stack([masked_mean(row, valid) for row in rows])
+
+    def _shares(self) -> Array:
+        weights = jnp.stack(self.weights)
+        return weights / weights.sum()
+
+    def _rows(self, behavior: Model, theirs: Hybrid, learner: Model, ours: Hybrid) -> Array:
+        parts = []
+        if learner.continuous_size:
+            columns = _continuous_kl(behavior, theirs, learner, ours)
+            parts.append(columns.sum(-1) if self.joint else columns.mean(-1))
+        if theirs.discrete is not None and ours.discrete is not None:
+            for prior, own in zip(theirs.discrete.branches, ours.discrete.branches, strict=True):
+                # The mask is the same on both sides, and what it forbids adds nothing.
+                difference = jnp.maximum(prior.logits, _LOWEST_LOG_PROB) - own.logits
+                difference = jnp.where(own.forbidden, 0.0, difference)
+                parts.append((jnp.clip(prior.probs, self.epsilon, 1 - self.epsilon) * difference).sum(-1))
+        return jnp.stack(parts).sum(0)
+
+
+def _continuous_kl(behavior: Model, theirs: Any, learner: Model, ours: Any) -> Array:
+    """[..., C]. If either side is deterministic, each is a unit Gaussian around its action in [−1, 1] units."""
+    their_units, our_units = (_Units.of(model, model.network.output_range) for model in (behavior, learner))
+    if "none" not in (behavior.network.std, learner.network.std):
+        return their_units.convert(theirs.gaussian, our_units).kl_columns(ours.gaussian)
+    sides = [(their_units, theirs), (our_units, ours)]
+    prior, own = (
+        units.convert(Gaussian(side.continuous.mode(), 0.0), _Units.of(learner, 1.0)) for units, side in sides
+    )
+    return 0.5 * (prior.loc - own.loc) ** 2
+
+
+@records.register("attraction_kl")
+class AttractionKL(_BehaviorKL):
+    """Adds c·min_k (D_k − ln w_k) to the policy's loss, where D_k is the minibatch's mean KL(behaviour k ‖ policy).
+
+    The nearest behaviour wins the whole minibatch, and a weight of zero never wins (Liu et al. 2021, arXiv 2105.12196).
+
+    Args:
+        behaviors: frozen policies, each with its own architecture, normaliser and memory.
+        weights: w, one for each behaviour, not negative; they are divided by their sum. None weighs all alike.
+        coefficient: c, a number or a schedule.
+        joint: add up the KLs of continuous dimensions, which gives the true KL. The original averages them.
+        epsilon: a behaviour's probabilities are clipped to [ε, 1 − ε] where they weigh the logarithms.
+    """
+
+    def loss(self, policy: Policy, minibatch: Rollout, distribution: Hybrid, prepared: Any) -> Array:
+        costs = self.divergences(policy.model, distribution, prepared, minibatch.valid) - jnp.log(self._shares())
+        return self.coefficient * costs[jnp.argmin(costs)]
+
+
+@records.register("repulsion_kl")
+class RepulsionKL(_BehaviorKL):
+    """Adds −c·min(Σ_k w_k·D_k, cap) to the policy's loss, where D_k is the minibatch's mean KL(behaviour k ‖ policy).
+
+    It takes the arguments of `AttractionKL`, and two more.
+
+    Args:
+        cap: the KL past which there is no further push. Without one the term has no lower bound, and can swamp the
+            task's loss.
+        weighted: False takes the plain sum of the D_k, as the original does.
+    """
+
+    cap: float | None = field(default=None, kw_only=True)
+    weighted: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        cap = None if self.cap is None else checks.number("cap", self.cap, above=True)
+        vars(self).update(cap=cap, weighted=checks.flag("weighted", self.weighted))
+
+    def loss(self, policy: Policy, minibatch: Rollout, distribution: Hybrid, prepared: Any) -> Array:
+        divergences = self.divergences(policy.model, distribution, prepared, minibatch.valid)
+        total = (divergences * self._shares() if self.weighted else divergences).sum()
+        return -self.coefficient * (total if self.cap is None else jnp.minimum(total, self.cap))

@@ -1,0 +1,68 @@
+"""Noting the first NaN or infinity inside compiled code, to raise it outside."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxrl.errors import NonFiniteError
+from jaxrl.rollout import Rollout
+
+_NAME_BYTES = 64
+
+
+class Fault(struct.PyTreeNode):
+    """The first value that was not finite.
+
+    Attributes:
+        name: uint8 [64], what it was, as text; zeros while all is well.
+        place: int32 [3], the update counted from 1, the step in its rollout and the env; −1 for the last two if the
+            value arose in learning.
+    """
+
+    name: Array
+    place: Array
+
+    @classmethod
+    def none(cls) -> "Fault":
+        return cls(jnp.zeros(_NAME_BYTES, jnp.uint8), jnp.zeros(3, jnp.int32))
+
+    @property
+    def found(self) -> Array:
+        return self.name[..., 0] != 0
+
+    def watch(self, update: Array, rollout: Rollout, results: Mapping[str, Any]) -> "Fault":
+        """Look at a checked `rollout`, earliest step first, and then at the named pytrees of `results` in order."""
+        size, num_envs = rollout.valid.size, rollout.valid.shape[1]
+        rows = jnp.arange(size, dtype=jnp.int32).reshape(rollout.valid.shape)
+        data = [("observation", rollout.obs), ("action", rollout.action), ("observation", rollout.next_obs)]
+        data.append(("reward", rollout.reward))
+        firsts = [jnp.where(_is_bad(tree, rows.shape), rows, size + 1).min() for _, tree in data]
+        firsts += [jnp.where(_is_bad(tree, ()), size, size + 1) for tree in results.values()]
+        names = np.array([name.encode() for name in [*(name for name, _ in data), *results]], f"S{_NAME_BYTES}")
+        which, first = jnp.stack(firsts).argmin(), jnp.stack(firsts).min()
+        in_rollout = jnp.where(first < size, jnp.stack([first // num_envs, first % num_envs]), -1)
+        name = jnp.asarray(names.view(np.uint8).reshape(-1, _NAME_BYTES))[which]
+        place = jnp.append(update.astype(jnp.int32), in_rollout)
+        is_new = ~self.found & (first <= size)
+        return Fault(jnp.where(is_new, name, self.name), jnp.where(is_new, place, self.place))
+
+    def raise_if_found(self, advice: str = "") -> None:
+        name = np.asarray(self.name).tobytes().rstrip(b"\0").decode(errors="replace")
+        if name:
+            update, step, env = np.asarray(self.place).tolist()
+            where = f"env {env}, at step {step} of the rollout for update {update}" if env >= 0 else f"update {update}"
+            raise NonFiniteError(f"Non-finite {name} (NaN or infinity) in {where}. {advice}".strip())
+
+
+def _is_bad(tree: Any, batch: tuple[int, ...]) -> Array:
+    """[*batch], whether any float of a row of `tree` is not finite."""
+    bad = jnp.zeros(batch, bool)
+    for leaf in jax.tree.leaves(tree):
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and jnp.size(leaf):
+            bad |= ~jnp.isfinite(leaf).reshape(*batch, -1).all(-1)
+    return bad

@@ -1,0 +1,7 @@
+"""Proximal policy optimisation: one core, and three recipes for it."""
+
+from jaxrl.ppo.mlagents_recipe import mlagents
+from jaxrl.ppo.mushroom_recipe import mushroom
+from jaxrl.ppo.standard_recipe import standard
+
+__all__ = ["mlagents", "mushroom", "standard"]

@@ -1,0 +1,67 @@
+"""A rollout made ready for learning, and cut into minibatches."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxrl import shuffle
+from jaxrl.rollout import Rollout
+
+
+class Batch(struct.PyTreeNode):
+    """Steps with their targets. Every leaf is [L, n, ...]: n sequences of L steps, where L is 1 without memory.
+
+    Attributes:
+        steps: the transitions.
+        old_log_prob: [L, n, columns], under the policy that acted.
+        old_values: [L, n, streams].
+        returns: [L, n, streams], the value targets.
+        advantages: [L, n], of all streams together.
+        critic_memory: [L, n, M], a separate critic's memory before each step, or None.
+        prepared: what each loss term computed for these steps, by name.
+    """
+
+    steps: Rollout
+    old_log_prob: Array
+    old_values: Array
+    returns: Array
+    advantages: Array
+    critic_memory: Array | None = None
+    prepared: dict[str, Any] = struct.field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return self.advantages.shape[1]
+
+    def in_sequences(self, length: int) -> "Batch":
+        """From [T, B] to [length, ⌈T / length⌉·B], earliest first. The last sequences are padded with invalid steps."""
+
+        def cut(array: Array) -> Array:
+            array = jnp.pad(array, [(0, -len(array) % length)] + [(0, 0)] * (array.ndim - 1))
+            pieces, rest = len(array) // length, array.shape[2:]
+            array = array.reshape(pieces, length, array.shape[1], *rest)
+            return array.swapaxes(0, 1).reshape(length, pieces * array.shape[2], *rest)
+
+        return jax.tree.map(cut, self.replace(steps=self.steps.replace(restarted=None)))
+
+    def take(self, indices: Array) -> "Batch":
+        """The sequences at `indices` [m]. An index of −1 gives one that is invalid throughout."""
+        rows = jnp.maximum(indices, 0)
+        taken = jax.tree.map(lambda array: array.at[:, rows].get(mode="promise_in_bounds"), self)
+        return taken.replace(steps=taken.steps.replace(valid=taken.steps.valid & (indices >= 0)[None]))
+
+
+def shuffled_order(key: Array, count: int, epochs: int, size: int, keep_remainder: bool = False) -> Array:
+    """Indices [epochs, minibatches, size] that go through range(count) in a new order each epoch."""
+    return cut_order(shuffle.permutations(key, epochs, count), size, keep_remainder)
+
+
+def cut_order(orders: Array, size: int, keep_remainder: bool) -> Array:
+    """`orders` [epochs, count] as [epochs, minibatches, size]. A remainder is padded with −1, or dropped."""
+    epochs, count = orders.shape
+    if keep_remainder:
+        orders = jnp.pad(orders, [(0, 0), (0, -count % size)], constant_values=-1)
+    return orders[:, : orders.shape[1] // size * size].reshape(epochs, -1, size)

@@ -1,0 +1,342 @@
+"""PPO (Schulman et al. 2017, arXiv 1707.06347): the one update that all recipes share."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxrl import checks, schedules
+from jaxrl.addons.protocol import LossTerm, RewardSignal
+from jaxrl.advantages import explained_variance, gae, standardize
+from jaxrl.agent import Agent, Learned, Metrics, State, static
+from jaxrl.distributions import split_branches
+from jaxrl.errors import UsageError
+from jaxrl.losses import masked_mean
+from jaxrl.networks.model import EXTRINSIC, Model, Params
+from jaxrl.networks.spec import Network
+from jaxrl.optimize import Optimizer
+from jaxrl.policy import Normalizers, Policy, create_normalizers, update_normalizers
+from jaxrl.ppo import estimation, objectives
+from jaxrl.ppo.batch import Batch, shuffled_order
+from jaxrl.ppo.estimation import RewardScaler
+from jaxrl.ppo.phase import Phase, PhaseState, average, run_phase
+from jaxrl.rollout import Rollout
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The fixed choices in which the originals differ.
+
+    Attributes:
+        network: the recipe's defaults for the fields of `Network`.
+        ratio_per_column: clip one ratio for each action column, and average the Gaussian's entropy over them.
+        standardize_minibatches: standardise advantages in each minibatch instead of once for the rollout.
+        counts_first: the normalisers and the schedules take in a rollout before it is learned from, not after.
+        normalizer: the arguments of `Normalizer.create`.
+    """
+
+    network: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    ratio_per_column: bool = False
+    standardize_minibatches: bool = False
+    counts_first: bool = False
+    advantage_epsilon: float = 1e-8
+    adam_epsilon: float = 1e-8
+    normalizer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Trainee(NamedTuple):
+    """The parts of the parameters that one phase trains, and its optimiser."""
+
+    parts: tuple[str, ...]
+    optimizer: Optimizer
+
+    def select(self, params: Params) -> Params:
+        return {part: params[part] for part in self.parts if part in params}
+
+
+class PPOState(State, kw_only=True):
+    """The state of any PPO recipe.
+
+    Attributes:
+        phases: each phase's optimiser state and counts, by name.
+        critic_memory: [B, M], for a separate critic with memory.
+        addons: each add-on's own state, by name.
+    """
+
+    params: Params
+    normalizers: Normalizers
+    phases: dict[str, PhaseState]
+    reward_scaler: RewardScaler | None
+    critic_memory: Array | None
+    addons: dict[str, Any]
+
+
+class PPO(Agent):
+    """The settings of all recipes, which their builders explain. One that a builder lacks stays at its default."""
+
+    recipe: ClassVar[Recipe]
+
+    network: Network = static()
+    num_epochs: Any = static()
+    num_minibatches: int | None = static()
+    batch_size: Any = static(default=None)
+    sequence_length: int | None = static(default=None)
+    time_horizon: int | None = static(default=None)
+    normalize_observations: bool = static(default=False)
+    normalize_rewards: bool = static(default=False)
+    normalize_advantages: bool = static(default=True)
+    optimizer: Any = static(default=None)
+    target: str | None = static(default=None)
+    learning_rate: Any
+    gamma: Any
+    gae_lambda: Any
+    clip_range: Any
+    entropy_coefficient: Any
+    value_coefficient: Any = 0.5
+    value_clip_range: Any = None
+    max_grad_norm: Any = None
+    target_kl: Any = None
+    reward_strength: Any = 1.0
+    addons: dict[str, Any] = struct.field(default_factory=dict)
+    init_from: Policy | None = None
+
+    @property
+    def reward_signals(self) -> dict[str, RewardSignal]:
+        return {name: addon for name, addon in sorted(self.addons.items()) if isinstance(addon, RewardSignal)}
+
+    @property
+    def loss_terms(self) -> dict[str, LossTerm]:
+        return {name: addon for name, addon in sorted(self.addons.items()) if isinstance(addon, LossTerm)}
+
+    @property
+    def model(self) -> Model:
+        spec = self.env_spec
+        return Model(spec.observation_space, spec.action_space, self.network, (EXTRINSIC, *self.reward_signals))
+
+    def active_streams(self) -> Array:
+        """[streams], false for a stream of no strength, which then leaves no trace in any loss."""
+        return jnp.stack([self.reward_strength, *(signal.strength for signal in self.reward_signals.values())]) != 0
+
+    def steps_per_sequence(self, rollout_length: int) -> int:
+        return min(self.sequence_length or rollout_length, rollout_length) if self.network.memory_size else 1
+
+    def minibatch_size(self, rollout_length: int) -> int:
+        """How many sequences make a minibatch."""
+        length = self.steps_per_sequence(rollout_length)
+        count = self.num_envs * -(-rollout_length // length)
+        if self.num_minibatches is None:
+            return min(max(self.batch_size // length, 1), count)
+        if count % self.num_minibatches:
+            divisors = [n for n in range(1, min(count, 2 * self.num_minibatches) + 1) if count % n == 0]
+            nearest = sorted(sorted(divisors, key=lambda n: abs(n - self.num_minibatches))[:2])  # type: ignore[operator]
+            raise UsageError(
+                f"num_minibatches={self.num_minibatches} does not divide the {count} "
+                f"{'sequences' if self.network.memory_size else 'samples'} of {self.num_envs} envs × "
+                f"{rollout_length} steps; try {' or '.join(map(str, nearest))}."
+            )
+        return count // self.num_minibatches
+
+    def rows_per_gradient_step(self) -> int:
+        return 1 if isinstance(self.batch_size, schedules.Schedule) else self.minibatch_size(self.rollout_length)
+
+    def working_bytes(self) -> int:
+        observed = sum(part.size for part in jax.eval_shape(self.model.blank_features))
+        activations = 2 * (sum(self.network.hidden) + 4 * self.network.memory_size) + 32 * observed * bool(
+            self.model.images
+        )
+        return 4 * self.steps_per_update * (4 * observed + activations + 1024 * len(self.reward_signals) + 32)
+
+    def trainees(self) -> dict[str, Trainee]:
+        """What each phase trains. By default there is one, for everything."""
+        optimizer = Optimizer(self.learning_rate, self.max_grad_norm, self.recipe.adam_epsilon, self.optimizer)
+        return {"policy": Trainee(("actor", "action", "critic", "value"), optimizer)}
+
+    def phases(
+        self, state: PPOState, policy: Policy, batch: Batch, rollout_length: int, key: Array
+    ) -> dict[str, Phase]:
+        """The phases in the order that they run. The one named "policy" gives the reward signals their minibatches."""
+
+        def loss(params: Params, minibatch: Batch, _: Array) -> tuple[Array, Metrics]:
+            return objectives.joint_loss(self, policy.replace(params=params), minibatch)
+
+        order = shuffled_order(key, batch.size, self.num_epochs, self.minibatch_size(rollout_length))
+        return {"policy": Phase(loss, order, max_kl=self.target_kl)}
+
+    def at(self, state: PPOState, steps: Array) -> "PPO":
+        """This agent with its schedules read at `steps`."""
+        return schedules.evaluate(self, steps)
+
+    def review(self, before: Policy, after: Policy, batch: Batch) -> Metrics:
+        """Further metrics, once all phases have run."""
+        return {}
+
+    def first_policy(self, key: Array) -> Policy:
+        """New weights and statistics, or those of `init_from` where it has them."""
+        params = self.model.init(key)
+        normalizers = create_normalizers(self.env_spec.observation_space, **self.recipe.normalizer)
+        normalizers = normalizers if self.normalize_observations else (None,) * len(normalizers)
+        if self.init_from is not None:
+            params = _inherit(params, self.model, self.init_from, self.reward_strength)
+            pairs = zip(self.init_from.normalizers, normalizers, strict=True)
+            normalizers = tuple(fresh if given is None else given for given, fresh in pairs)
+        return Policy(self.model, params, normalizers)
+
+    def create_state(self, weight_key: Array, **common: Any) -> PPOState:
+        model, network, policy = self.model, self.network, self.first_policy(weight_key)
+        params, normalizers = policy.params, policy.normalizers
+        trainees = schedules.evaluate(self, 0).trainees()
+        has_own_memory = network.memory_size and not model.shared_critic
+        return PPOState(
+            **common,
+            params=params,
+            normalizers=normalizers,
+            phases={name: PhaseState.create(each.optimizer, each.select(params)) for name, each in trainees.items()},
+            reward_scaler=RewardScaler.create(self.num_envs) if self.normalize_rewards else None,
+            critic_memory=jnp.zeros((self.num_envs, network.memory_size), jnp.float32) if has_own_memory else None,
+            addons={
+                name: addon.init(jax.random.fold_in(weight_key, 100 + index), model, self.num_envs)
+                for index, (name, addon) in enumerate(sorted(self.addons.items()))
+            },
+        )
+
+    def policy(self, state: PPOState) -> Policy:
+        scale = 1.0 if state.reward_scaler is None else state.reward_scaler.normalizer.std
+        return Policy(
+            self.model, state.params, state.normalizers, scale / (self.reward_strength + (self.reward_strength == 0))
+        )
+
+    def learn(self, state: PPOState, rollout: Rollout, key: Array) -> Learned:
+        """Estimate advantages, run the phases, train the reward signals, and move the normalisers."""
+        rollout = self._completed(state, rollout)
+        normalizers = state.normalizers
+        if self.normalize_observations:
+            normalizers = update_normalizers(normalizers, self.env_spec.observation_space, rollout.obs, rollout.valid)
+        steps = state.steps
+        if self.recipe.counts_first:
+            state, steps = state.replace(normalizers=normalizers), steps.add(rollout.valid.sum())
+        agent = self.at(state, steps.as_float())
+
+        state, batch, metrics = agent.estimate(state, rollout)
+        batch = batch.in_sequences(self.steps_per_sequence(len(rollout.valid)))
+        before = agent.policy(state)
+        phases = agent.phases(state, before, batch, len(rollout.valid), key)
+        for name, phase in phases.items():
+            state, by_minibatch = agent.optimize(state, name, phase, batch)
+            metrics |= {metric: value for metric, value in average(by_minibatch).items() if metric != "loss"}
+        state, signal_metrics = agent.update_signals(state, batch, phases["policy"])
+        metrics |= signal_metrics | agent.review(before, agent.policy(state), batch)
+        if not hasattr(self.optimizer, "update"):
+            metrics["learning_rate"] = agent.learning_rate
+        if rollout.mask is not None:
+            empty = jnp.stack([~branch.any(-1) for branch in split_branches(rollout.mask, self.model.branches)])
+            metrics["empty_masks"] = (empty.any(0) & rollout.valid).sum()
+
+        watched = {name: metrics[name] for name in metrics if name.endswith("/reward")}
+        # A bad term spoils the weights, and with them every later minibatch's losses, so terms are named first.
+        watched |= {name: metrics[name] for name in sorted(metrics, key=_blame_order) if name.endswith("loss")}
+        watched |= {"gradient": metrics["grad_norm"], "weights": state.params, "observation statistics": normalizers}
+        return Learned(state.replace(normalizers=normalizers), metrics, watched)
+
+    def estimate(self, state: PPOState, rollout: Rollout) -> tuple[PPOState, Batch, Metrics]:
+        """The targets [T, B] of a rollout that has its samples and log-probabilities."""
+        model, signals, valid = self.model, self.reward_signals, rollout.valid
+        scaler = None if state.reward_scaler is None else state.reward_scaler.update(rollout, self.gamma)
+        rewards = {EXTRINSIC: self.reward_strength * (rollout.reward if scaler is None else scaler(rollout.reward))}
+        for name, signal in signals.items():
+            rewards[name] = signal.strength * signal.reward(state.addons[name], model, rollout)
+            checks.shape(f"The reward of {name!r}", rewards[name], valid.shape)
+
+        values = estimation.evaluate_critic(self.policy(state), rollout, state.critic_memory)
+        stops = [rollout.terminated, *(rollout.terminated & (not signal.ignore_done) for signal in signals.values())]
+        gammas = jnp.stack([self.gamma, *(signal.gamma for signal in signals.values())])
+        ends = estimation.trajectory_ends(rollout, self.time_horizon)
+        by_stream, returns = jax.vmap(gae, in_axes=(2, 2, 2, 2, None, 0, None), out_axes=2)(
+            jnp.stack(list(rewards.values()), 2),
+            values.now,
+            values.next,
+            jnp.stack(stops, 2),
+            ends,
+            gammas,
+            self.gae_lambda,
+        )
+        active = jnp.broadcast_to(self.active_streams(), by_stream.shape)
+        advantages = jnp.where(active, by_stream, 0.0).sum(-1) / jnp.maximum(active.sum(-1), 1)
+        if self.normalize_advantages and not self.recipe.standardize_minibatches:
+            advantages = standardize(advantages, valid, self.recipe.advantage_epsilon)
+
+        addons, prepared = dict(state.addons), {}
+        for name, term in self.loss_terms.items():
+            addons[name], prepared[name] = term.prepare(addons[name], model, rollout)
+        old_log_prob = rollout.log_prob if self.recipe.ratio_per_column else rollout.log_prob.sum(-1, keepdims=True)
+        batch = Batch(rollout, old_log_prob, values.now, returns, advantages, values.memories, prepared)
+        metrics = {f"{name}/reward": masked_mean(rewards[name], valid) for name in signals}
+        metrics["explained_variance"] = explained_variance(values.now[..., 0], returns[..., 0], valid)
+        return state.replace(reward_scaler=scaler, critic_memory=values.memory, addons=addons), batch, metrics
+
+    def optimize(self, state: PPOState, name: str, phase: Phase, batch: Batch) -> tuple[PPOState, Metrics]:
+        """Run one phase. The metrics are [epochs, minibatches]."""
+        trainee, params = self.trainees()[name], state.params
+        params, own, metrics = run_phase(
+            phase, trainee.optimizer, params, trainee.select(params), state.phases[name], batch
+        )
+        return state.replace(params=params, phases=state.phases | {name: own}), metrics
+
+    def update_signals(self, state: PPOState, batch: Batch, phase: Phase) -> tuple[PPOState, Metrics]:
+        """One step of each reward signal on each minibatch of `phase`, even if the policy stopped early."""
+        if not self.reward_signals:
+            return state, {}
+
+        def step(states: dict[str, Any], indices: Array) -> tuple[dict[str, Any], Metrics]:
+            minibatch, stepped, metrics = batch.take(indices).steps, {}, {"visited": indices[0] >= 0}
+            for name, signal in self.reward_signals.items():
+                stepped[name], own = signal.update(states[name], self.model, minibatch)
+                metrics |= {f"{name}/{metric}": value * metrics["visited"] for metric, value in own.items()}
+            if phase.has_gaps:
+                stepped = jax.tree.map(lambda *pair: jnp.where(metrics["visited"], *pair), stepped, states)
+            return stepped, metrics
+
+        states = {name: state.addons[name] for name in self.reward_signals}
+        states, metrics = jax.lax.scan(step, states, phase.order.reshape(-1, phase.order.shape[-1]))
+        return state.replace(addons=state.addons | states), average(metrics)
+
+    def _completed(self, state: PPOState, rollout: Rollout) -> Rollout:
+        """`rollout` with its raw samples, and their log-probabilities [T, B, columns] under the policy that acted."""
+        model, batch = self.model, rollout.valid.shape
+        if self.network.memory_size:
+            if rollout.memory is None:
+                raise UsageError("This policy has memory; fill rollout.memory [T, B, M] with what `act` was given.")
+            checks.shape("rollout.memory", rollout.memory, (*batch, self.network.memory_size))
+        if rollout.sample is None:
+            rollout = rollout.replace(sample=model.to_sample(rollout.action))
+        if rollout.log_prob is None:
+            distribution, _ = self.policy(state).distribution(rollout.obs, rollout.mask, rollout.memory)
+            return rollout.replace(log_prob=distribution.log_prob_columns(rollout.sample))
+        columns = model.continuous_size + len(model.branches)
+        if rollout.log_prob.shape == batch and (columns == 1 or not self.recipe.ratio_per_column):
+            return rollout.replace(log_prob=rollout.log_prob[..., None])
+        checks.shape("rollout.log_prob", rollout.log_prob, (*batch, columns))
+        return rollout
+
+
+def _blame_order(name: str) -> tuple[bool, bool]:
+    return not name.endswith("/loss"), name != "value_loss"
+
+
+def _inherit(fresh: Params, model: Model, source: Policy, reward_strength: Any) -> Params:
+    """The weights of `source`. A critic or a value head that it lacks stays `fresh`."""
+    params = fresh | {part: source.params[part] for part in ("actor", "action")}
+    if source.model.streams:
+        params |= {part: source.params[part] for part in fresh if part == "critic"}
+        for column, stream in enumerate(model.streams):
+            if stream in source.model.streams:
+                index = source.model.streams.index(stream)
+                scale = source.value_scale * reward_strength if stream == EXTRINSIC else 1.0
+                params["value"] = {
+                    name: array.at[..., column].set(scale * source.params["value"][name][..., index])
+                    for name, array in params["value"].items()
+                }
+    return params

@@ -1,0 +1,1 @@
+"""Around the jitted step: the loop, sweeps, devices, checkpoints, metrics and evaluation."""

@@ -1,0 +1,160 @@
+"""`train` and `sweep`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrl import agent as agents
+from jaxrl import checks, keys, records
+from jaxrl.agent import Agent
+from jaxrl.errors import UsageError
+from jaxrl.training import devices, planning
+from jaxrl.training.folder import Folder
+from jaxrl.training.grid import Grid
+from jaxrl.training.loop import Loop, Options
+from jaxrl.training.run import Run, Sweep
+from jaxrl.training.snapshot import Snapshot
+
+Path = str | os.PathLike[str]
+
+
+def train(
+    agent: Agent,
+    steps: int | None = None,
+    seed: int | None = None,
+    out: Path | None = None,
+    resume: bool = False,
+    *,
+    progress: bool = True,
+    log_every: int | None = None,
+    checkpoint_seconds: float | None = None,
+    callback: Callable[[dict[str, Any]], Any] | None = None,
+) -> Run:
+    """Train `agent` until it has learned from `steps` env transitions in all, rounded up to whole updates.
+
+    Ctrl-C and SIGTERM save the run first. In a notebook, an interrupt then returns the run so far.
+
+    Args:
+        steps: the total, also on a resume, where it defaults to what the run was first asked for.
+        seed: 0 by default, or on a resume the run's own.
+        out: a folder for the settings, `metrics.csv` and the checkpoint.
+        resume: go on with the run in `out`, or start it if there is none yet. For a JAX env on the same devices
+            the result is bit for bit that of a run that never stopped.
+        progress: show a bar.
+        log_every: env steps between log points, rounded up to whole updates. The default gives at most 100.
+        checkpoint_seconds: between checkpoints. The default is 30, or more if saving would take over 1% of the time.
+        callback: called at each log point with a dict of its metrics.
+
+    Raises:
+        FloatingPointError: if an observation, a reward or a loss is not finite. `out` keeps the last good state.
+    """
+    seed = None if seed is None else checks.count("seed", seed, minimum=0)
+
+    def start(agent: Agent, steps: int) -> Snapshot:
+        return Snapshot(agent, agents.init(agent, keys.from_seed(seed or 0)), seed or 0)
+
+    def check_stored(stored: Snapshot) -> None:
+        if stored.grid is not None:
+            raise UsageError(f"{out} holds a sweep; resume it with sweep, or save one of its runs on its own.")
+        if None not in (seed, stored.seed) and seed != stored.seed:
+            raise UsageError(f"The run in {out} has seed={stored.seed}, not {seed}; leave the seed out to resume it.")
+
+    options = Options(progress, log_every, checkpoint_seconds, callback)
+    return Run._of(_drive(agent, steps, out, resume, options, start, check_stored))
+
+
+def sweep(
+    agent: Agent,
+    steps: int | None = None,
+    seeds: Iterable[int] = (0,),
+    out: Path | None = None,
+    resume: bool = False,
+    *,
+    progress: bool = True,
+    log_every: int | None = None,
+    checkpoint_seconds: float | None = None,
+    callback: Callable[[dict[str, Any]], Any] | None = None,
+    **lists: Iterable[Any],
+) -> Sweep:
+    """Train one run for each seed and each combination of `lists`, all in one compiled program.
+
+    The other arguments are those of `train`; `steps` is for each run, and the callback gets arrays [runs]. A run
+    that stops being finite is reported, and the others go on.
+
+    Args:
+        seeds: they vary fastest.
+        **lists: values for any coefficient, such as `learning_rate=[1e-4, 1e-3]`. A path reaches into a part:
+            `**{"env.gravity": [5, 10], "addons.curiosity.strength": [0, 1]}`. Sizes cannot be swept.
+    """
+    chosen_seeds = tuple(checks.count("seed", seed, minimum=0) for seed in _values("seeds", seeds))
+    chosen = tuple((name, _values(name, values)) for name, values in lists.items())
+
+    def start(agent: Any, steps: int) -> Snapshot:
+        grid = Grid(chosen_seeds, chosen, steps)
+        grid.check(agent)
+        if agent.on_host and agent.env.is_prebuilt and len(grid) > 1:
+            raise UsageError("One vector env cannot serve several runs; pass an id or a callable that makes an env.")
+        agent.check_memory(len(grid))
+        return Snapshot(agent, planning.first_states(agent, grid), grid=grid)
+
+    def check_stored(stored: Snapshot) -> None:
+        if stored.grid is None:
+            raise UsageError(f"{out} holds a single run; resume it with train.")
+        was, now = (
+            records.encode(pair, {}, "") for pair in [(stored.grid.seeds, stored.grid.lists), (chosen_seeds, chosen)]
+        )
+        if was != now:
+            raise UsageError(f"The sweep in {out} has seeds and lists {was}, not {now}; give the same to resume it.")
+
+    options = Options(progress, log_every, checkpoint_seconds, callback)
+    return Sweep(_drive(agent, steps, out, resume, options, start, check_stored))
+
+
+def _drive(
+    agent: Agent,
+    steps: int | None,
+    out: Path | None,
+    resume: bool,
+    options: Options,
+    start: Callable[[Agent, int], Snapshot],
+    check_stored: Callable[[Snapshot], None],
+) -> Snapshot:
+    agents.check_is_agent(agent)
+    steps = None if steps is None else checks.count("steps", steps)
+    if resume and out is None:
+        raise UsageError("There is nothing to resume without a folder; give `out`.")
+    folder = None if out is None else Folder(out)
+    if steps is None and not (resume and folder and folder.has_checkpoint):
+        raise UsageError("steps is missing; say how many env transitions to train for, such as 200_000.")
+    with folder.writing() if folder and devices.is_writer() else contextlib.nullcontext():
+        if resume and folder and folder.has_checkpoint:
+            snapshot = Snapshot.from_checkpoint(folder.read(), agent)
+            check_stored(snapshot)
+            snapshot.goal = steps = checks.count("steps", steps or snapshot.goal)
+            if snapshot.horizon is None:
+                snapshot.agent, snapshot.horizon = snapshot.agent.with_horizon(steps), steps
+        else:
+            if folder:
+                folder.refuse_if_used("resume it")
+                if resume:
+                    print(f"There is no run in {folder.path} yet, so a new one starts.", file=sys.stderr)
+            assert steps is not None
+            snapshot = start(agent.with_horizon(steps), steps)
+            snapshot.goal = snapshot.horizon = steps
+        devices.agree(0)  # Every process has read the folder before the first one writes to it.
+        return Loop(snapshot, folder, options).run()
+
+
+def _values(name: str, values: Any) -> tuple[Any, ...]:
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        raise UsageError(
+            f"{name}={values!r} must be a list of values, such as {'range(8)' if name == 'seeds' else [values]}."
+        )
+    listed = tuple(np.asarray(value).item() if getattr(value, "ndim", None) == 0 else value for value in values)
+    if not listed:
+        raise UsageError(f"{name} is empty; give at least one value.")
+    return listed

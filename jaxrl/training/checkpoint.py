@@ -1,0 +1,109 @@
+"""The checkpoint file: safetensors with a JSON description and a checksum. It holds no pickle and no code."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxrl.errors import UsageError
+
+FORMAT_VERSION = 1
+
+
+class DamagedCheckpointError(UsageError):
+    """A checkpoint that is cut short or changed, so that the one before it is worth a try."""
+
+
+class Checkpoint(NamedTuple):
+    """JSON data, and arrays under paths such as `state/params/actor/dense_0/kernel`."""
+
+    description: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+    def section(self, prefix: str) -> dict[str, np.ndarray]:
+        return {
+            key.removeprefix(f"{prefix}/"): array for key, array in self.arrays.items() if key.startswith(f"{prefix}/")
+        }
+
+
+def write(path: Path, checkpoint: Checkpoint) -> None:
+    # safetensors writes a transposed array's memory as it lies.
+    arrays = {key: np.asarray(array, order="C") for key, array in checkpoint.arrays.items()}
+    text = json.dumps(checkpoint.description, allow_nan=False)
+    metadata = {"jaxrl_format": str(FORMAT_VERSION), "description": text, "sha256": _checksum(text, arrays)}
+    try:
+        safetensors.numpy.save_file(arrays, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Cannot write a checkpoint in {path.parent}: {error}") from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask.
+
+
+def read(path: Path) -> Checkpoint:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            version = metadata.get("jaxrl_format", "")
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError, ValueError, AttributeError) as error:
+        raise DamagedCheckpointError(f"{path} is damaged or is not a checkpoint ({error}).") from error
+    if version.isdecimal() and int(version) > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade jaxrl."
+        )
+    text = metadata.get("description", "")
+    if version != str(FORMAT_VERSION) or metadata.get("sha256") != _checksum(text, arrays):
+        raise DamagedCheckpointError(f"{path} is damaged or is not a checkpoint (its checksum does not match).")
+    return Checkpoint(json.loads(text), arrays)
+
+
+def flatten(tree: Any, prefix: str) -> dict[str, np.ndarray]:
+    """The leaves of `tree` by path."""
+    return {_key(prefix, path): _storable(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def restore(template: Any, arrays: Mapping[str, np.ndarray], prefix: str, batch: tuple[int, ...] = ()) -> Any:
+    """The inverse of `flatten`, for a `template` of shapes that each leaf must match after its `batch` axes."""
+    left = {key for key in arrays if key.startswith(f"{prefix}/")}
+
+    def take(path: Any, wanted: Any) -> np.ndarray:
+        key = _key(prefix, path)
+        if key not in left:
+            raise UsageError(f"The checkpoint has no {key}; load it with the agent that it was trained with.")
+        left.remove(key)
+        array = arrays[key].view(wanted.dtype) if wanted.dtype == "bfloat16" else arrays[key]
+        if (array.shape, array.dtype) != (batch + wanted.shape, wanted.dtype):
+            raise UsageError(
+                f"{key} is {array.dtype}{list(array.shape)} in the checkpoint, but the agent needs "
+                f"{wanted.dtype}{list(batch + wanted.shape)}; load it with the agent that it was trained with."
+            )
+        return array
+
+    restored = jax.tree.map_with_path(take, template)
+    if left:
+        raise UsageError(
+            f"The agent has no place for {min(left)}; load the run with the agent that it was trained with."
+        )
+    return restored
+
+
+def _key(prefix: str, path: Any) -> str:
+    return f"{prefix}/{jax.tree_util.keystr(path, simple=True, separator='/')}"
+
+
+def _storable(leaf: Any) -> np.ndarray:
+    array = np.asarray(leaf)
+    return array.view(np.uint16) if array.dtype == "bfloat16" else array
+
+
+def _checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for key, array in sorted(arrays.items()):
+        digest.update(f"{key} {array.dtype} {array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

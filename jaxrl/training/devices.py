@@ -1,0 +1,73 @@
+"""Which devices and processes take part in training."""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxrl import checks
+from jaxrl.errors import UsageError
+
+
+def use_all_cores(count: int | None = None) -> None:
+    """Make each CPU core a JAX device, which is faster for training than XLA's own threads.
+
+    Call it before anything else that uses JAX. It has no effect on GPUs and TPUs.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = checks.count("count", (cores or 1) if count is None else count)
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError as error:
+        if jax.local_device_count("cpu") != count:
+            raise UsageError("JAX has already started; call use_all_cores() first, after a restart.") from error
+
+
+def mesh(count: int, axis: str) -> Mesh:
+    return Mesh(np.array(jax.devices()[:count]), (axis,))
+
+
+def place(tree: Any, on: Mesh, spec: PartitionSpec) -> Any:
+    """Put `tree`, which every process holds whole, on the devices. The result shares no buffer with it."""
+    sharding = NamedSharding(on, spec)
+
+    def put(leaf: Any) -> jax.Array:
+        if jax.process_count() == 1:
+            return jax.device_put(leaf.copy() if isinstance(leaf, np.ndarray) else leaf, sharding, may_alias=False)
+        return jax.make_array_from_callback(np.shape(leaf), sharding, lambda index: np.array(leaf[index]))
+
+    return jax.tree.map(put, tree)
+
+
+def fetch(tree: Any) -> Any:
+    """`tree` whole in this process, as copies that later donation cannot touch."""
+
+    def get(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+            return multihost_utils.process_allgather(leaf, tiled=True)
+        return np.array(leaf)
+
+    return jax.tree.map(get, tree)
+
+
+def is_writer() -> bool:
+    """One process alone writes the run folder and shows progress."""
+    return jax.process_index() == 0
+
+
+def agree(*values: int) -> list[int]:
+    """The largest of each value over all processes, whose clocks and signals differ but whose steps must not."""
+    if jax.process_count() == 1:
+        return list(values)
+    return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
+
+
+def memory_bytes() -> int:
+    """How much one device can hold. CPU devices share the machine's memory."""
+    device = jax.local_devices()[0]
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return limit
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()

@@ -1,0 +1,188 @@
+"""Running many updates at a time: one run or a group of runs, compiled or with a host env."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxrl import agent as agents
+from jaxrl import sharding
+from jaxrl.agent import Agent
+from jaxrl.counter import Counter
+from jaxrl.faults import Fault
+from jaxrl.training import devices
+from jaxrl.training.history import Tally
+
+_RUNS = "runs"
+_step = jax.jit(agents.step)
+
+
+class Reading(NamedTuple):
+    """The little that the loop looks at between chunks, on the host. In a sweep it has a leading axis of runs."""
+
+    steps: Counter
+    updates: Counter
+    fault: Fault
+    tally: Tally
+
+
+class Engine:
+    """Holds a state and a tally, which `advance` replaces. Their buffers may be donated, so it lends none out."""
+
+    agent: Any
+    state: Any
+    tally: Any
+    names: list[str]
+
+    def advance(self, updates: int) -> None:
+        """Start that many updates. With 0 it only compiles."""
+        raise NotImplementedError
+
+    def read(self) -> Reading:
+        """Wait for the updates."""
+        return devices.fetch(Reading(self.state.steps, self.state.updates, self.state.fault, self.tally))
+
+    def fetch_state(self) -> Any:
+        return devices.fetch(self.state)
+
+    def clear_tally(self) -> None:
+        self.tally = Tally.empty(len(self.names), np.shape(self.tally.updates))
+
+    def close(self) -> None:
+        """Free what is not memory."""
+
+
+def _canonical(agent: Agent) -> Agent:
+    """Leaves as arrays, so that an agent from a file, a builder or `replace` finds the same compiled program."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf, jax.dtypes.result_type(leaf)), agent)
+
+
+def _run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tuple[Any, Tally]:
+    def update(carry: tuple[Array, Any, Tally]) -> tuple[Array, Any, Tally]:
+        state, metrics = _step(agent, carry[1])
+        return carry[0] + 1, sharding.replicate(state), sharding.replicate(carry[2].add(metrics))
+
+    # The count is an argument, so that chunks of any length, in any run, share one program.
+    return jax.lax.while_loop(lambda carry: (carry[0] < updates) & ~carry[1].fault.found, update, (0, state, tally))[1:]
+
+
+_advance = jax.jit(_run_updates, donate_argnums=1)
+
+
+class Compiled(Engine):
+    """One run of a JAX env, spread over `count` devices."""
+
+    def __init__(self, agent: Agent, state: Any, tally: Tally | None, count: int) -> None:
+        self._mesh = devices.mesh(count, sharding.ENVS)
+        self.agent, self.state = devices.place((_canonical(agent), state), self._mesh, PartitionSpec())
+        with jax.set_mesh(self._mesh):
+            self.names = sorted(_step.eval_shape(self.agent, self.state)[1])
+        self.tally = devices.place(tally or Tally.empty(len(self.names)), self._mesh, PartitionSpec())
+
+    def advance(self, updates: int) -> None:
+        with jax.set_mesh(self._mesh):
+            self.state, self.tally = _advance(self.agent, self.state, self.tally, np.int32(updates))
+
+    def clear_tally(self) -> None:
+        self.tally = devices.place(Tally.empty(len(self.names)), self._mesh, PartitionSpec())
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _advance_many(mesh: Mesh, stacked: Agent, states: Any, tallies: Tally, updates: Array) -> tuple[Any, Tally]:
+    def on_one_device(stacked: Agent, states: Any, tallies: Tally, updates: Array) -> tuple[Any, Tally]:
+        def update(_: Array, carry: tuple[Any, Tally]) -> tuple[Any, Tally]:
+            states, metrics = jax.vmap(_step)(stacked, carry[0])
+            return states, jax.vmap(Tally.add)(carry[1], metrics)
+
+        return jax.lax.fori_loop(0, updates, update, (states, tallies))
+
+    runs = PartitionSpec(_RUNS)
+    mapped = jax.shard_map(
+        on_one_device, mesh=mesh, in_specs=(runs, runs, runs, PartitionSpec()), out_specs=runs, check_vma=False
+    )
+    return mapped(stacked, states, tallies, updates)
+
+
+class Vectorized(Engine):
+    """Runs of a JAX env under `vmap`, shared out among `count` devices. With `offload` they rest in host memory."""
+
+    def __init__(
+        self, stacked: Agent, states: Any, tallies: Tally | None, names: list[str], count: int, offload: bool
+    ) -> None:
+        self._mesh, self._offload, self.names = devices.mesh(count, _RUNS), offload, names
+        self.agent, self.state = self._place(stacked), states if offload else self._place(states)
+        self.tally = self._place(tallies or Tally.empty(len(names), states.key.shape[:1]))
+
+    def advance(self, updates: int) -> None:
+        states = self._place(self.state) if self._offload else self.state
+        states, self.tally = _advance_many(self._mesh, self.agent, states, self.tally, np.int32(updates))
+        self.state = devices.fetch(states) if self._offload else states
+
+    def clear_tally(self) -> None:
+        self.tally = self._place(Tally.empty(len(self.names), self.tally.updates.shape))
+
+    def _place(self, tree: Any) -> Any:
+        return devices.place(tree, self._mesh, PartitionSpec(_RUNS))
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def _learn(agent: Agent, state: Any, rollout: Any, tally: Tally) -> tuple[Any, Tally]:
+    state, metrics = agents.update(agent, state, rollout)
+    return state, tally.add(metrics)
+
+
+class OnHost(Engine):
+    """One run of a host env. It opens envs of its own, and closes them."""
+
+    def __init__(self, agent: Any, state: Any, tally: Tally | None) -> None:
+        self.agent = jax.device_put(_canonical(agent)).replace(env=dataclasses.replace(agent.env))
+        self.state = jax.tree.map(jax.numpy.array, state)
+        rollout = agents.blank_rollout(self.agent, self.state)
+        self.names = sorted(jax.eval_shape(agents.update, self.agent, self.state, rollout)[1])
+        self.tally = tally or Tally.empty(len(self.names))
+
+    def advance(self, updates: int) -> None:
+        if not updates:
+            self.agent.env.live(self.agent.num_envs)
+            _learn.lower(self.agent, self.state, agents.blank_rollout(self.agent, self.state), self.tally).compile()
+        for _ in range(updates):
+            state, rollout = agents.collect(self.agent, self.state)
+            self.state, self.tally = _learn(self.agent, state, rollout, self.tally)
+            if np.asarray(self.state.fault.name)[0]:
+                break
+
+    def close(self) -> None:
+        self.agent.env.close()
+
+
+class Groups(Engine):
+    """The engines of a sweep as one. The last group is padded to the size of the rest, and `size` drops the padding."""
+
+    def __init__(self, engines: list[Engine], size: int) -> None:
+        self._engines, self._size, self.names = engines, size, engines[0].names
+
+    def advance(self, updates: int) -> None:
+        for engine in self._engines:
+            engine.advance(updates)
+
+    def read(self) -> Reading:
+        return self._joined([engine.read() for engine in self._engines])
+
+    def fetch_state(self) -> Any:
+        return self._joined([engine.fetch_state() for engine in self._engines])
+
+    def clear_tally(self) -> None:
+        for engine in self._engines:
+            engine.clear_tally()
+
+    def close(self) -> None:
+        for engine in self._engines:
+            engine.close()
+
+    def _joined(self, trees: list[Any]) -> Any:
+        join = np.stack if isinstance(self._engines[0], OnHost) else np.concatenate
+        return jax.tree.map(lambda *leaves: join(leaves)[: self._size], *trees)

@@ -1,0 +1,87 @@
+"""Scoring a policy over whole episodes."""
+
+import contextlib
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl import adapt, checks, keys
+from jaxrl.envs import batched, registry
+from jaxrl.envs.host import HostEnv
+from jaxrl.envs.protocol import Env, EnvSpec
+from jaxrl.errors import UsageError
+from jaxrl.policy import Policy
+
+_MOST_HOST_ENVS = 10
+
+
+def evaluate(
+    policy: Any, env: Any, episodes: int = 20, seed: int = 0, *, sample: bool = False, max_steps: int = 100_000
+) -> np.ndarray:
+    """The raw, undiscounted returns [episodes] of `policy` in `env`; with several agents, the team's sums.
+
+    Args:
+        env: anything that `jaxrl.envs.make` takes. Episode k of a host env is reset with `seed + k`.
+        sample: draw actions instead of taking the deterministic ones.
+        max_steps: an episode that has not ended by then is an error.
+    """
+    episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, minimum=0)
+    env, max_steps = registry.make(env), checks.count("max_steps", max_steps)
+    spec = registry.describe(env)
+    if isinstance(policy, Policy) or not spec.agents:
+        policy = adapt.fit_to_spaces(policy, spec.observation_space, spec.action_space, "the policy")
+    if isinstance(env, HostEnv):
+        returns, ended = _on_host(policy, env, episodes, seed, sample, max_steps)
+    else:
+        returns, ended = _in_jax(policy, env, spec, episodes, sample, keys.from_seed(seed), max_steps)
+    if not np.all(ended):
+        raise UsageError(f"An episode of {spec.name} did not end in {max_steps:,} steps; give the env a time limit.")
+    return np.asarray(returns)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _in_jax(
+    policy: Any, env: Env, spec: EnvSpec, count: int, sample: bool, key: Array, max_steps: int
+) -> tuple[Array, Array]:
+    reset_key, key = jax.random.split(key)
+
+    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        time, now, memory, returns, ended = carry
+        action_key, env_key = jax.random.split(jax.random.fold_in(key, time))
+        action, memory = policy.act(now.obs, action_key if sample else None, now.mask, memory)
+        then, outcome = batched.advance_many(env, spec, jax.random.split(env_key, count), now, action, now)
+        returns += jnp.where(ended, 0.0, outcome.reward.reshape(count, -1).sum(-1))
+        return time + 1, then, memory, returns, ended | outcome.terminated | outcome.truncated
+
+    first = batched.start_many(env, spec, jax.random.split(reset_key, count))
+    start = 0, first, policy.initial_memory(count), jnp.zeros(count, jnp.float32), jnp.zeros(count, bool)
+    return jax.lax.while_loop(lambda carry: (carry[0] < max_steps) & ~carry[4].all(), step, start)[3:]
+
+
+def _on_host(policy: Any, env: HostEnv, episodes: int, seed: int, sample: bool, max_steps: int) -> tuple[Any, Any]:
+    """Each env plays one episode a round. Taking the first episodes to end would favour the short ones."""
+    count = env.source.num_envs if env.is_prebuilt else min(episodes, _MOST_HOST_ENVS)
+    returns, ended = np.zeros((-(-episodes // count), count)), np.zeros(count, bool)
+    with contextlib.closing(env.open(count)) as session:
+        for index, totals in enumerate(returns):
+            view, memory, ended = (
+                session.reset(seed + index * count),
+                policy.initial_memory(count),
+                np.zeros(count, bool),
+            )
+            round_key = keys.from_seed(seed + index * count)
+            for time in range(max_steps):
+                key = jax.random.fold_in(round_key, time) if sample else None
+                action, memory = policy.act(view.obs, key, view.mask, memory)
+                view, outcome, _ = session.step(action)
+                totals += np.where(ended, 0.0, outcome.reward.reshape(count, -1).sum(-1))
+                ended |= outcome.terminated | outcome.truncated
+                if ended.all():
+                    break
+            if not ended.all():
+                break
+    return returns.ravel()[:episodes], ended

@@ -1,0 +1,100 @@
+"""The runs of a sweep: which values each has, and its agent."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl import builders, checks, records
+from jaxrl.agent import Agent
+from jaxrl.envs import registry
+from jaxrl.envs.host import HostEnv
+from jaxrl.errors import UsageError
+from jaxrl.parts import Part
+
+
+@records.register("grid")
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """The product of `lists` (name, values), in their order, with `seeds` varying fastest.
+
+    A name is a setting, or a path into one such as `env.gravity` or `addons.curiosity.strength`.
+    """
+
+    seeds: tuple[int, ...]
+    lists: tuple[tuple[str, tuple[Any, ...]], ...]
+    horizon: int
+    _agents: list[Agent] = dataclasses.field(default_factory=list, init=False, compare=False, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.seeds) * math.prod(len(values) for _, values in self.lists)
+
+    def points(self) -> list[dict[str, Any]]:
+        """Each combination of the lists, without the seeds."""
+        names = [name for name, _ in self.lists]
+        return [dict(zip(names, row, strict=True)) for row in itertools.product(*(values for _, values in self.lists))]
+
+    def settings(self) -> list[dict[str, Any]]:
+        """What sets each run apart, its `seed` included."""
+        return [point | {"seed": seed} for point in self.points() for seed in self.seeds]
+
+    def agents(self, base: Agent) -> list[Agent]:
+        """Each run's agent. Every value has been through its builder's checks."""
+        if not self._agents:
+            varied = [_vary(base, point).with_horizon(self.horizon) for point in self.points()]
+            self._agents.extend(agent for agent in varied for _ in self.seeds)
+        return self._agents
+
+    def stacked(self, base: Agent) -> Agent:
+        """One agent whose leaves have a leading axis of runs."""
+        return stack(self.agents(base))
+
+    def check(self, base: Agent) -> None:
+        """Refuse a list whose values cannot share one compiled program."""
+        first = {name: values[0] for name, values in self.lists}
+        reference = _shapes(_vary(base, first))
+        for name, values in self.lists:
+            for value in values[1:]:
+                if _shapes(_vary(base, first | {name: value})) != reference:
+                    raise UsageError(
+                        f"{name} cannot be swept over {values[0]!r} and {value!r}: it is a size or changes the "
+                        "program's form, and one sweep is one compiled program. Call sweep once for each value."
+                    )
+
+
+def stack(trees: list[Any]) -> Any:
+    """Pytrees of one structure as one whose NumPy leaves have a new leading axis, in the dtypes that JAX uses."""
+    return jax.tree.map(lambda *leaves: np.array(leaves, jax.dtypes.result_type(leaves[0])), *trees)
+
+
+def _shapes(agent: Agent) -> Any:
+    return jax.tree.structure(agent), [np.shape(leaf) for leaf in jax.tree.leaves(agent)]
+
+
+def _vary(agent: Agent, point: Mapping[str, Any]) -> Agent:
+    if not point:
+        return agent
+    settings = builders.settings_of(agent)
+    for name, value in point.items():
+        path = name.split(".")
+        is_addon = path[0] not in settings and path[0] in (settings.get("addons") or ())
+        settings = _replace(settings, ["addons"] * is_addon + path, value, agent.algorithm)
+    return builders.BUILDERS[agent.algorithm](**settings)
+
+
+def _replace(node: Any, path: list[str], value: Any, owner: str) -> Any:
+    if not path:
+        return value
+    if isinstance(node, HostEnv):
+        raise UsageError(f"env.{path[0]} cannot be swept, since {node.spec.name} runs on the host.")
+    is_record = dataclasses.is_dataclass(node) and not isinstance(node, type)
+    fields = records.fields(node) if is_record else node if isinstance(node, Mapping) else {}
+    checks.known_settings(owner, path[:1], fields)
+    change = {path[0]: _replace(fields[path[0]], path[1:], value, path[0])}
+    if owner == "env" and isinstance(node, Part):
+        return registry.make(node, **change)
+    return dataclasses.replace(node, **change) if is_record else {**node, **change}

@@ -1,0 +1,86 @@
+"""Metrics: summed on the device between log points, and kept on the host with one row for each."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+_COUNTS = ("episodes", "empty_masks")
+_FIRST = ("steps", "episode_return", "episode_length", "episodes", "steps_per_second", "seconds")
+
+
+def _is_per_episode(name: str) -> bool:
+    return name.startswith("episode_")
+
+
+class Tally(struct.PyTreeNode):
+    """The metrics of the updates since the last log point, in the order of their sorted names.
+
+    Attributes:
+        sums: [..., K]; those that describe episodes are weighted by how many ended.
+        latest: [..., K], from the last update.
+        updates: [...], how many are summed.
+    """
+
+    sums: Array
+    latest: Array
+    updates: Array
+
+    @classmethod
+    def empty(cls, width: int, batch: tuple[int, ...] = ()) -> "Tally":
+        sums, latest = np.zeros((2, *batch, width), np.float32)
+        return cls(sums, latest, np.zeros(batch, np.int32))  # type: ignore[arg-type]
+
+    def add(self, metrics: Mapping[str, Array]) -> "Tally":
+        names, ended = sorted(metrics), metrics["episodes"]
+        latest = jnp.stack([metrics[name] for name in names])
+        per_episode = np.array([_is_per_episode(name) for name in names])
+        weighted = jnp.where(per_episode, jnp.where(ended > 0, latest * ended, 0.0), latest)
+        return Tally(self.sums + weighted, latest, self.updates + 1)
+
+    def summary(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Totals of counts and means of the rest. Episode metrics keep their last value while no episode ends."""
+        columns = {name: (np.asarray(self.sums[..., k]), self.latest[..., k]) for k, name in enumerate(sorted(names))}
+        ended, row = columns["episodes"][0], {}
+        for name, (total, latest) in columns.items():
+            if _is_per_episode(name):
+                row[name] = np.where(ended > 0, total / np.maximum(ended, 1), latest)
+            else:
+                row[name] = total if name in _COUNTS else total / np.maximum(self.updates, 1).astype(np.float32)
+        return row
+
+
+class History:
+    """One row for each log point. A row maps a name to a scalar, or in a sweep to [runs]."""
+
+    def __init__(self, columns: Mapping[str, np.ndarray] | None = None) -> None:
+        self.rows = (
+            [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] if columns else []
+        )
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """Each metric as [points] or [points, runs]."""
+        if not self.rows:
+            return {"steps": np.zeros(0, np.int64), "episode_return": np.zeros(0, np.float32)}
+        return {name: np.array([row[name] for row in self.rows]) for name in self._names()}
+
+    def to_csv(self, start: int = 0) -> str:
+        """The rows from `start` on, below a header if that is 0. A sweep has a line for each run, numbered in `run`."""
+        text, names = io.StringIO(), self._names() if self.rows else list(_FIRST[:2])
+        writer = csv.writer(text, lineterminator="\n")
+        is_sweep = bool(self.rows) and np.ndim(self.rows[0]["steps"]) > 0
+        if start == 0:
+            writer.writerow(
+                ["run"] * is_sweep + [f"'{name}" if name.startswith(tuple("=+-@")) else name for name in names]
+            )
+        for row in self.rows[start:]:
+            cells = [np.atleast_1d(row[name]).astype(str) for name in names]
+            writer.writerows([run] * is_sweep + list(line) for run, line in enumerate(zip(*cells, strict=True)))
+        return text.getvalue()
+
+    def _names(self) -> list[str]:
+        return [name for name in _FIRST if name in self.rows[0]] + sorted(set(self.rows[0]) - set(_FIRST))
