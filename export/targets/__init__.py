@@ -1,0 +1,1 @@
+"""One file or folder for each export target: its names, signatures and file layout."""

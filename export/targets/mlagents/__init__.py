@@ -1,0 +1,1 @@
+"""Unity ML-Agents: release 1.1 ("current") and release 0.22 ("legacy")."""

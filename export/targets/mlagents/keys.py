@@ -1,0 +1,169 @@
+"""ML-Agents' state_dicts of the actor, the critic and curiosity, to and from our parameters, in NumPy alone."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl import spaces
+from jaxrl.counter import Counter
+from jaxrl.errors import UsageError
+from jaxrl.networks.model import Model, Params
+from jaxrl.normalizer import Normalizer
+from jaxrl.policy import Normalizers, Policy
+
+from ... import weights
+from ...weights import State
+
+VERSION = 3
+CLIP = 5.0
+CONTINUOUS, DISCRETE = "action_model._continuous_distribution", "action_model._discrete_distribution"
+VALUE_HEADS = "value_heads.value_heads"
+PROCESSORS = ("observation_encoder.processors", "processors")
+"""The original reaches each observation's processor by two paths, so its keys appear twice."""
+
+Statistics = Sequence[State | None]
+"""For each observation, the entries of its normaliser."""
+
+_CURIOSITY = {
+    "inverse_hidden": "inverse_model_action_encoding.0.seq_layers.0",
+    "inverse_continuous": "continuous_action_prediction",
+    "inverse_discrete": "discrete_action_prediction",
+    "forward_hidden": "forward_model_next_state_prediction.0.seq_layers.0",
+    "forward_output": "forward_model_next_state_prediction.1",
+}
+
+
+def constants(model: Model) -> State:
+    """The six entries with which an actor's state_dict starts."""
+    size, branches = model.continuous_size, model.branches
+    values = {
+        "version_number": [VERSION],
+        "is_continuous_int_deprecated": [not branches],
+        "continuous_act_size_vector": [size],
+        "discrete_act_size_vector": [branches],
+        "act_size_vector_deprecated": [size + sum(branches)],
+        "memory_size_vector": [model.network.memory_size],
+    }
+    return {key: np.array(value, np.float32) for key, value in values.items()}
+
+
+def actor_state(model: Model, params: Params, statistics: Statistics = ()) -> State:
+    """`SimpleActor`, or `SharedActorCritic` for a shared critic, without the `constants`."""
+    state = _body("network_body", model, params["actor"], statistics) | heads(CONTINUOUS, DISCRETE, model, params)
+    return state | value_heads(model, params) if model.shared_critic else state
+
+
+def critic_state(model: Model, params: Params, statistics: Statistics = ()) -> State:
+    """`ValueNetwork`, for a critic with its own body."""
+    return _body("network_body", model, params["critic"], statistics) | value_heads(model, params)
+
+
+def curiosity_state(model: Model, params: Params, statistics: Statistics = ()) -> State:
+    """`CuriosityNetwork`, for the parameters of an `ICM`."""
+    layers = (weights.dense(key, params[name]) for name, key in _CURIOSITY.items() if name in params)
+    return weights.merge(_body("_state_encoder", model, params["encoder"], statistics), *layers)
+
+
+def heads(continuous: str, discrete: str, model: Model, params: Params) -> State:
+    """The Gaussian head under the prefix `continuous`, and the branches under `discrete`."""
+    action, state = params["action"], {}
+    if model.continuous_size:
+        state = weights.dense(f"{continuous}.mu", action["mean"])
+        if model.network.std == "state":
+            state |= weights.dense(f"{continuous}.log_sigma", action["log_std"])
+        else:
+            state = {f"{continuous}.log_sigma": action["log_std"][None]} | state
+    return state | weights.branches(f"{discrete}.branches", action.get("logits", {}), model.branches)
+
+
+def value_heads(model: Model, params: Params) -> State:
+    streams = enumerate(model.streams)
+    return weights.merge(
+        *(weights.dense(f"{VALUE_HEADS}.{name}", params["value"], slice(k, k + 1)) for k, name in streams)
+    )
+
+
+def statistics_of(normalizers: Normalizers) -> list[State | None]:
+    """The original keeps a count and a sum of squared deviations, and adds no epsilon."""
+
+    def entries(normalizer: Normalizer) -> State:
+        variance = np.maximum(np.asarray(normalizer.variance, np.float64) + normalizer.epsilon, 1e-30)
+        # The count gives way where the sum would overflow float32.
+        count = max(min(int(normalizer.count), int(1e38 / variance.max()), 2**62), 1)
+        return {
+            "normalization_steps": np.array(count, np.int64),
+            "running_mean": np.asarray(normalizer.mean),
+            "running_variance": (variance * count).astype(np.float32),
+        }
+
+    return [None if normalizer is None else entries(normalizer) for normalizer in normalizers]
+
+
+def normalizer_from(entries: State) -> Normalizer:
+    """The inverse of `statistics_of`, for one observation."""
+    count, mean, squares = int(entries["normalization_steps"]), entries["running_mean"], entries["running_variance"]
+    if not 0 < count < 2**63 or (squares < 0).any():
+        raise UsageError("a normaliser has a negative 'running_variance' or no 'normalization_steps'")
+    variance = (squares.astype(np.float64) / count).astype(np.float32)
+    return Normalizer(mean, variance, Counter.of(count), np.zeros((2, *mean.shape), np.float32), 0.0, CLIP)  # type: ignore[arg-type]
+
+
+def blank_statistics(size: int) -> dict[str, Any]:
+    """A template of one normaliser's entries."""
+    count = jax.ShapeDtypeStruct((), np.int64)
+    return {"normalization_steps": count, "running_mean": weights.blank(size), "running_variance": weights.blank(size)}
+
+
+def read_policy(
+    model: Model, actor: Mapping[str, np.ndarray], critic: Mapping[str, np.ndarray] | None = None
+) -> Policy:
+    """The policy in the state_dicts of an actor and, unless it is shared or `model` has no streams, of its critic."""
+    has_critic = bool(model.streams) and not model.shared_critic
+    state = weights.under("Policy", without_constants(actor, constants(model)))
+    if has_critic:
+        state |= weights.under("Optimizer:critic", critic or {})
+
+    def arrange(tree: Any) -> State:
+        own = weights.under("Policy", actor_state(model, *tree))
+        return own | weights.under("Optimizer:critic", critic_state(model, *tree)) if has_critic else own
+
+    template = weights.param_shapes(model), _blank_statistics(model, "network_body", actor)
+    params, statistics = weights.gather(arrange, template, state)
+    return Policy(model, params, tuple(entries and normalizer_from(entries) for entries in statistics))
+
+
+def read_curiosity(model: Model, template: Params, state: Mapping[str, np.ndarray]) -> Params:
+    """The parameters of an `ICM`, shaped as `template`. The original never updates its normalisers."""
+    statistics = _blank_statistics(model, "_state_encoder", state)
+    return weights.gather(lambda tree: curiosity_state(model, *tree), (template, statistics), state)[0]
+
+
+def without_constants(state: Mapping[str, np.ndarray], expected: State) -> State:
+    """The rest of `state`, once its constants are known to agree with its layers."""
+    for key, value in expected.items():
+        if key not in state:
+            raise UsageError(f"the key {key!r} is missing")
+        if not np.array_equal(state[key], value):
+            raise UsageError(f"{key!r} is {state[key].ravel()[:8].tolist()}, but the layers say {value.tolist()}")
+    return {key: array for key, array in state.items() if key not in expected}
+
+
+def _blank_statistics(model: Model, body: str, state: Mapping[str, np.ndarray]) -> list[Any]:
+    """`normalize` gives every vector a normaliser."""
+    normalizes = any(key.startswith(body) and ".normalizer." in key for key in state)
+    shapes = [part.shape[1:] for part in jax.eval_shape(model.blank_features)]
+    return [blank_statistics(*shape) if normalizes and len(shape) == 1 else None for shape in shapes]
+
+
+def _body(prefix: str, model: Model, body: Params, statistics: Statistics) -> State:
+    processors = {}
+    for index in range(len(spaces.leaves(model.observation_space))):
+        if f"encoder_{index}" in body:
+            processors |= weights.encoder(str(index), body[f"encoder_{index}"])
+        elif statistics and (entries := statistics[index]):
+            processors |= weights.under(f"{index}.normalizer", entries)
+    aliases = (weights.under(path, processors) for path in PROCESSORS)
+    state = weights.merge(*aliases, weights.mlp("_body_endoder.seq_layers", body), weights.lstm("lstm.lstm", body))
+    return weights.under(prefix, state)

@@ -1,0 +1,138 @@
+"""Our parameters in PyTorch's layout and back, in NumPy alone.
+
+A target writes one function that arranges parameters under its keys. `gather` derives the way back from it.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.errors import UsageError
+from jaxrl.networks.model import Model, Params
+
+State = dict[str, np.ndarray]
+"""A state_dict of NumPy arrays."""
+
+_RESNET_CONVOLUTIONS = [
+    f"sequential.{4 * stage + offset}{inner}"
+    for stage in range(3)
+    for offset, inner in [(0, ""), (2, ".layers.1"), (2, ".layers.3"), (3, ".layers.1"), (3, ".layers.3")]
+]
+
+
+def under(prefix: str, state: Mapping[str, np.ndarray]) -> State:
+    """`state` as the part of a larger one whose keys start with `prefix`."""
+    return {f"{prefix}.{key}": array for key, array in state.items()}
+
+
+def section(state: Mapping[str, np.ndarray], prefix: str) -> State:
+    """The inverse of `under`."""
+    return {key[len(prefix) + 1 :]: array for key, array in state.items() if key.startswith(f"{prefix}.")}
+
+
+def dense(prefix: str, layer: Params, columns: slice = slice(None)) -> State:
+    """Some `columns` of a layer whose kernel is [in, out]."""
+    return {f"{prefix}.weight": layer["kernel"].T[columns], f"{prefix}.bias": layer["bias"][columns]}
+
+
+def branches(prefix: str, layer: Params, sizes: Sequence[int]) -> State:
+    """A layer of joined logits as one layer for each branch."""
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return merge(*(dense(f"{prefix}.{k}", layer, slice(*edge)) for k, edge in enumerate(edges)))
+
+
+def mlp(prefix: str, body: Params, start: int = 0) -> State:
+    """The MLP of `body` as a Sequential, from index `start`, of linear layers, layer norms and activations."""
+    state, index = {}, start
+    for k in range(sum(name.startswith("dense_") for name in body)):
+        state |= dense(f"{prefix}.{index}", body[f"dense_{k}"])
+        if norm := body.get(f"norm_{k}"):
+            index += 1
+            state |= {f"{prefix}.{index}.weight": norm["scale"], f"{prefix}.{index}.bias": norm["bias"]}
+        index += 2
+    return state
+
+
+def encoder(prefix: str, params: Params) -> State:
+    """An image encoder under ML-Agents' names. PyTorch flattens an image channel by channel."""
+    kernel = params["dense"]["kernel"]
+    flat = params["dense"] | {"kernel": kernel.transpose(2, 0, 1, 3).reshape(-1, kernel.shape[-1])}
+    count = len(params) - 1
+    is_resnet = count == len(_RESNET_CONVOLUTIONS)
+    convolutions = {}
+    for k, name in enumerate(_RESNET_CONVOLUTIONS if is_resnet else [f"conv_layers.{2 * k}" for k in range(count)]):
+        layer = params[f"conv_{k}"]
+        convolutions |= {f"{name}.weight": layer["kernel"].transpose(3, 2, 0, 1), f"{name}.bias": layer["bias"]}
+    # Adam's state is stored by position, so the order matters.
+    return under(prefix, dense("dense", flat) | convolutions if is_resnet else convolutions | dense("dense.0", flat))
+
+
+def lstm(prefix: str, body: Params) -> State:
+    """The LSTM of `body`, if it has one, under the names of `torch.nn.LSTM`."""
+    if "lstm" not in body:
+        return {}
+    names = ("kernel_ih", "kernel_hh", "bias_ih", "bias_hh")
+    return {f"{prefix}.{name.replace('kernel', 'weight')}_l0": body["lstm"][name].T for name in names}
+
+
+def merge(*states: State) -> State:
+    return {key: array for state in states for key, array in state.items()}
+
+
+def shape_of(state: Mapping[str, np.ndarray], key: str, rank: int) -> tuple[int, ...]:
+    """The shape of an entry from which a size is read."""
+    if key not in state:
+        raise UsageError(f"the key {key!r} is missing")
+    if state[key].ndim != rank or not state[key].size:
+        raise UsageError(f"{key!r} has shape {state[key].shape}, but it needs {rank} axes, none of them empty")
+    return state[key].shape
+
+
+def blank(*shape: int) -> jax.ShapeDtypeStruct:
+    """A place for float32 numbers in a template of `gather`."""
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+@functools.lru_cache(maxsize=16)
+def param_shapes(model: Model) -> Params:
+    return jax.eval_shape(lambda: model.init(jax.random.key(0)))
+
+
+def gather(arrange: Callable[[Any], State], template: Any, state: Mapping[str, np.ndarray]) -> Any:
+    """The tree, with the shapes and dtypes of `template`, that `arrange` turns into `state`.
+
+    `arrange` may only move numbers, so arranging their positions says where each entry of `state` belongs. A key
+    that is missing, extra, mis-shaped, not finite or at odds with its alias is an error.
+    """
+    leaves, structure = jax.tree.flatten(template)
+    edges = list(itertools.accumulate((math.prod(leaf.shape) for leaf in leaves), initial=0))
+    held = sum(array.size for array in state.values())
+    if edges[-1] > 4 * held + 2**22:
+        raise UsageError(f"its network needs {edges[-1]:,} numbers, and it holds {held:,}")
+
+    def cut(flat: np.ndarray) -> list[np.ndarray]:
+        return [
+            flat[start:end].reshape(x.shape) for x, (start, end) in zip(leaves, itertools.pairwise(edges), strict=True)
+        ]
+
+    positions = arrange(structure.unflatten(cut(np.arange(edges[-1], dtype=np.int32))))
+    flat = np.zeros(edges[-1], np.float64)
+    for key, where in positions.items():
+        if key not in state:
+            raise UsageError(f"the key {key!r} is missing")
+        if state[key].shape != where.shape:
+            raise UsageError(f"{key!r} has shape {state[key].shape}, but the other entries need {where.shape}")
+        if not (np.abs(state[key]) <= np.finfo(np.float32).max).all():
+            raise UsageError(f"{key!r} holds a NaN or an infinity")
+        flat[where] = state[key]
+    if extra := [key for key in state if key not in positions]:
+        raise UsageError(f"the key {extra[0]!r} belongs to no layer that this network has")
+    for key, where in positions.items():
+        if (flat[where] != state[key]).any():
+            raise UsageError(f"{key!r} differs from another key that stands for the same numbers")
+    return structure.unflatten([array.astype(leaf.dtype) for array, leaf in zip(cut(flat), leaves, strict=True)])
