@@ -1,21 +1,27 @@
 """Reinforcement learning as pure, jit-compiled functions. The `export` package hands the results to PyTorch."""
 
-from jaxrl import addons, advantages, distributions, envs, losses, normalizer, ppo, schedules
-from jaxrl.agent import collect, init, step, update
-from jaxrl.envs import Env
-from jaxrl.errors import NonFiniteError, UsageError
-from jaxrl.networks import Network
-from jaxrl.policy import Policy
-from jaxrl.rollout import Rollout
-from jaxrl.training.api import sweep, train
-from jaxrl.training.devices import use_all_cores
-from jaxrl.training.evaluation import evaluate
-from jaxrl.training.run import Run, Sweep, load
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxrl import addons, advantages, distributions, envs, losses, maddpg, normalizer, ppo, schedules
+    from jaxrl.agent import collect, init, step, update
+    from jaxrl.envs import Env
+    from jaxrl.errors import NonFiniteError, UsageError
+    from jaxrl.multiagent import MultiAgentPolicy
+    from jaxrl.networks import Network
+    from jaxrl.policy import Policy
+    from jaxrl.rollout import Rollout
+    from jaxrl.training.api import sweep, train
+    from jaxrl.training.devices import use_all_cores
+    from jaxrl.training.evaluation import evaluate
+    from jaxrl.training.run import Run, Sweep, load
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Env",
+    "MultiAgentPolicy",
     "Network",
     "NonFiniteError",
     "Policy",
@@ -32,6 +38,7 @@ __all__ = [
     "init",
     "load",
     "losses",
+    "maddpg",
     "normalizer",
     "ppo",
     "schedules",
@@ -41,3 +48,31 @@ __all__ = [
     "update",
     "use_all_cores",
 ]
+
+_HOMES = {
+    "Env": "envs",
+    "MultiAgentPolicy": "multiagent",
+    "Network": "networks",
+    "Policy": "policy",
+    "Rollout": "rollout",
+    "evaluate": "training.evaluation",
+    "use_all_cores": "training.devices",
+    **dict.fromkeys(("NonFiniteError", "UsageError"), "errors"),
+    **dict.fromkeys(("collect", "init", "step", "update"), "agent"),
+    **dict.fromkeys(("sweep", "train"), "training.api"),
+    **dict.fromkeys(("Run", "Sweep", "load"), "training.run"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Import on first use, so that `jaxrl --help` does not wait for JAX."""
+        if name not in __all__:
+            raise AttributeError(f"module 'jaxrl' has no attribute {name!r}")
+        module = importlib.import_module(f"jaxrl.{_HOMES.get(name, name)}")
+        globals()[name] = value = getattr(module, name) if name in _HOMES else module
+        return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

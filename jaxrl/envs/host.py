@@ -13,6 +13,7 @@ from gymnasium.envs import registration
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from jaxrl import records, spaces
+from jaxrl.envs import parallel
 from jaxrl.envs.protocol import EnvSpec
 from jaxrl.envs.sessions import InProcess, Session, Vectorized, View, read_mask
 from jaxrl.errors import UsageError, suggest
@@ -36,7 +37,7 @@ class HostEnv:
     """How to open a host env. Making one from a stored description opens nothing and imports nothing.
 
     Attributes:
-        source: a Gymnasium id, a callable that returns an env, or a vector env.
+        source: a Gymnasium or PettingZoo id, a callable that returns an env, or a vector env.
         options: keywords for the id or the callable.
         subprocesses: whether each env gets a process of its own.
     """
@@ -102,7 +103,7 @@ def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEn
     if isinstance(env, VectorEnv):
         return describe(env, {}, subprocesses)
     if not isinstance(env, gymnasium.Env):
-        raise UsageError(f"The callable returned a {type(env).__name__}; it must return a Gymnasium env.")
+        raise UsageError(f"The callable returned a {type(env).__name__}; it must return a Gymnasium or PettingZoo env.")
     try:
         spec = _spec(env, env.observation_space, env.action_space)
         return HostEnv(source, _with_mask(spec, env.reset(seed=0)[1].get("action_mask")), options, subprocesses)
@@ -112,9 +113,13 @@ def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEn
 
 def factory(source: Any, options: dict[str, Any]) -> Callable[[], gymnasium.Env]:
     """A function that makes one env, also in a fresh process that has not registered the id."""
-    if not isinstance(source, str):
-        return functools.partial(source, **options)
-    return functools.partial(gymnasium.make, find_gymnasium(source), **{"disable_env_checker": True, **options})
+    if isinstance(source, str) and not source.startswith(parallel.PREFIX):
+        return functools.partial(gymnasium.make, find_gymnasium(source), **{"disable_env_checker": True, **options})
+    return functools.partial(_call, parallel.constructor(source) if isinstance(source, str) else source, options)
+
+
+def _call(make: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return parallel.adapted(make(**options))
 
 
 def find_gymnasium(env_id: str, others: tuple[str, ...] = ()) -> registration.EnvSpec:
@@ -130,10 +135,12 @@ def find_gymnasium(env_id: str, others: tuple[str, ...] = ()) -> registration.En
 
 def _spec(env: Any, observation_space: Any, action_space: Any) -> EnvSpec:
     name = env.spec.id if getattr(env, "spec", None) else type(env.unwrapped).__name__
+    name, agents = (env.name, env.agents) if isinstance(env, parallel.AllAgents) else (name, ())
     return EnvSpec(
         name,
         spaces.from_gymnasium(observation_space, f"observation space of {name}"),
         spaces.from_gymnasium(action_space, f"action space of {name}"),
+        agents=agents,
     )
 
 

@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from jax import Array
 
 from jaxrl import checks, records
-from jaxrl.envs import batched, classic, host, tasks
+from jaxrl.envs import batched, classic, host, miscoordination, parallel, particles, tasks
 from jaxrl.envs.host import HostEnv
 from jaxrl.envs.protocol import Env, EnvSpec
 from jaxrl.errors import UsageError, suggest
@@ -26,8 +26,12 @@ BUILT_IN: dict[str, type[Env]] = {
     "DeepSea": tasks.DeepSea,
     "CueRecall": tasks.CueRecall,
     "TwoGoals": tasks.TwoGoals,
+    "simple_spread": particles.SimpleSpread,
+    "simple_speaker_listener": particles.SimpleSpeakerListener,
+    "simple_tag": particles.SimpleTag,
+    "Miscoordination": miscoordination.Miscoordination,
 }
-PREFIXES = ("gymnasium",)
+PREFIXES = ("gymnasium", "pettingzoo")
 
 
 def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | HostEnv:
@@ -35,7 +39,8 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | Ho
 
     Args:
         env: a built-in id, a Gymnasium id (`gymnasium:` in front forces that; `module:id` imports the module that
-            registers it), a JAX env, a Gymnasium vector env, or a callable that returns a Gymnasium env.
+            registers it), `pettingzoo:` and a module with a `parallel_env`, a JAX env, a Gymnasium vector env, or a
+            callable that returns a Gymnasium env or a PettingZoo parallel env.
         subprocesses: give each host env a process of its own. It pays when a step takes a millisecond or more.
         **options: fields of a JAX env, or keywords for a host env.
 
@@ -47,11 +52,16 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | Ho
         changed = options or subprocesses
         return host.describe(env.source, env.options | options, subprocesses or env.subprocesses) if changed else env
     if isinstance(env, str):
+        if env.startswith(parallel.PREFIX):
+            return host.describe(parallel.find(env), options, subprocesses)
         if env not in BUILT_IN:
             return host.describe(_gymnasium_id(env), options, subprocesses)
         env = BUILT_IN[env]
     if isinstance(env, gymnasium.Env):
         raise UsageError(f"{env} is one live env; pass its id, a vector env, or a callable: lambda: gymnasium.make(…).")
+    if parallel.is_pettingzoo(env):
+        parallel.adapted(env)  # A turn-based one is refused for that.
+        raise UsageError(f"{env} is one live env; pass a pettingzoo: id, or a callable such as its parallel_env.")
     if isinstance(env, type) and issubclass(env, Env):
         env = env()
     if isinstance(env, VectorEnv) or (callable(env) and not isinstance(env, Env)):
@@ -73,6 +83,20 @@ def name_of(env: Env) -> str:
     """The id of a built-in env, or else the name of its class."""
     kind = type(env.env if isinstance(env, _Static) else env)
     return next((name for name, built_in in BUILT_IN.items() if kind is built_in), kind.__name__)
+
+
+def id_of(env: Env | HostEnv) -> str:
+    """The id that `make` takes for a built-in env, or for a host env that was made from one."""
+    if not isinstance(env, HostEnv):
+        return name_of(env)
+    return f"gymnasium:{env.source}" if env.source in BUILT_IN else env.source
+
+
+def imports_module(env_id: str) -> bool:
+    """Whether `make(env_id)` would import a module that the id's own text chooses."""
+    if env_id.startswith(parallel.PREFIX):
+        return not parallel.is_known(env_id)
+    return ":" in env_id.removeprefix("gymnasium:")
 
 
 def _gymnasium_id(name: str) -> str:

@@ -1,0 +1,84 @@
+"""GASIL's "expert": the learner's own episodes with the highest returns."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxrl.counter import Counter
+from jaxrl.envs.batched import select_rows
+from jaxrl.rollout import Rollout, carried_over
+
+
+class BestEpisodes(struct.PyTreeNode):
+    """The K best episodes so far, best first. One of more than L steps keeps its last L.
+
+    Attributes:
+        steps: a pytree [K, L, ...], in which every episode ends at L − 1.
+        returns: [K], undiscounted; −∞ for an empty place.
+        lengths: [K], the steps kept; 0 for an empty place.
+        recent: a pytree [L − 1, B, ...], each env's latest steps.
+        running: the return [B] and the length [B] of each env's episode under way.
+        episodes: how many have ended in all.
+    """
+
+    steps: Any
+    returns: Array
+    lengths: Array
+    recent: Any
+    running: tuple[Array, Array]
+    episodes: Counter
+
+    @classmethod
+    def create(cls, step: Any, capacity: int, length: int, num_envs: int) -> "BestEpisodes":
+        """An empty buffer for steps with the shapes and dtypes of `step`."""
+
+        def zeros(*batch: int) -> Any:
+            return jax.tree.map(lambda leaf: jnp.zeros((*batch, *leaf.shape), leaf.dtype), step)
+
+        returns, lengths = jnp.full(capacity, -jnp.inf, jnp.float32), jnp.zeros(capacity, jnp.int32)
+        running = jnp.zeros(num_envs, jnp.float32), jnp.zeros(num_envs, jnp.int32)
+        return cls(zeros(capacity, length), returns, lengths, zeros(length - 1, num_envs), running, Counter.of(0))
+
+    @property
+    def is_empty(self) -> Array:
+        return self.lengths[0] == 0
+
+    def add(self, steps: Any, reward: Array, rollout: Rollout) -> "BestEpisodes":
+        """Take in `steps` [T, B, ...] with their `reward` [T, B], whose episodes end where those of `rollout` do.
+
+        Once the buffer is full, an episode replaces the worst only if it is strictly better.
+        """
+        (capacity, length), num_envs = jax.tree.leaves(self.steps)[0].shape[:2], reward.shape[1]
+
+        def count(running: Any, row: tuple[Array, Array]) -> tuple[Any, Any]:
+            totals = running[0] + row[0], jnp.minimum(running[1] + 1, length)
+            return tuple(jnp.where(row[1], 0, total) for total in totals), totals
+
+        running, (returns, lengths) = jax.lax.scan(count, carried_over(rollout, self.running), (reward, rollout.breaks))
+        returns = jnp.concatenate([self.returns, jnp.where(rollout.ended, returns, -jnp.inf).ravel()])
+        lengths = jnp.concatenate([self.lengths, jnp.where(rollout.ended, lengths, 0).ravel()])
+        returns, chosen = jax.lax.top_k(returns, capacity)  # On a tie it takes the lower index, which is the older.
+
+        window = jax.tree.map(lambda old, new: jnp.concatenate([old, new.astype(old.dtype)]), self.recent, steps)
+        end, env = jnp.divmod(jnp.maximum(chosen - capacity, 0), num_envs)
+        fresh = jax.tree.map(lambda array: array[end[:, None] + jnp.arange(length)[None], env[:, None]], window)
+        kept = jax.tree.map(lambda array: array[jnp.minimum(chosen, capacity - 1)], self.steps)
+        return BestEpisodes(
+            select_rows(chosen < capacity, kept, fresh),
+            returns,
+            lengths[chosen],
+            jax.tree.map(lambda array: array[len(reward) :], window),
+            running,
+            self.episodes.add(rollout.ended.sum()),
+        )
+
+    def sample(self, key: Array, count: int) -> Any:
+        """`count` steps [count, ...], uniformly over those kept and with replacement. An empty buffer gives zeros."""
+        ends = jnp.cumsum(self.lengths)
+        drawn = jax.random.randint(key, (count,), 0, jnp.maximum(ends[-1], 1))
+        episode = jnp.minimum(jnp.searchsorted(ends, drawn, side="right", method="compare_all"), len(ends) - 1)
+        from_end = jnp.maximum(ends[episode] - drawn, 1)
+        return jax.tree.map(lambda array: array[episode, array.shape[1] - from_end], self.steps)

@@ -1,0 +1,286 @@
+"""MADDPG (Lowe et al. 2017, arXiv 1706.02275): replay, and the rounds of updates that the steps collected call for."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl import encoding, schedules, sharding, shuffle, spaces
+from jaxrl.addons.protocol import LossTerm
+from jaxrl.agent import Agent, Learned, Metrics, State, state_shapes, static
+from jaxrl.counter import Counter
+from jaxrl.distributions import split_branches
+from jaxrl.errors import UsageError
+from jaxrl.maddpg import networks, updates
+from jaxrl.maddpg.exploration import Explorer
+from jaxrl.maddpg.networks import Judge
+from jaxrl.maddpg.updates import Batch, Draws, Learner, Learners
+from jaxrl.multiagent import MultiAgentPolicy
+from jaxrl.networks.model import Model
+from jaxrl.networks.spec import Network
+from jaxrl.optimize import Optimizer
+from jaxrl.policy import Policy
+from jaxrl.replay import Replay
+from jaxrl.rollout import Rollout
+from jaxrl.training import devices
+
+
+class MADDPGState(State, kw_only=True):
+    """The state of MADDPG and of GASIL.
+
+    Attributes:
+        replay: raw transitions, as a `Rollout` of its first six fields.
+        backlog: the env steps since the last multiple of `update_period`.
+        rounds: how many rounds of updates have run.
+        report: the metrics of the last update that ran any round; zeros until then.
+        best: GASIL's best episodes.
+    """
+
+    learners: Learners
+    replay: Replay
+    backlog: Array
+    rounds: Counter
+    report: Metrics
+    best: Any = None
+
+
+class _Progress(NamedTuple):
+    learners: Learners
+    rounds: Counter
+    totals: Metrics
+
+
+class MADDPG(Agent):
+    """The settings that `maddpg.standard` explains. `critics` has "maddpg" or "ddpg" for each agent."""
+
+    algorithm = "maddpg"
+
+    network: Network = static()
+    critics: tuple[str, ...] = static()
+    shared: bool = static()
+    permutations: int = static()
+    stepwise: bool = static()
+    buffer_size: int = static()
+    batch_size: int = static()
+    update_period: int = static()
+    gradient_steps: int = static()
+    target_period: int = static()
+    optimizer: Any = static()
+    target: str | None = static()
+    learning_rate: Any
+    critic_learning_rate: Any
+    gamma: Any
+    tau: Any
+    noise_scale: Any
+    output_penalty: Any
+    max_grad_norm: Any
+    addons: dict[str, Any]
+    init_from: Any
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.env_spec.agents or ("agent_0",)
+
+    @property
+    def centralized(self) -> tuple[bool, ...]:
+        return tuple(kind == "maddpg" for kind in self.critics)
+
+    @property
+    def models(self) -> tuple[Model, ...]:
+        observed, acted = self.by_agent(self.env_spec.observation_space), self.by_agent(self.env_spec.action_space)
+        return tuple(Model(*pair, self.network, streams=()) for pair in zip(observed, acted, strict=True))
+
+    @property
+    def actor_optimizer(self) -> Optimizer:
+        return Optimizer(self.learning_rate, self.max_grad_norm, custom=self.optimizer)
+
+    @property
+    def critic_optimizer(self) -> Optimizer:
+        rate = self.learning_rate if self.critic_learning_rate is None else self.critic_learning_rate
+        return self.actor_optimizer._replace(learning_rate=rate)
+
+    def by_agent(self, value: Any) -> list[Any]:
+        """A space, an observation, an action or a policy of the env, as a list over its agents."""
+        return [value[name] for name in self.env_spec.agents] or [value]
+
+    def critic(self, index: int) -> Judge:
+        """The critic of agent `index`, which is always built in, also where the actors have a body of your own."""
+        hidden = self.network.hidden if self.network.critic_hidden is None else self.network.critic_hidden
+        seen = tuple(range(len(self.names))) if self.centralized[index] else (index,)
+        return Judge(dataclasses.replace(self.network, hidden=hidden, body=None), self.models, seen)
+
+    def policies(self, actors: Sequence[Learner]) -> tuple[Policy, ...]:
+        """Each agent's policy. One actor serves them all."""
+        pairs = zip(self.models, list(actors) * (len(self.names) // len(actors)), strict=True)
+        return tuple(Policy(model, actor.params, actor.normalizers) for model, actor in pairs)
+
+    def loss_terms(self, index: int) -> dict[str, LossTerm]:
+        """The add-ons of agent `index`. A multi-agent policy in one stands for that agent's own, if it has one."""
+
+        def is_team(node: Any) -> bool:
+            return isinstance(node, MultiAgentPolicy)
+
+        agent, terms = self.names[index], {}
+        for name, addon in self.addons.items():
+            if all(agent in node for node in jax.tree.leaves(addon, is_leaf=is_team) if is_team(node)):
+                own = jax.tree.map(lambda node: node[agent] if is_team(node) else node, addon, is_leaf=is_team)
+                terms[name] = own.set_up(self.models[index], name)
+        return terms
+
+    def rows_per_gradient_step(self) -> int:
+        return self.batch_size
+
+    def working_bytes(self) -> int:
+        models = self.models
+        observed = sum(part.size for model in models for part in jax.eval_shape(model.blank_features))
+        per_network = observed * (32 if any(model.images for model in models) else 1) + 2 * sum(self.network.hidden)
+        passes = len(models) * (4 + 2 * self.permutations)
+        return 4 * (self.batch_size * passes * per_network + self.steps_per_update * (4 * observed + 32))
+
+    def check_memory(self, copies: int) -> None:
+        shapes = state_shapes(self)
+        needed = copies * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((shapes.replay, shapes.best)))
+        # The runs of a sweep are shared out among the devices.
+        room = devices.memory_bytes() * min(copies, jax.device_count())
+        if needed > room:
+            runs = f" for {copies} runs" if copies > 1 else ""
+            raise UsageError(
+                f"buffer_size={self.buffer_size:,} takes {needed / 1e9:,.1f} GB{runs}, but there are {room / 1e9:,.1f} "
+                f"GB of memory; try buffer_size={self.buffer_size * room // (2 * needed)} or less."
+            )
+
+    def first_policies(self, key: Array) -> list[Policy]:
+        """The policy of each actor, new or from `init_from`."""
+        models = self.models[:1] if self.shared else self.models
+        if self.init_from is not None:
+            return self.by_agent(self.init_from)[: len(models)]
+        return list(map(networks.first_policy, models, jax.random.split(key, len(models))))
+
+    def create_state(self, weight_key: Array, **common: Any) -> MADDPGState:
+        agent, (actor_key, critic_key) = schedules.evaluate(self, 0), jax.random.split(weight_key)
+
+        def learner(params: Any, optimizer: Optimizer, normalizers: Any = ()) -> Learner:
+            # Donation fails if two leaves are one array.
+            return Learner(params, jax.tree.map(jnp.copy, params), optimizer.init(params), normalizers)
+
+        actors = [learner(p.params, agent.actor_optimizer, p.normalizers) for p in self.first_policies(actor_key)]
+        critics = [
+            learner(self.critic(index).init(key), agent.critic_optimizer)
+            for index, key in enumerate(jax.random.split(critic_key, len(actors)))
+        ]
+        names = ["critic_loss", "actor_loss", "q_value", "q_target", *(f"{name}/loss" for name in self.addons)]
+        return MADDPGState(
+            **common,
+            learners=Learners(tuple(actors), tuple(critics)),
+            replay=Replay.create(self.blank_transition(), self.buffer_size),
+            backlog=jnp.zeros((), jnp.int32),
+            rounds=Counter.of(0),
+            report={name: jnp.zeros((), jnp.float32) for name in names},
+        )
+
+    def blank_transition(self) -> Rollout:
+        """One row of replay, as zeros."""
+        spec, flag = self.env_spec, jnp.zeros((), bool)
+        obs, action = (
+            spaces.join(space, [jnp.zeros(leaf.shape, encoding.device_dtype(leaf)) for leaf in spaces.leaves(space)])
+            for space in (spec.observation_space, spec.action_space)
+        )
+        return Rollout(obs, action, jnp.zeros(spec.reward_shape, jnp.float32), obs, flag, flag)
+
+    def policy(self, state: MADDPGState) -> Policy | MultiAgentPolicy:
+        policies = self.policies(state.learners.actors)
+        return MultiAgentPolicy(self.names, policies) if self.env_spec.agents else policies[0]
+
+    def actor(self, state: MADDPGState) -> Explorer:
+        scale = schedules.value_at(self.noise_scale, state.steps.as_float())
+        return Explorer(self.env_spec.agents, self.policies(state.learners.actors), scale)
+
+    def learn(self, state: MADDPGState, rollout: Rollout, key: Array) -> Learned:
+        """Store the rollout, and run a round for each multiple of `update_period` that the step count has passed."""
+        if rollout.mask is not None:
+            raise UsageError("MADDPG cannot learn with action masks; leave rollout.mask out, or use PPO.")
+        agent = schedules.evaluate(self, state.steps.as_float())
+        state = agent.remember(state, rollout)
+        due, backlog = jnp.divmod(state.backlog + rollout.valid.sum(dtype=jnp.int32), self.update_period)
+        due = jnp.where(state.replay.size >= self.batch_size, due, 0)
+
+        def run_round(number: Array, progress: _Progress) -> _Progress:
+            learners, metrics = agent.train_networks(state, progress.learners, jax.random.fold_in(key, number))
+            rounds = progress.rounds.add(1)
+            tau = jnp.where(rounds.words[1] % self.target_period == 0, agent.tau, 0.0)
+            actors, critics = (tuple(each.with_target_moved(tau) for each in group) for group in learners[:2])
+            totals = jax.tree.map(jnp.add, progress.totals, metrics)
+            return sharding.replicate(_Progress(learners._replace(actors=actors, critics=critics), rounds, totals))
+
+        start = _Progress(state.learners, state.rounds, jax.tree.map(jnp.zeros_like, state.report))
+        learners, rounds, totals = jax.lax.fori_loop(0, due, run_round, start)
+        report = {name: jnp.where(due > 0, totals[name] / jnp.maximum(due, 1), state.report[name]) for name in totals}
+        state = state.replace(learners=learners, backlog=backlog, rounds=rounds, report=report)
+
+        metrics = report | {"replay_size": state.replay.size}
+        if any(model.continuous_size for model in self.models):
+            metrics["noise_scale"] = agent.noise_scale
+        blamed = ["imitation_reward", "discriminator_loss", *(f"{name}/loss" for name in self.addons), "critic_loss"]
+        watched = {name.replace("imitation_", "imitation "): report[name] for name in blamed if name in report}
+        weights = [learner.params for group in learners for learner in group]
+        return Learned(state, metrics, watched | {"actor_loss": report["actor_loss"], "weights": weights})
+
+    def remember(self, state: MADDPGState, rollout: Rollout) -> MADDPGState:
+        kept = Rollout(
+            rollout.obs, rollout.action, rollout.reward, rollout.next_obs, rollout.terminated, rollout.truncated
+        )
+        # Each device keeps the whole buffer, so that a sample needs no communication.
+        rows, valid = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), sharding.replicate((kept, rollout.valid)))
+        return state.replace(replay=sharding.replicate(state.replay.add(rows, valid)))
+
+    def train_networks(self, state: MADDPGState, learners: Learners, key: Array) -> tuple[Learners, Metrics]:
+        """The gradient steps of one round, each on a fresh minibatch, and their mean metrics."""
+
+        def step(learners: Learners, key: Array) -> tuple[Learners, Metrics]:
+            sample_key, order_key, gumbel_key = jax.random.split(key, 3)
+            rows = sharding.split(state.replay.sample(sample_key, self.batch_size))
+            batch, reward_metrics = self.reshape_rewards(state, learners, self.batch(rows))
+            widths = [sum(model.branches) for model in self.models]
+            gumbel = sharding.split(jax.random.gumbel(gumbel_key, (self.batch_size, sum(widths)), jnp.float32))
+            draws = Draws(self.draw_orders(order_key), split_branches(gumbel, widths))
+            learners, metrics = updates.gradient_step(self, learners, batch, draws, self._for_loss_terms(rows))
+            means = {name: jnp.stack([value.mean() for value in values]).mean() for name, values in metrics.items()}
+            return learners, means | reward_metrics
+
+        learners, metrics = jax.lax.scan(step, learners, jax.random.split(key, self.gradient_steps))
+        return learners, jax.tree.map(jnp.mean, metrics)
+
+    def reshape_rewards(self, state: MADDPGState, learners: Learners, batch: Batch) -> tuple[Batch, Metrics]:
+        """`batch` with the rewards that the critics learn from."""
+        return batch, {}
+
+    def draw_orders(self, key: Array) -> Array | None:
+        return shuffle.permutations(key, self.permutations, len(self.names)) if self.permutations else None
+
+    def encode(self, obs: Any, action: Any) -> tuple[list[encoding.Features], list[Array]]:
+        """Each agent's features [B, ...] and action [B, A], from the env's."""
+        return self._features(obs), list(map(networks.encode_action, self.models, self.by_agent(action)))
+
+    def batch(self, rows: Rollout) -> Batch:
+        """`rows` [B, ...] of replay, by agent."""
+        rewards = list(rows.reward.reshape(len(rows.reward), -1).T)
+        next_obs, terminated = self._features(rows.next_obs), [rows.terminated] * len(rewards)
+        return Batch(*self.encode(rows.obs, rows.action), rewards, next_obs, terminated)
+
+    def _features(self, obs: Any) -> list[encoding.Features]:
+        return list(
+            map(encoding.encode_observation, self.by_agent(self.env_spec.observation_space), self.by_agent(obs))
+        )
+
+    def _for_loss_terms(self, rows: Rollout) -> list[Rollout]:
+        """Each agent's own part of `rows` [B, ...], as B sequences of one step."""
+        rows = jax.tree.map(lambda array: array[None], rows.replace(valid=jnp.ones_like(rows.terminated)))
+        rewards = jnp.moveaxis(rows.reward.reshape(*rows.valid.shape, -1), -1, 0)
+        parts = zip(self.models, *map(self.by_agent, (rows.obs, rows.action, rows.next_obs)), rewards, strict=True)
+        return [
+            rows.replace(obs=obs, action=action, next_obs=next_obs, reward=reward, sample=model.to_sample(action))
+            for model, obs, action, next_obs, reward in (parts if self.addons else ())
+        ]

@@ -1,0 +1,201 @@
+"""One gradient step of every critic and then of every actor, on one minibatch."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+from jaxrl.agent import Metrics
+from jaxrl.encoding import Features
+from jaxrl.maddpg.networks import Output, track_statistics
+from jaxrl.networks.model import Params
+from jaxrl.optimize import Optimizer
+from jaxrl.policy import Normalizers, Policy
+from jaxrl.rollout import Rollout
+
+if TYPE_CHECKING:
+    from jaxrl.maddpg.core import MADDPG
+
+
+class Learner(struct.PyTreeNode):
+    """One network in training. A discriminator has no `target`, and only an actor has `normalizers`."""
+
+    params: Params
+    target: Any
+    opt_state: Any
+    normalizers: Normalizers = ()
+
+    def descend(self, optimizer: Optimizer, loss: Callable[[Params], tuple[Array, Metrics]]) -> tuple["Learner", Any]:
+        """One step on `loss`, and the metrics that it gave before the step."""
+        grads, metrics = jax.grad(loss, has_aux=True)(self.params)
+        params, opt_state, _ = optimizer.step(self.params, grads, self.opt_state)
+        return self.replace(params=params, opt_state=opt_state), metrics
+
+    def with_target_moved(self, tau: Any) -> "Learner":
+        """θ′ ← (1 − τ)·θ′ + τ·θ."""
+        return self.replace(target=optax.incremental_update(self.params, self.target, tau))
+
+
+class Learners(NamedTuple):
+    """An actor and a critic for each agent, or one of each if they are shared."""
+
+    actors: tuple[Learner, ...]
+    critics: tuple[Learner, ...]
+    discriminators: tuple[Learner, ...] = ()
+
+
+class Batch(NamedTuple):
+    """B transitions. Every field has an entry for each agent: encoded observations, actions [B, A], and the rest [B]."""
+
+    obs: Sequence[Features]
+    action: Sequence[Array]
+    reward: Sequence[Array]
+    next_obs: Sequence[Features]
+    terminated: Sequence[Array]
+
+
+class Draws(NamedTuple):
+    """The chance in one gradient step.
+
+    Attributes:
+        orders: int [P, N], where slot s holds agent `orders[p, s]`; None keeps the natural order.
+        gumbel: for each agent, the noise [B, N] on its logits.
+    """
+
+    orders: Array | None
+    gumbel: Sequence[Array]
+
+
+def reorder(fields: tuple[Sequence[Any], ...], order: Array) -> tuple[Sequence[Any], ...]:
+    """Each of `fields`, which has an entry for each agent, with that of agent `order[s]` in slot s."""
+
+    def pick(by_agent: Sequence[Any], agent: Array) -> Any:
+        return jax.tree.map(lambda *arrays: jax.lax.select_n(agent, *arrays), *by_agent)
+
+    return tuple([pick(by_agent, agent) for agent in order] for by_agent in fields)
+
+
+def gradient_step(
+    agent: "MADDPG", learners: Learners, batch: Batch, draws: Draws, steps: Sequence[Rollout] = ()
+) -> tuple[Learners, dict[str, list[Array]]]:
+    """The new learners, and each metric for each network that was stepped.
+
+    `agent` has numbers for coefficients. `steps` is the batch as each agent's loss terms see it.
+    """
+    targets = agent.policies([actor.replace(params=actor.target) for actor in learners.actors])
+    next_action = [Output.in_training(*pair).greedy() for pair in zip(targets, batch.next_obs, strict=True)]
+    stepped = [
+        _train_critic(agent, index, critic, batch, next_action, draws.orders)
+        for index, critic in enumerate(learners.critics)
+    ]
+    critics = tuple(critic for critic, _ in stepped)
+    train_actors = _train_shared_actor if agent.shared else _train_own_actors
+    actors, actor_metrics = train_actors(agent, learners.actors, critics, batch.obs, draws.gumbel, steps)
+    metrics: dict[str, list[Array]] = {}
+    for own in [*(own for _, own in stepped), *actor_metrics]:
+        for name, value in own.items():
+            metrics.setdefault(name, []).append(value)
+    return learners._replace(actors=actors, critics=critics), metrics
+
+
+def _train_critic(
+    agent: "MADDPG", index: int, critic: Learner, batch: Batch, next_action: Sequence[Array], orders: Array | None
+) -> tuple[Learner, Metrics]:
+    """Minimise mean (Q(x) − y)², with y = r + γ·(1 − terminated)·Q′(x′). With `orders` the metrics are [P, ...]."""
+    judge, optimizer = agent.critic(index), agent.critic_optimizer
+
+    def loss(params: Params, order: Array | None) -> tuple[Array, Metrics]:
+        fields = (*batch, next_action)
+        obs, action, reward, next_obs, terminated, then = fields if order is None else reorder(fields, order)
+        target = reward[index] + agent.gamma * jnp.where(terminated[index], 0.0, judge(critic.target, next_obs, then))
+        value = judge(params, obs, action)
+        error = jnp.mean((value - target) ** 2)
+        return error, {"critic_loss": error, "q_value": value, "q_target": target}
+
+    def mean_loss(params: Params) -> tuple[Array, Metrics]:
+        errors, metrics = jax.vmap(loss, in_axes=(None, 0))(params, orders)
+        return errors.mean(), metrics
+
+    def step(critic: Learner, order: Array | None) -> tuple[Learner, Metrics]:
+        return critic.descend(optimizer, lambda params: loss(params, order))
+
+    if orders is None or not agent.centralized[index]:
+        return step(critic, None)
+    return jax.lax.scan(step, critic, orders) if agent.stepwise else critic.descend(optimizer, mean_loss)
+
+
+def _train_own_actors(
+    agent: "MADDPG",
+    actors: Sequence[Learner],
+    critics: Sequence[Learner],
+    obs: Sequence[Features],
+    gumbel: Sequence[Array],
+    steps: Sequence[Rollout],
+) -> tuple[tuple[Learner, ...], list[Metrics]]:
+    """Each actor answers the greedy actions that the others' current policies take, before any of them has moved."""
+    policies = agent.policies(actors)
+    greedy = [Output.in_training(*pair).greedy() for pair in zip(policies, obs, strict=True)]
+
+    def train(index: int) -> tuple[Learner, Metrics]:
+        def loss(params: Params) -> tuple[Array, Metrics]:
+            policy = policies[index].replace(params=params)
+            output = Output.in_training(policy, obs[index])
+            actions = [*greedy[:index], output.relaxed(gumbel[index], hard=True), *greedy[index + 1 :]]
+            value = agent.critic(index)(critics[index].params, obs, actions)
+            return _actor_loss(agent, index, policy, output, value, steps)
+
+        actor, metrics = actors[index].descend(agent.actor_optimizer, loss)
+        return _having_seen(agent, actor, [obs[index]]), metrics
+
+    trained, metrics = zip(*map(train, range(len(actors))), strict=True)
+    return trained, list(metrics)
+
+
+def _train_shared_actor(
+    agent: "MADDPG",
+    actors: Sequence[Learner],
+    critics: Sequence[Learner],
+    obs: Sequence[Features],
+    gumbel: Sequence[Array],
+    steps: Sequence[Rollout],
+) -> tuple[tuple[Learner, ...], list[Metrics]]:
+    """One step for each slot in turn. The policy fills all slots, and only that slot's discrete choices are soft."""
+    actor, metrics = actors[0], []
+    for slot in range(len(obs)):
+        judge = agent.critic(slot)
+
+        def loss(params: Params, slot: int = slot, actor: Learner = actor) -> tuple[Array, Metrics]:
+            policy = Policy(agent.models[0], params, actor.normalizers)
+            outputs = [Output.in_training(policy, features) for features in obs]
+            actions = [output.greedy() for output in outputs]
+            actions[slot] = outputs[slot].relaxed(gumbel[slot], hard=False)
+            value = agent.critic(slot)(critics[0].params, obs, actions)
+            return _actor_loss(agent, slot, policy, outputs[slot], value, steps)
+
+        actor, own = actor.descend(agent.actor_optimizer, loss)
+        actor = _having_seen(agent, actor, [obs[k] for k in judge.seen])
+        metrics.append(own)
+    return (actor,), metrics
+
+
+def _actor_loss(
+    agent: "MADDPG", index: int, policy: Policy, output: Output, value: Array, steps: Sequence[Rollout]
+) -> tuple[Array, Metrics]:
+    loss = agent.output_penalty * jnp.mean(output.raw() ** 2) + output.overshoot() - value.mean()
+    terms = {}
+    for name, term in agent.loss_terms(index).items():
+        state = term.init(jax.random.key(0), policy.model, len(value))  # The builder has seen that it holds no arrays.
+        _, prepared = term.prepare(state, policy.model, steps[index])
+        distribution = jax.tree.map(lambda array: array[None], output.distribution)
+        terms[f"{name}/loss"] = term.loss(policy, steps[index], distribution, prepared)
+    return loss + sum(terms.values()), {"actor_loss": loss, **terms}
+
+
+def _having_seen(agent: "MADDPG", actor: Learner, passes: Sequence[Features]) -> Learner:
+    for features in passes if agent.network.batch_norm else ():
+        actor = actor.replace(normalizers=track_statistics(actor.normalizers, features))
+    return actor
