@@ -1,6 +1,7 @@
 """Using a policy with an env that it was not trained on, or whose spaces its file did not record."""
 
 import dataclasses
+import functools
 import math
 
 from jaxrl import encoding, spaces
@@ -13,14 +14,16 @@ def fit_to_spaces(policy: Policy, observation_space: Space, action_space: Space,
     """`policy` with the given spaces in place of its own, if its network fits them. `name` is for the error.
 
     An imported policy knows its sizes but rarely its bounds or dtypes. So an unbounded vector stands for any
-    observation with as many features, and actions in [−1, 1] or without bounds take the env's bounds.
+    observation with as many features, and actions take the env's bounds if they have none, or if they are [−1, 1]
+    and the network stretches its outputs over the bounds.
     """
     if not isinstance(policy, Policy):
         raise UsageError(f"{name} is a {type(policy).__name__}; pass one agent's Policy, such as run.policy.")
     model = policy.model
+    stretches = model.network.output_range is not None
     for kind, own, wanted, fits in [
         ("observation", model.observation_space, observation_space, _observes),
-        ("action", model.action_space, action_space, _acts),
+        ("action", model.action_space, action_space, functools.partial(_acts, stretches=stretches)),
     ]:
         both_named = isinstance(own, spaces.Dict) and isinstance(wanted, spaces.Dict)
         if not fits(own, wanted) or (both_named and own.keys != wanted.keys):  # type: ignore[union-attr]
@@ -38,17 +41,21 @@ def _observes(own: Space, wanted: Space) -> bool:
             return False
         if not isinstance(mine, Box):
             return isinstance(theirs, spaces.Discrete) and (mine.sizes, mine.start) == (theirs.sizes, theirs.start)
-        return (mine.low, mine.high) == ((-math.inf,), (math.inf,)) or (
-            isinstance(theirs, Box) and mine.shape == theirs.shape
-        )
+        if (mine.low, mine.high) == ((-math.inf,), (math.inf,)):
+            return True
+        if not isinstance(theirs, Box) or mine.shape != theirs.shape:
+            return False
+        # Pixels are divided by 255, so they can stand in only for numbers that go no higher than 1.
+        return mine.is_pixels == theirs.is_pixels or max((theirs if mine.is_pixels else mine).high) <= 1
 
     mine, theirs = spaces.leaves(own), spaces.leaves(wanted)
     return len(mine) == len(theirs) and all(map(fits, mine, theirs))
 
 
-def _acts(own: Space, wanted: Space) -> bool:
+def _acts(own: Space, wanted: Space, stretches: bool) -> bool:
     if (spaces.continuous_size(own), spaces.branches(own)) != (spaces.continuous_size(wanted), spaces.branches(wanted)):
         return False
     mine, theirs = encoding.action_scaling(own, None), encoding.action_scaling(wanted, None)
     same = (mine.low == theirs.low) & (mine.high == theirs.high)
-    return bool((same | ((mine.low == -1) & (mine.high == 1)) | ~encoding.is_bounded(mine.low, mine.high)).all())
+    relative = stretches & (mine.low == -1) & (mine.high == 1)
+    return bool((same | relative | ~encoding.is_bounded(mine.low, mine.high)).all())

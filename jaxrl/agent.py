@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl import collection, keys, schedules
+from jaxrl import collection, compiling, keys, schedules
 from jaxrl import rollout as rollouts
 from jaxrl.collection import Actor, Collector
 from jaxrl.counter import Counter
@@ -136,7 +136,16 @@ def init(agent: Agent, key: Array) -> Any:
     if isinstance(key, int):
         raise UsageError(f"key={key} is a seed; pass jax.random.key({key}).")
     agent.check_memory(1)
-    return _init(agent, keys.store(key))
+    arguments = agent, keys.store(key)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
+        return _init(*arguments)
+    return _quickly_compiled_init()(*arguments)
+
+
+@functools.cache
+def _quickly_compiled_init() -> Any:
+    """Compiler options are for the outermost `jit` only."""
+    return jax.jit(_init, compiler_options=compiling.for_one_call())
 
 
 @jax.jit

@@ -51,11 +51,11 @@ def collect_in_jax(
     env: Env, spec: EnvSpec, actor: Actor, collector: Collector, shape: tuple[int, int]
 ) -> tuple[Collector, Rollout]:
     """`shape` is (T, B). Random numbers are drawn before the loop, where one large draw costs far less than T."""
-    next_key, (noise_key, step_key, reset_key) = keys.advance(collector.key, 3)
+    next_key, fresh_keys = keys.advance(collector.key, 1 + 2 * shape[0] * shape[1])
+    noise_key, (step_keys, reset_keys) = fresh_keys[0], fresh_keys[1:].reshape(2, *shape)
     start_many = functools.partial(batched.start_many, env, spec)
     episode_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(collector.episodes))
     ahead = shape[0] * episode_bytes <= _MOST_BYTES_DRAWN_AHEAD
-    resets: Any = jax.random.split(reset_key, shape)
 
     def step(carry: tuple[Episode, Any], drawn: tuple[Any, Array, Any]) -> tuple[tuple[Episode, Any], Rollout]:
         (now, memory), (noise, step_keys, reset) = carry, drawn
@@ -64,12 +64,12 @@ def collect_in_jax(
         row = Rollout(now.obs, action, *outcome, sample=sample, mask=now.mask, memory=memory)
         return (then, _forget(row.ended, next_memory)), row
 
-    resets = jax.vmap(start_many)(resets) if ahead else resets
-    drawn = actor.draw_noise(noise_key, shape), jax.random.split(step_key, shape), resets
+    resets = jax.vmap(start_many)(sharding.split(reset_keys, 1)) if ahead else reset_keys
+    drawn = actor.draw_noise(noise_key, shape), step_keys, resets
     (episodes, memory), rollout = jax.lax.scan(
         step, sharding.split((collector.episodes, collector.memory)), sharding.split(drawn, 1)
     )
-    return Collector(next_key, episodes, memory), rollout.replace(valid=jnp.ones(shape, bool))
+    return sharding.replicate((Collector(next_key, episodes, memory), rollout.replace(valid=jnp.ones(shape, bool))))
 
 
 def collect_on_host(

@@ -38,18 +38,22 @@ class Fault(struct.PyTreeNode):
     def watch(self, update: Array, rollout: Rollout, results: Mapping[str, Any]) -> "Fault":
         """Look at a checked `rollout`, earliest step first, and then at the named pytrees of `results` in order."""
         size, num_envs = rollout.valid.size, rollout.valid.shape[1]
-        rows = jnp.arange(size, dtype=jnp.int32).reshape(rollout.valid.shape)
         data = [("observation", rollout.obs), ("action", rollout.action), ("observation", rollout.next_obs)]
         data.append(("reward", rollout.reward))
-        firsts = [jnp.where(_is_bad(tree, rows.shape), rows, size + 1).min() for _, tree in data]
-        firsts += [jnp.where(_is_bad(tree, ()), size, size + 1) for tree in results.values()]
+        # One vector with a place for everything that can go wrong, in the order in which it would have happened.
+        in_rollout = jnp.stack([_is_bad(tree, rollout.valid.shape) for _, tree in data], axis=-1).ravel()
+        bad = jnp.concatenate([in_rollout, *(_is_bad(tree, ())[None] for tree in results.values())])
+        first = bad.argmax()
+        row, later = first // len(data), first - len(in_rollout)
         names = np.array([name.encode() for name in [*(name for name, _ in data), *results]], f"S{_NAME_BYTES}")
-        which, first = jnp.stack(firsts).argmin(), jnp.stack(firsts).min()
-        in_rollout = jnp.where(first < size, jnp.stack([first // num_envs, first % num_envs]), -1)
-        name = jnp.asarray(names.view(np.uint8).reshape(-1, _NAME_BYTES))[which]
-        place = jnp.append(update.astype(jnp.int32), in_rollout)
-        is_new = ~self.found & (first <= size)
-        return Fault(jnp.where(is_new, name, self.name), jnp.where(is_new, place, self.place))
+        name = jnp.asarray(names.view(np.uint8).reshape(len(names), -1))[
+            jnp.where(later < 0, first % len(data), later + len(data))
+        ]
+        place = jnp.append(
+            update.astype(jnp.int32), jnp.where(row < size, jnp.stack([row // num_envs, row % num_envs]), -1)
+        )
+        is_new = ~self.found & bad[first]
+        return Fault(jnp.where(is_new, name, self.name), jnp.where(is_new, place.astype(jnp.int32), self.place))
 
     def raise_if_found(self, advice: str = "") -> None:
         name = np.asarray(self.name).tobytes().rstrip(b"\0").decode(errors="replace")
@@ -61,8 +65,6 @@ class Fault(struct.PyTreeNode):
 
 def _is_bad(tree: Any, batch: tuple[int, ...]) -> Array:
     """[*batch], whether any float of a row of `tree` is not finite."""
-    bad = jnp.zeros(batch, bool)
-    for leaf in jax.tree.leaves(tree):
-        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and jnp.size(leaf):
-            bad |= ~jnp.isfinite(leaf).reshape(*batch, -1).all(-1)
-    return bad
+    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)]
+    rows = [jnp.reshape(leaf, (*batch, -1)) for leaf in floats if jnp.size(leaf)]
+    return ~jnp.isfinite(jnp.concatenate(rows, axis=-1)).all(-1) if rows else jnp.zeros(batch, bool)

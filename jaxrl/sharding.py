@@ -1,15 +1,19 @@
-"""Hints that spread one run's work over devices. Without a mesh they do nothing.
+"""Spreading one run's work over devices, and on a CPU over blocks that fit the cache.
 
-The state is whole on every device and the program is the one that a single device runs, so statistics and gradients
-are global by construction: XLA adds the communication.
+The state is whole on every device, and only acting, passes over a rollout and gradients are shared out. So
+statistics and minibatches are those of a single device by construction.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 
 ENVS = "envs"
+CPU_BLOCK_ROWS = 512
 
 
 def device_count() -> int:
@@ -30,3 +34,57 @@ def split(tree: Any, axis: int = 0) -> Any:
 def replicate(tree: Any) -> Any:
     """Give each device the whole of every leaf."""
     return tree if device_count() == 1 else jax.lax.with_sharding_constraint(tree, PartitionSpec())
+
+
+def map_steps(function: Callable[[Any], Any], steps: Any) -> Any:
+    """`function(steps)` for pytrees [T, B, ...] and a function that treats each row alone.
+
+    Each device takes its share of the envs, and on a CPU goes through them in blocks of time that fit the cache.
+    """
+
+    def in_blocks(steps: Any) -> Any:
+        length, width = jax.tree.leaves(steps)[0].shape[:2]
+        count = _block_count(length, width)
+        if count == 1:
+            return function(steps)
+        blocks = jax.lax.map(function, jax.tree.map(lambda leaf: _cut(leaf, count), steps))
+        return jax.tree.map(lambda leaf: leaf.reshape(length, *leaf.shape[2:]), blocks)
+
+    if device_count() == 1 or jax.tree.leaves(steps)[0].shape[1] % device_count():
+        return in_blocks(steps)
+    shares = jax.tree.map(lambda leaf: _cut(leaf, device_count(), axis=1), steps)
+    results = split(jax.vmap(in_blocks, in_axes=1, out_axes=1)(split(shares, 1)), 1)
+    return replicate(jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 1, 3), results))
+
+
+def sum_over_rows(function: Callable[[Any], Any], rows: Any, steps_per_row: int = 1) -> Any:
+    """`function(rows)` for pytrees [n, ...] and a function whose float32 results are sums over the rows.
+
+    Each device takes its share of the rows, on a CPU in blocks that fit the cache, and one exchange adds them up.
+    """
+
+    def in_blocks(rows: Any) -> Any:
+        count = _block_count(len(jax.tree.leaves(rows)[0]), steps_per_row)
+        if count == 1:
+            return function(rows)
+        once, blocks = jax.jit(function), jax.tree.map(lambda leaf: _cut(leaf, count), rows)
+        zero = jax.tree.map(jnp.zeros_like, once.eval_shape(jax.tree.map(lambda leaf: leaf[0], blocks)))
+        return jax.lax.scan(lambda total, block: (jax.tree.map(jnp.add, total, once(block)), None), zero, blocks)[0]
+
+    if device_count() == 1 or len(jax.tree.leaves(rows)[0]) % device_count():
+        return in_blocks(rows)
+    by_device = jax.vmap(in_blocks)(split(jax.tree.map(lambda leaf: _cut(leaf, device_count()), rows)))
+    flat = split(jax.vmap(lambda own: ravel_pytree(own)[0])(by_device))
+    return ravel_pytree(jax.tree.map(lambda leaf: leaf[0], by_device))[1](replicate(flat.sum(0)))
+
+
+def _block_count(length: int, rows_each: int) -> int:
+    """The most equal blocks into which `length` divides while each has at least half of `CPU_BLOCK_ROWS`."""
+    if jax.default_backend() != "cpu" or length * rows_each <= CPU_BLOCK_ROWS:
+        return 1
+    most = min(length, 2 * length * rows_each // CPU_BLOCK_ROWS)
+    return max(count for count in range(1, most + 1) if length % count == 0)
+
+
+def _cut(leaf: jax.Array, count: int, axis: int = 0) -> jax.Array:
+    return leaf.reshape(*leaf.shape[:axis], count, leaf.shape[axis] // count, *leaf.shape[axis + 1 :])

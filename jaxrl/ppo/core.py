@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl import checks, schedules
+from jaxrl import checks, schedules, targets
 from jaxrl.addons.protocol import LossTerm, RewardSignal
 from jaxrl.advantages import explained_variance, gae, standardize
 from jaxrl.agent import Agent, Learned, Metrics, State, static
@@ -164,7 +164,10 @@ class PPO(Agent):
             return objectives.joint_loss(self, policy.replace(params=params), minibatch)
 
         order = shuffled_order(key, batch.size, self.num_epochs, self.minibatch_size(rollout_length))
-        return {"policy": Phase(loss, order, max_kl=self.target_kl)}
+        epsilon = (
+            self.recipe.advantage_epsilon if self.normalize_advantages and self.recipe.standardize_minibatches else None
+        )
+        return {"policy": Phase(loss, order, is_mean=not self.loss_terms, standardize=epsilon, max_kl=self.target_kl)}
 
     def at(self, state: PPOState, steps: Array) -> "PPO":
         """This agent with its schedules read at `steps`."""
@@ -177,7 +180,8 @@ class PPO(Agent):
     def first_policy(self, key: Array) -> Policy:
         """New weights and statistics, or those of `init_from` where it has them."""
         params = self.model.init(key)
-        normalizers = create_normalizers(self.env_spec.observation_space, **self.recipe.normalizer)
+        settings = {**self.recipe.normalizer, **(targets.normalizer_settings(self.target) if self.target else {})}
+        normalizers = create_normalizers(self.env_spec.observation_space, **settings)
         normalizers = normalizers if self.normalize_observations else (None,) * len(normalizers)
         if self.init_from is not None:
             params = _inherit(params, self.model, self.init_from, self.reward_strength)
@@ -313,8 +317,7 @@ class PPO(Agent):
         if rollout.sample is None:
             rollout = rollout.replace(sample=model.to_sample(rollout.action))
         if rollout.log_prob is None:
-            distribution, _ = self.policy(state).distribution(rollout.obs, rollout.mask, rollout.memory)
-            return rollout.replace(log_prob=distribution.log_prob_columns(rollout.sample))
+            return rollout.replace(log_prob=estimation.score_samples(self.policy(state), rollout))
         columns = model.continuous_size + len(model.branches)
         if rollout.log_prob.shape == batch and (columns == 1 or not self.recipe.ratio_per_column):
             return rollout.replace(log_prob=rollout.log_prob[..., None])

@@ -1,12 +1,13 @@
 """From a rollout to value targets and advantages, for each stream of reward."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxrl import sharding
 from jaxrl.normalizer import Normalizer
 from jaxrl.policy import Policy
 from jaxrl.rollout import Rollout, carried_over
@@ -55,19 +56,33 @@ class Values(NamedTuple):
     memory: Array | None
 
 
+def score_samples(policy: Policy, rollout: Rollout) -> Array:
+    """The log-probabilities [T, B, C + K] of the rollout's samples, each from the memory that it was drawn with."""
+
+    def score(steps: tuple[Any, ...]) -> Array:
+        return policy.distribution(*steps[1:])[0].log_prob_columns(steps[0])
+
+    return sharding.map_steps(score, (rollout.sample, rollout.obs, rollout.mask, rollout.memory))
+
+
 def evaluate_critic(policy: Policy, rollout: Rollout, memory: Array | None) -> Values:
     """`memory` [B, M] is where a separate critic with memory stands, and None for any other critic."""
     model, params = policy.model, policy.params
-    features, memories = policy.features(rollout.obs), None
+
+    def evaluate(obs: Any, memory: Array | None, ended: Array | None = None) -> tuple[Array, Any]:
+        embedding, after = model.embed(params, "critic", policy.features(obs), memory, ended)
+        return model.values(params, embedding), after
+
+    def evaluate_both(steps: tuple[Any, Any, Array | None]) -> tuple[Array, Array]:
+        now, after = evaluate(steps[0], steps[2])
+        return now, evaluate(steps[1], after)[0]
+
     if memory is None:
-        embedding, after = model.embed(params, "critic", features, rollout.memory)
-    else:
-        start = carried_over(rollout, memory)
-        embedding, after = model.embed(params, "critic", features, start, rollout.breaks)
-        kept = jnp.where(rollout.breaks[..., None], 0.0, after)  # type: ignore[arg-type]
-        memories, memory = jnp.concatenate([start[None], kept[:-1]]), kept[-1]
-    next_embedding, _ = model.embed(params, "critic", policy.features(rollout.next_obs), after)
-    return Values(model.values(params, embedding), model.values(params, next_embedding), memories, memory)
+        return Values(*sharding.map_steps(evaluate_both, (rollout.obs, rollout.next_obs, rollout.memory)), None, None)
+    start = carried_over(rollout, memory)
+    now, after = evaluate(rollout.obs, start, rollout.breaks)
+    kept = jnp.where(rollout.breaks[..., None], 0.0, after)
+    return Values(now, evaluate(rollout.next_obs, after)[0], jnp.concatenate([start[None], kept[:-1]]), kept[-1])
 
 
 def trajectory_ends(rollout: Rollout, horizon: int | None) -> Array:

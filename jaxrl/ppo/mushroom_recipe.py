@@ -82,7 +82,7 @@ class MushroomPPO(PPO):
             order = shuffled_order(actor_key, batch.size, self.num_epochs, self.minibatch_size(rollout_length), True)
         return {
             "critic": Phase(critic_loss, critic_order, plateau=plateau),
-            "policy": Phase(actor_loss, order, scheduled),
+            "policy": Phase(actor_loss, order, scheduled, is_mean=not self.loss_terms),
         }
 
     def review(self, before: Policy, after: Policy, batch: Batch) -> Metrics:

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import losses
-from jaxrl.advantages import standardize
 from jaxrl.agent import Metrics
 from jaxrl.losses import masked_mean
 from jaxrl.policy import Policy
@@ -31,10 +30,7 @@ def actor_loss(agent: "PPO", policy: Policy, batch: Batch, embedding: Array | No
     distribution = policy.model.distribution(policy.params, embedding, steps.mask)
     log_prob = distribution.log_prob_columns(steps.sample)
     log_prob = log_prob if recipe.ratio_per_column else log_prob.sum(-1, keepdims=True)
-    advantages = batch.advantages
-    if agent.normalize_advantages and recipe.standardize_minibatches:
-        advantages = standardize(advantages, valid, recipe.advantage_epsilon)
-    policy_loss = losses.clipped_policy_loss(log_prob, batch.old_log_prob, advantages, agent.clip_range, valid)
+    policy_loss = losses.clipped_policy_loss(log_prob, batch.old_log_prob, batch.advantages, agent.clip_range, valid)
     entropy = masked_mean(distribution.entropy(average_continuous=recipe.ratio_per_column), valid)
     terms = {
         f"{name}/loss": term.loss(policy, steps, distribution, batch.prepared[name])

@@ -1,7 +1,8 @@
 """The one minibatch loop. A recipe lists the phases that it runs."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl import sharding
+from jaxrl.advantages import standardize
 from jaxrl.agent import Metrics
 from jaxrl.counter import Counter
 from jaxrl.networks.model import Params
@@ -48,20 +50,34 @@ class Phase(NamedTuple):
     Attributes:
         order: [epochs, minibatches, size], the sequences of each step; −1 is padding.
         has_gaps: whether `order` may have minibatches that are all padding, which are then skipped.
+        is_mean: whether the loss is a mean over the valid steps, so that it can be taken in parts.
+        standardize: the epsilon with which each minibatch's advantages are standardised; None leaves them.
         max_kl: the first minibatch whose `approx_kl` is above this ends the phase, without its own step.
     """
 
     loss: Loss
     order: Array
     has_gaps: bool = False
+    is_mean: bool = True
+    standardize: float | None = None
     max_kl: Any = None
     plateau: Plateau | None = None
 
 
 class _Progress(NamedTuple):
     packed: Any
-    state: PhaseState
+    opt_state: Any
+    steps: Array
     stopped: Array
+
+
+class _Rows(NamedTuple):
+    """What needs a whole minibatch, worked out before the loop: for each of its n sequences, the index [n], the
+    advantages [n, L] and the share [n] of the valid steps. Any part of the rows can then be learned from alone."""
+
+    indices: Array
+    advantages: Array
+    shares: Array
 
 
 def run_phase(
@@ -74,51 +90,87 @@ def run_phase(
         `loss`, `grad_norm`, and `visited`, which is 0 for a minibatch that was skipped.
     """
     (packed, unpack), batch = optimizer.pack(trained), sharding.replicate(batch)
+    first_step = state.steps.as_float() + 1
+    names: list[str] = []
+
+    def gradient(trained: Params, step: Array, rows: _Rows) -> tuple[Params, Array]:
+        minibatch = batch.take(rows.indices).replace(advantages=rows.advantages.T)
+
+        def loss(trained: Params) -> tuple[Array, Array]:
+            value, metrics = phase.loss(params | trained, minibatch, step)
+            metrics = metrics | {"loss": value}
+            names[:] = metrics
+            share = 1.0 if len(rows.indices) == phase.order.shape[-1] else rows.shares.sum()
+            return share * value, share * jnp.stack(list(metrics.values()))
+
+        return jax.grad(loss, has_aux=True)(trained)
 
     @jax.jit  # Traced once, though the skipping below also asks for its shapes.
-    def gradient_step(progress: _Progress, indices: Array) -> tuple[_Progress, Metrics]:
-        steps = progress.state.steps.add(1)
-
-        def loss(trained: Params) -> tuple[Array, Metrics]:
-            return phase.loss(params | trained, batch.take(sharding.split(indices)), steps.as_float())
-
-        (value, metrics), grads = jax.value_and_grad(loss, has_aux=True)(unpack(progress.packed))
-        packed, opt_state, norm = optimizer.step(progress.packed, grads, progress.state.opt_state)
-        stepped = progress._replace(packed=packed, state=progress.state.replace(opt_state=opt_state, steps=steps))
+    def gradient_step(progress: _Progress, rows: _Rows) -> tuple[_Progress, Array]:
+        on_rows = functools.partial(gradient, unpack(progress.packed), first_step + progress.steps)
+        if phase.is_mean:
+            grads, metrics = sharding.sum_over_rows(on_rows, rows, len(batch.advantages))
+        else:
+            grads, metrics = sharding.replicate(on_rows(sharding.split(rows)))
+        packed, opt_state, norm = optimizer.step(progress.packed, grads, progress.opt_state)
+        stepped = _Progress(packed, opt_state, progress.steps + 1, progress.stopped)
         if phase.max_kl is not None:
-            halted = progress._replace(stopped=jnp.ones((), bool))
-            stepped = jax.tree.map(lambda *pair: jnp.where(metrics["approx_kl"] > phase.max_kl, *pair), halted, stepped)
-        return stepped, metrics | {"loss": value, "grad_norm": norm, "visited": jnp.ones((), jnp.float32)}
+            halted, too_far = (
+                progress._replace(stopped=jnp.ones((), bool)),
+                metrics[names.index("approx_kl")] > phase.max_kl,
+            )
+            stepped = jax.tree.map(functools.partial(jnp.where, too_far), halted, stepped)
+        return stepped, jnp.concatenate([metrics, jnp.stack([norm, 1.0])])
 
-    def minibatch(progress: _Progress, indices: Array) -> tuple[_Progress, Metrics]:
+    def named(metrics: Array) -> Metrics:
+        return {name: metrics[..., k] for k, name in enumerate([*names, "grad_norm", "visited"])}
+
+    def minibatch(progress: _Progress, rows: _Rows) -> tuple[_Progress, Array]:
         if not (phase.has_gaps or phase.max_kl is not None or phase.plateau):
-            return gradient_step(progress, indices)
-        nothing = jax.tree.map(jnp.zeros_like, gradient_step.eval_shape(progress, indices)[1])
-        skip = progress.stopped | (indices[0] < 0)
-        return jax.lax.cond(skip, lambda progress, _: (progress, nothing), gradient_step, progress, indices)
+            return gradient_step(progress, rows)
+        nothing = jnp.zeros_like(gradient_step.eval_shape(progress, rows)[1])
+        skip = progress.stopped | (rows.indices[0] < 0)
+        return jax.lax.cond(skip, lambda progress, _: (progress, nothing), gradient_step, progress, rows)
 
-    def epoch(carry: tuple[_Progress, Array, Array], order: Array) -> tuple[tuple[_Progress, Array, Array], Metrics]:
+    def epoch(carry: tuple[_Progress, Array, Array], rows: _Rows) -> tuple[tuple[_Progress, Array, Array], Array]:
         progress, best, misses = carry
-        progress, metrics = jax.lax.scan(minibatch, progress, order)
-        epochs = progress.state.epochs.add(metrics["visited"][0] > 0)
-        progress = progress._replace(state=progress.state.replace(epochs=epochs))
-        if plateau := phase.plateau:
-            loss = average(metrics)["loss"]
-            if plateau.validation is not None:
-                loss, _ = phase.loss(
-                    params | unpack(progress.packed), plateau.validation, progress.state.steps.as_float()
-                )
-            improved = best - loss > plateau.tolerance
-            best, misses = jnp.where(improved, loss, best), jnp.where(improved, 0, misses + 1)
-            progress = progress._replace(stopped=progress.stopped | (misses >= plateau.patience))
-        return (progress, best, misses), metrics
+        progress, metrics = jax.lax.scan(minibatch, progress, rows)
+        loss = average(named(metrics))["loss"]
+        if plateau.validation is not None:
+            loss, _ = phase.loss(params | unpack(progress.packed), plateau.validation, first_step + progress.steps)
+        improved = best - loss > plateau.tolerance
+        best, misses = jnp.where(improved, loss, best), jnp.where(improved, 0, misses + 1)
+        return (progress._replace(stopped=progress.stopped | (misses >= plateau.patience)), best, misses), metrics
 
-    start = _Progress(packed, state, jnp.zeros((), bool)), jnp.float32(jnp.inf), jnp.int32(0)
-    (progress, _, _), metrics = jax.lax.scan(epoch, start, phase.order)
-    return params | unpack(progress.packed), progress.state, metrics
+    progress, plateau = (
+        _Progress(packed, state.opt_state, jnp.int32(0), jnp.zeros((), bool)),
+        cast(Plateau, phase.plateau),
+    )
+    rows = jax.vmap(jax.vmap(functools.partial(_rows, batch, phase.standardize)))(phase.order)
+    if phase.plateau is None:
+        progress, stacked = jax.lax.scan(
+            minibatch, progress, jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), rows)
+        )
+    else:
+        (progress, _, _), stacked = jax.lax.scan(epoch, (progress, jnp.float32(jnp.inf), jnp.int32(0)), rows)
+    metrics = named(stacked.reshape(*phase.order.shape[:2], -1))
+    epochs = state.epochs.add((metrics["visited"][:, 0] > 0).sum())
+    return (
+        params | unpack(progress.packed),
+        PhaseState(progress.opt_state, state.steps.add(progress.steps), epochs),
+        metrics,
+    )
+
+
+def _rows(batch: Batch, epsilon: float | None, indices: Array) -> _Rows:
+    minibatch = batch.take(indices)
+    advantages, valid = minibatch.advantages, minibatch.steps.valid
+    advantages = advantages if epsilon is None else standardize(advantages, valid, epsilon)
+    return _Rows(indices, advantages.T, valid.sum(0) / jnp.maximum(valid.sum(), 1))
 
 
 def average(metrics: Metrics) -> Metrics:
     """The means of `run_phase`'s metrics over the minibatches that were visited."""
-    count = jnp.maximum(metrics["visited"].sum(), 1)
-    return {name: values.sum() / count for name, values in metrics.items() if name != "visited"}
+    totals = dict(zip(metrics, jnp.stack([jnp.ravel(values) for values in metrics.values()]).sum(-1), strict=True))
+    count = jnp.maximum(totals.pop("visited"), 1)
+    return {name: total / count for name, total in totals.items()}

@@ -85,7 +85,11 @@ def _network(kind: type[PPO], fields: dict[str, Any]) -> Network:
     """What the user gave, then what `init_from` has, then the target's choices, then the recipe's."""
     network, source = as_network(fields["network"]), fields["init_from"]
     if source is None:
-        for_target = {} if fields["target"] is None else targets.network_defaults(fields["target"])
+        for_target = (
+            {}
+            if fields["target"] is None
+            else targets.network_defaults(fields["target"], fields["env_spec"].observation_space)
+        )
         return network.with_defaults(**{**kind.recipe.network, **for_target})
     inherited = records.fields(source.model.network)
     network = network.with_defaults(**inherited)

@@ -70,7 +70,7 @@ def _run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tupl
     return jax.lax.while_loop(lambda carry: (carry[0] < updates) & ~carry[1].fault.found, update, (0, state, tally))[1:]
 
 
-_advance = jax.jit(_run_updates, donate_argnums=1)
+_advance = jax.jit(_run_updates, donate_argnums=1, out_shardings=PartitionSpec())
 
 
 class Compiled(Engine):

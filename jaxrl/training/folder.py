@@ -15,7 +15,7 @@ from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import FORMAT_VERSION, Checkpoint, DamagedCheckpointError
 from jaxrl.training.history import History
 
-_READABLE = ("algorithm", "seed", "sweep", "settings", "versions")
+_READABLE = ("algorithm", "seed", "goal", "horizon", "sweep", "settings", "versions")
 
 
 class Folder:

@@ -15,7 +15,7 @@ from jaxrl.training.grid import Grid, stack
 from jaxrl.training.snapshot import Snapshot
 
 _CPU_GROUP_BYTES = 2**21  # Of the runs that one core takes at a time. More would fall out of its cache.
-_LEAST_CPU_ROWS = 64  # Of a minibatch for each core. Below it, exchanging gradients costs more than it saves.
+_LEAST_CPU_ROWS = 1024  # Of a minibatch for each core. Below it, exchanging gradients costs more than it saves.
 
 
 def first_states(agent: Agent, grid: Grid) -> Any:
