@@ -12,8 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl import encoding, spaces
+from jaxrl.counter import Counter
 from jaxrl.errors import UsageError
 from jaxrl.networks.model import Model, Params
+from jaxrl.normalizer import Normalizer
 
 State = dict[str, np.ndarray]
 """A state_dict of NumPy arrays."""
@@ -96,6 +99,19 @@ def shape_of(state: Mapping[str, np.ndarray], key: str, rank: int) -> tuple[int,
 def blank(*shape: int) -> jax.ShapeDtypeStruct:
     """A place for float32 numbers in a template of `gather`."""
     return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def normalizer(mean: Any, variance: Any, count: int, epsilon: float, clip: float) -> Normalizer:
+    """A normaliser with a file's statistics."""
+    mean, variance = np.asarray(mean, np.float32), np.asarray(variance, np.float32)
+    if not 0 <= count < 2**64 or not (variance + epsilon >= 0).all() or not clip > 0:
+        raise UsageError("a normaliser has a negative variance, count or clip")
+    rounding: Any = np.zeros((2, *mean.shape), np.float32)
+    return Normalizer(mean, variance, Counter.of(int(count)), rounding, float(epsilon), float(clip))
+
+
+def feature_shapes(model: Model) -> list[tuple[int, ...]]:
+    return list(map(encoding.feature_shape, spaces.leaves(model.observation_space)))
 
 
 @functools.lru_cache(maxsize=16)

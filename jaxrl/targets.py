@@ -136,6 +136,8 @@ def check(target: str, policy: Any) -> None:
                 f"{type(member.model.network.body).__name__} is your own flax module, which has no PyTorch twin; "
                 "describe the network with jaxrl.Network to export it."
             )
+        if member.model.network.memory_size and member is not policy:
+            raise UsageError("No target holds a team with memory; export each agent's policy[name] on its own.")
     if target == "torch":
         return
     limits = LIMITS[target]

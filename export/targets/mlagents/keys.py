@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl.counter import Counter
 from jaxrl.errors import UsageError
 from jaxrl.networks.model import Model, Params
 from jaxrl.normalizer import Normalizer
 from jaxrl.policy import Normalizers, Policy
 
 from ... import weights
+from ...folding import std_of
 from ...weights import State
 
 VERSION = 3
@@ -89,7 +89,7 @@ def statistics_of(normalizers: Normalizers) -> list[State | None]:
     """The original keeps a count and a sum of squared deviations, and adds no epsilon."""
 
     def entries(normalizer: Normalizer) -> State:
-        variance = np.maximum(np.asarray(normalizer.variance, np.float64) + normalizer.epsilon, 1e-30)
+        variance = std_of(normalizer) ** 2
         # The count gives way where the sum would overflow float32.
         count = max(min(int(normalizer.count), int(1e38 / variance.max()), 2**62), 1)
         return {
@@ -103,11 +103,10 @@ def statistics_of(normalizers: Normalizers) -> list[State | None]:
 
 def normalizer_from(entries: State) -> Normalizer:
     """The inverse of `statistics_of`, for one observation."""
-    count, mean, squares = int(entries["normalization_steps"]), entries["running_mean"], entries["running_variance"]
-    if not 0 < count < 2**63 or (squares < 0).any():
-        raise UsageError("a normaliser has a negative 'running_variance' or no 'normalization_steps'")
-    variance = (squares.astype(np.float64) / count).astype(np.float32)
-    return Normalizer(mean, variance, Counter.of(count), np.zeros((2, *mean.shape), np.float32), 0.0, CLIP)  # type: ignore[arg-type]
+    count = int(entries["normalization_steps"])
+    if count < 1:
+        raise UsageError(f"a normaliser has 'normalization_steps' of {count}, and they start at 1")
+    return weights.normalizer(entries["running_mean"], entries["running_variance"] / np.float64(count), count, 0, CLIP)
 
 
 def blank_statistics(size: int) -> dict[str, Any]:
@@ -153,7 +152,7 @@ def without_constants(state: Mapping[str, np.ndarray], expected: State) -> State
 def _blank_statistics(model: Model, body: str, state: Mapping[str, np.ndarray]) -> list[Any]:
     """`normalize` gives every vector a normaliser."""
     normalizes = any(key.startswith(body) and ".normalizer." in key for key in state)
-    shapes = [part.shape[1:] for part in jax.eval_shape(model.blank_features)]
+    shapes = weights.feature_shapes(model)
     return [blank_statistics(*shape) if normalizes and len(shape) == 1 else None for shape in shapes]
 
 

@@ -1,0 +1,137 @@
+"""The public functions. They check their arguments first, and import torch only then."""
+
+import dataclasses
+import importlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxrl import checks, targets
+from jaxrl.errors import UsageError
+from jaxrl.multiagent import MultiAgentPolicy
+from jaxrl.policy import Policy
+from jaxrl.training.run import Run, Sweep
+
+if TYPE_CHECKING:
+    import torch
+
+Source = Policy | MultiAgentPolicy | Run
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A file that was written, and its largest `difference` from JAX as a share of the output's scale."""
+
+    path: Path
+    target: str
+    format: str
+    difference: float
+    tolerance: float
+
+    def __str__(self) -> str:
+        return (
+            f"Wrote {self.path} ({self.target}, {self.format}); its largest difference from JAX is "
+            f"{self.difference:.1e}, within {self.tolerance:g}."
+        )
+
+
+def save(
+    source: Source,
+    path: str | os.PathLike[str],
+    target: str = "torch",
+    format: str | None = None,
+    *,
+    tolerance: float = 1e-4,
+    observations: Any = None,
+    masked: bool | None = None,
+) -> Report:
+    """Write one self-contained file, once it has been reloaded and has acted as the policy does in JAX.
+
+    A file at `path` is replaced in one step. If the export fails, it stays as it was.
+
+    Args:
+        source: a policy, or a run, which also brings its optimiser and add-ons where the file has room.
+        target: torch, mlagents, mlagents-legacy, mushroom, pytorchrl, policies or maddpg.
+        format: torchscript, pt2, onnx or checkpoint. None goes by the suffix of `path`.
+        tolerance: the largest difference that passes, as a share of the output's scale.
+        observations: a batch of raw observations to verify on, beside those drawn from the space and the normaliser.
+        masked: whether a `.pt2` program, whose arguments are fixed, takes a mask. None says yes for a run whose env
+            gives masks. The other formats always can.
+    """
+    tolerance = checks.number("tolerance", tolerance)
+    masked = None if masked is None else checks.flag("masked", masked)
+    path, target, format = _checked(source, path, target, format)
+    if masked is not None and format != "pt2":
+        raise UsageError(f"masked={masked} is only for .pt2, since {format} takes a mask or none; leave it out.")
+    policy, run = _parts(source)
+    masked = format != "pt2" or (bool(run and run.agent.env_spec.masked) if masked is None else masked)
+    difference = _needs_torch("saving").save(policy, run, path, target, format, tolerance, observations, masked)
+    return Report(path, target, format, difference, tolerance)
+
+
+def check(source: Source, path: str | os.PathLike[str], target: str = "torch", format: str | None = None) -> None:
+    """Make the refusals of `save` that need no weights, and write nothing. The policy's arrays may be mere shapes."""
+    _checked(source, path, target, format)
+
+
+def to_torch(source: Source, target: str = "torch") -> "torch.nn.Module":
+    """The policy as an eager module with the interface of `target`, on the CPU and with its own copy of the weights."""
+    target, (policy, run) = checks.choice("target", target, targets.TARGETS), _parts(source)
+    targets.check(target, policy)
+    return _needs_torch("saving").to_torch(policy, run, target)
+
+
+def load(path: str | os.PathLike[str], source: str | None = None, **hints: Any) -> Any:
+    """The `Policy`, or the `MultiAgentPolicy`, in a checkpoint of any target. It never runs code from the file.
+
+    Args:
+        source: the target whose checkpoint it is. None recognises it.
+        hints: what the file does not say: `activation`, `action_squashing` ("tanh" or "none"), `deterministic`,
+            `observation_shapes` (as the original has them) or `reward_strength`. An error asks for any that is needed.
+    """
+    source = None if source is None else checks.choice("source", source, targets.TARGETS)
+    path = _path(path)
+    if not path.is_file():
+        problem = "is a folder; read a run with jaxrl.load" if path.is_dir() else "does not exist; check the path"
+        raise UsageError(f"{path} {problem}.")
+    return _needs_torch("loading").load(path, source, hints)
+
+
+def _checked(source: Source, path: Any, target: str, format: str | None) -> tuple[Path, str, str]:
+    target, path, policy = checks.choice("target", target, targets.TARGETS), _path(path), _parts(source)[0]
+    targets.check(target, policy)
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; name the file to write, such as {path / 'policy.pt'}.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"Cannot write {path}, as {folder} is not a folder that can be written to; choose another.")
+    return path, target, _needs_torch("saving").choose_format(policy, path, target, format)
+
+
+def _parts(source: Any) -> tuple[Any, Run | None]:
+    if isinstance(source, Sweep):
+        raise UsageError(f"A sweep has {len(source)} runs; export one of them, such as runs[0].")
+    if isinstance(source, Run):
+        try:
+            return source.policy, source if source.agent else None
+        except UsageError:  # A stored run with the user's own code in it has its policy, but no agent or state.
+            return source.policy, None
+    if not isinstance(source, Policy | MultiAgentPolicy):
+        raise UsageError(f"Cannot export a {type(source).__name__}; pass a run or its policy.")
+    return source, None
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"path={path!r} must be the name of a file.")
+    return Path(path).expanduser()
+
+
+def _needs_torch(name: str) -> Any:
+    """One of this package's modules that import torch."""
+    for package in ("torch", "onnx", "onnxruntime"):
+        try:
+            importlib.import_module(package)
+        except ImportError as error:
+            raise UsageError(f"Exporting and importing need {package}; pip install 'jaxrl-bridge[export]'.") from error
+    return importlib.import_module(f".{name}", __package__)

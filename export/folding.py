@@ -1,0 +1,153 @@
+"""Rewriting a policy, without changing what it does, into the form that a target has.
+
+Each function takes and returns a policy of NumPy arrays, and computes in float64.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl import encoding, spaces
+from jaxrl.errors import UsageError
+from jaxrl.networks.model import EXTRINSIC, Params
+from jaxrl.networks.spec import LOG_STD_BOUNDS
+from jaxrl.normalizer import Normalizer
+from jaxrl.policy import Policy
+
+
+def with_network(policy: Policy, params: Params | None = None, **fields: Any) -> Policy:
+    """`policy` with other `fields` in its network, and other parts in its parameters."""
+    model = dataclasses.replace(policy.model, network=dataclasses.replace(policy.model.network, **fields))
+    return policy.replace(model=model, params=policy.params | (params or {}))
+
+
+def without_critic(policy: Policy) -> Policy:
+    params = {part: policy.params[part] for part in ("actor", "action")}
+    return Policy(dataclasses.replace(policy.model, streams=()), params, policy.normalizers)
+
+
+def with_critic(policy: Policy, separate: bool = False, all_streams: bool = False) -> Policy:
+    """With a critic whose first output is in the environment's reward units.
+
+    A `separate` one that was shared gets a copy of the actor's body. So does a missing one, whose values are zero.
+    """
+    model, params = policy.model, dict(policy.params)
+    shared = model.shared_critic and bool(model.streams) and not separate
+    if not shared and "critic" not in params:
+        params["critic"] = params["actor"]
+        policy = with_network(policy, critic_hidden=None)
+    if not model.streams:
+        width = len((params["action"].get("mean") or params["action"]["logits"])["kernel"])
+        params["value"] = {"kernel": np.zeros((width, 1), np.float32), "bias": np.zeros(1, np.float32)}
+    streams = (model.streams or (EXTRINSIC,))[: None if all_streams else 1]
+    scale = np.array([policy.value_scale] + [1.0] * (len(streams) - 1))
+    params["value"] = _scaled({name: array[..., : len(streams)] for name, array in params["value"].items()}, scale)
+    return Policy(dataclasses.replace(with_network(policy, shared_critic=shared).model, streams=streams), params, policy.normalizers)
+
+
+def in_units(policy: Policy, action_range: float | None) -> Policy:
+    """With unsquashed continuous outputs in the units of another `Network.action_range`."""
+    model = policy.model
+    if not model.continuous_size or model.network.squash:
+        return policy
+    own, theirs = (encoding.action_scaling(model.action_space, x) for x in (model.network.action_range, action_range))
+    ratio = nonzero(own.scale).astype(np.float64) / nonzero(theirs.scale)
+    shift = (own.center.astype(np.float64) - theirs.center) / nonzero(theirs.scale)
+    action = policy.params["action"] | {"mean": _scaled(policy.params["action"]["mean"], ratio, shift)}
+    if model.network.std == "free":
+        action["log_std"] = (action["log_std"] + np.log(ratio)).astype(np.float32)
+    return with_network(policy, {"action": action}, action_range=action_range)
+
+
+def without_temperature(policy: Policy) -> Policy:
+    action = dict(policy.params["action"])
+    if "logits" in action:
+        action["logits"] = _scaled(action["logits"], policy.model.network.inverse_temperature)
+    return with_network(policy, {"action": action}, inverse_temperature=1.0)
+
+
+def with_state_std(policy: Policy) -> Policy:
+    """With a free log σ as the bias of a layer that ignores its input."""
+    action = policy.params["action"]
+    if not policy.model.continuous_size or policy.model.network.std != "free":
+        return policy
+    if not np.array_equal(action["log_std"], np.clip(action["log_std"], *LOG_STD_BOUNDS)):
+        raise UsageError(
+            f"The policy's log σ is {action['log_std'].round(2).tolist()}, and this target clips it to "
+            f"{list(LOG_STD_BOUNDS)}; use target='torch'."
+        )
+    layer = {"kernel": np.zeros_like(action["mean"]["kernel"]), "bias": action["log_std"]}
+    return with_network(policy, {"action": action | {"log_std": layer}}, std="state")
+
+
+def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
+    """With any batch norm, and each normaliser that does not clip, folded into the first layers.
+
+    Given a `clip`, the other normalisers clip there: clip(z, ±c) = (c / clip)·clip(z·clip / c, ±clip).
+    """
+    model = policy.model
+    scales, shifts, normalizers = [], [], []
+    for leaf, normalizer in zip(spaces.leaves(model.observation_space), policy.normalizers, strict=True):
+        shape = encoding.feature_shape(leaf)
+        scale = np.ones(shape if len(shape) == 1 else 0)
+        shift = np.zeros_like(scale)
+        if normalizer is not None and math.isinf(normalizer.clip):
+            scale = 1 / std_of(normalizer)
+            shift, normalizer = -normalizer.mean * scale, None
+        elif normalizer is not None and clip not in (None, normalizer.clip):
+            scale *= normalizer.clip / clip
+            variance = ((std_of(normalizer) * scale) ** 2).astype(np.float32)
+            normalizer = normalizer.replace(variance=variance, epsilon=0.0, clip=clip)
+        scales.append(scale), shifts.append(shift), normalizers.append(normalizer)  # type: ignore[func-returns-value]
+
+    def folded(body: Params) -> Callable[[Params], Params]:
+        def joined(parts: list[np.ndarray], of_image: float) -> np.ndarray:
+            encoders = [body.get(f"encoder_{index}") for index in range(len(parts))]
+            return np.concatenate(
+                [np.full(len(e["dense"]["bias"]), of_image) if e else x for x, e in zip(parts, encoders, strict=True)]
+            )
+
+        gain = body.get("input_scale", 1.0)
+        scale, shift = gain * joined(scales, 1.0), gain * joined(shifts, 0.0) + body.get("input_shift", 0.0)
+        return lambda layer: {
+            "kernel": (scale[:, None] * layer["kernel"]).astype(np.float32),
+            "bias": (layer["bias"] + shift @ layer["kernel"]).astype(np.float32),
+        }
+
+    params = dict(policy.params)
+    for name in {"actor", "critic"} & set(params):
+        fold = folded(params[name])
+        params[name] = {key: part for key, part in params[name].items() if not key.startswith("input_")}
+        if "dense_0" in params[name]:
+            params[name]["dense_0"] = fold(params[name]["dense_0"])
+            continue
+        if name == "actor":
+            params["action"] = {key: fold(x) if isinstance(x, dict) else x for key, x in params["action"].items()}
+        if "value" in params and (name == "critic" or model.shared_critic):
+            params["value"] = fold(params["value"])
+    return with_network(policy.replace(normalizers=tuple(normalizers)), params, batch_norm=False)
+
+
+def std_of(normalizer: Normalizer) -> np.ndarray:
+    """`Normalizer.std`, without compiling anything."""
+    return np.sqrt(np.maximum(np.asarray(normalizer.variance, np.float64) + normalizer.epsilon, 1e-30))
+
+
+def nonzero(scale: np.ndarray) -> np.ndarray:
+    """An axis whose bounds are equal has no scale of its own; any will do."""
+    return np.where(scale == 0, 1, scale)
+
+
+def on_host(policy: Any) -> Any:
+    """`policy` with NumPy copies of its arrays."""
+    return jax.tree.map(np.array, policy)
+
+
+def _scaled(layer: Params, scale: Any, shift: Any = 0.0) -> Params:
+    """The layer that gives scale·output + shift."""
+    kernel, bias = (layer[name].astype(np.float64) for name in ("kernel", "bias"))
+    return {"kernel": (kernel * scale).astype(np.float32), "bias": (bias * scale + shift).astype(np.float32)}

@@ -1,0 +1,48 @@
+"""Opening a file that anyone may have written, within stated limits."""
+
+import io
+import zipfile
+from pathlib import Path
+
+from jaxrl.errors import UsageError
+
+MOST_BYTES = 2**30
+"""Of a file, of what it unpacks to, and of the arrays that it declares."""
+MOST_ENTRIES = 20_000
+MOST_DEPTH = 32
+
+
+def read_bytes(path: Path) -> bytes:
+    if (size := path.stat().st_size) > MOST_BYTES:
+        raise UsageError(f"it has {size:,} bytes, and the limit is {MOST_BYTES:,}")
+    return path.read_bytes()
+
+
+def is_zip(data: bytes) -> bool:
+    return data.startswith(b"PK")
+
+
+def open_zip(data: bytes) -> zipfile.ZipFile:
+    """The archive, once its sizes and checksums are known to be right. PyTorch itself checks neither."""
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(data))
+    except zipfile.BadZipFile as error:
+        raise UsageError("it is truncated or damaged, as its archive has no table of contents") from error
+    entries = archive.infolist()
+    if len(entries) > MOST_ENTRIES:
+        raise UsageError(f"it has {len(entries):,} entries, and the limit is {MOST_ENTRIES:,}")
+    if (size := sum(entry.file_size for entry in entries)) > MOST_BYTES:
+        raise UsageError(f"it unpacks to {size:,} bytes, and the limit is {MOST_BYTES:,}")
+    # A changed length or attribute can hide an entry, or make PyTorch skip its bytes, and leave every checksum right.
+    if len(entries) != data.count(b"PK\x01\x02", archive.start_dir) or any(
+        entry.external_attr & 0x10 and not entry.is_dir() for entry in entries
+    ):
+        raise UsageError("its table of contents is damaged")
+    if (name := archive.testzip()) is not None:
+        raise UsageError(f"it is damaged, as the checksum of {name!r} does not match")
+    return archive
+
+
+def find(archive: zipfile.ZipFile, name: str) -> str | None:
+    """The entry `name` in PyTorch's archive, which keeps everything in one folder."""
+    return next((entry for entry in archive.namelist() if entry.partition("/")[2] == name), None)

@@ -1,0 +1,88 @@
+"""Files of `torch.save` that hold only tensors and plain values, and so load with `weights_only`."""
+
+import collections
+import io
+import pickle
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from jaxrl.errors import UsageError
+
+from .. import description, layers
+from ..weights import State
+from . import archive
+
+_MOST_VALUES = 200_000
+
+
+def write(tree: Mapping[str, Any], text: str) -> bytes:
+    """`tree`, with tensors for its arrays. The description rides where a state_dict's own metadata does, which keeps
+    it out of the keys that the originals read."""
+    contents: Any = collections.OrderedDict(with_tensors(tree))
+    contents._metadata = {description.FILE: {"text": text}}
+    return dumps(contents)
+
+
+def dumps(value: Any) -> bytes:
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def with_tensors(tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: with_tensors(value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return list(map(with_tensors, tree))
+    return layers.tensor(tree) if isinstance(tree, np.ndarray) else tree
+
+
+def read(data: bytes) -> tuple[dict[Any, Any], str | None]:
+    """The contents, with NumPy arrays for tensors, and the description if there is one."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise UsageError(
+                f"it needs {named[1]}, and loading never runs code; save the state_dict alone"
+            ) from error
+        raise UsageError("it is damaged or is not a PyTorch checkpoint") from error
+    if not isinstance(contents, Mapping):
+        raise UsageError(f"it holds a {type(contents).__name__}, and a checkpoint is a dict")
+    text = (getattr(contents, "_metadata", None) or {}).get(description.FILE, {}).get("text")
+    return _with_arrays(contents, 0, collections.Counter()), text
+
+
+def state_dict(tree: Any, name: str) -> State:
+    """`tree`, which is called `name` in the file, once it is known to map keys to arrays."""
+    if not isinstance(tree, dict):
+        raise UsageError(f"the entry {name!r} is missing or is not a state_dict")
+    for key, value in tree.items():
+        if not isinstance(key, str) or not isinstance(value, np.ndarray):
+            raise UsageError(f"{key!r} in {name!r} is not a tensor")
+    return tree
+
+
+def _with_arrays(tree: Any, depth: int, seen: collections.Counter[str]) -> Any:
+    seen["values"] += 1
+    if depth > archive.MOST_DEPTH or seen["values"] > _MOST_VALUES:
+        raise UsageError(f"it is nested more than {archive.MOST_DEPTH} deep or has over {_MOST_VALUES:,} values")
+    if isinstance(tree, Mapping):
+        return {key: _with_arrays(value, depth + 1, seen) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [_with_arrays(value, depth + 1, seen) for value in tree]
+    if not isinstance(tree, torch.Tensor):
+        return tree
+    seen["bytes"] += tree.numel() * max(tree.element_size(), 4)
+    if seen["bytes"] > archive.MOST_BYTES:
+        raise UsageError(f"it declares tensors of more than {archive.MOST_BYTES:,} bytes, which is the limit")
+    if tree.is_complex():
+        raise UsageError("it holds complex numbers")
+    return (tree.float() if tree.dtype == torch.bfloat16 else tree).detach().numpy()

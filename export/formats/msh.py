@@ -1,0 +1,83 @@
+"""MushroomRL's `.msh`: a zip with a folder for each object, and an entry for each of its attributes."""
+
+import io
+import zipfile
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl.errors import UsageError
+
+from .. import description
+from . import archive, checkpoint, pickles
+from .pickles import Foreign
+
+
+class Saved(NamedTuple):
+    """An object of the class `name`. For `write`, each attribute is a pair of its method of saving and its value."""
+
+    name: str
+    attributes: dict[str, Any]
+
+
+def write(root: Saved, text: str) -> bytes:
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as zipped:
+        zipped.writestr(zipfile.ZipInfo(description.FILE), text)
+        _write(zipped, "", root)
+    return file.getvalue()
+
+
+def is_msh(file: zipfile.ZipFile) -> bool:
+    return "config" in file.namelist()
+
+
+def read(file: zipfile.ZipFile) -> tuple[Saved, bytes | None]:
+    """The objects, with stand-ins for all classes, and the description if there is one."""
+    text = file.read(description.FILE) if description.FILE in file.namelist() else None
+    return _read(file, set(file.namelist()), "", [archive.MOST_BYTES]), text
+
+
+def _write(file: zipfile.ZipFile, folder: str, saved: Saved) -> None:
+    methods = {name: method for name, (method, _) in saved.attributes.items()}
+    primitives = {name: value for name, (method, value) in saved.attributes.items() if method == "primitive"}
+    config = {"type": Foreign(saved.name), "save_attributes": methods, "primitive_dictionary": primitives}
+    file.writestr(zipfile.ZipInfo(f"{folder}config"), pickles.dumps(config))
+    encoders = {"pickle": pickles.dumps, "torch": checkpoint.dumps, "numpy": _npy}
+    for name, (method, value) in saved.attributes.items():
+        if method == "mushroom":
+            _write(file, f"{folder}{name}.mushroom/", value)
+        elif method in encoders and value is not None:
+            file.writestr(zipfile.ZipInfo(f"{folder}{name}.{method}"), encoders[method](value))
+
+
+def _npy(array: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def _read(file: zipfile.ZipFile, unread: set[str], folder: str, room: list[int]) -> Any:
+    """An object, a list of them or None. `room` holds the bytes that inner archives may still unpack to."""
+    if folder.count("/") > archive.MOST_DEPTH:
+        raise UsageError(f"it is nested more than {archive.MOST_DEPTH} deep")
+    if f"{folder}config" not in unread:
+        return None
+    unread.remove(f"{folder}config")
+    kind, methods, primitives = pickles.loads(file.read(f"{folder}config")).values()
+    if kind.name == "builtins.list":
+        return [_read(file, unread, f"{folder}{k}/", room) for k in range(min(primitives["len"], len(unread) + 1))]
+    attributes = dict.fromkeys(methods) | primitives
+    for name, method in methods.items():
+        entry = f"{folder}{name}.{method.rstrip('!')}"
+        if entry.endswith(".mushroom"):
+            attributes[name] = _read(file, unread, f"{entry}/", room)
+        elif entry in unread and entry.endswith(".pickle"):
+            attributes[name] = pickles.loads(file.read(entry))
+        elif entry in unread and entry.endswith(".torch"):
+            inner = archive.open_zip(file.read(entry))
+            room[0] -= sum(each.file_size for each in inner.infolist())
+            if room[0] < 0:
+                raise UsageError(f"it unpacks to more than {archive.MOST_BYTES:,} bytes, which is the limit")
+            attributes[name] = pickles.load_torch(inner)
+    return Saved(kind.name, attributes)

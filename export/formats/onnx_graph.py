@@ -1,0 +1,105 @@
+"""Building an ONNX graph node by node, and running the file."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import jaxrl
+
+from .. import description
+from ..description import Port
+
+Value = str
+"""The name of a tensor in the graph."""
+
+PROBED = "head/"
+"""Starts the names of the inner tensors that verification reads."""
+
+_IR_VERSIONS = {9: 4, 17: 8}
+
+
+class Graph:
+    """The nodes so far. `graph("Add", value, array)` adds one and returns its output."""
+
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[onnx.TensorProto] = []
+
+    def __call__(self, operator: str, *inputs: Any, name: str | None = None, **attributes: Any) -> Value:
+        return self.node(operator, inputs, [name or f"node_{len(self._nodes)}"], **attributes)[0]
+
+    def node(self, operator: str, inputs: Sequence[Any], outputs: list[Value], **attributes: Any) -> list[Value]:
+        values = [item if isinstance(item, str) else self.constant(item) for item in inputs]
+        self._nodes.append(helper.make_node(operator, values, outputs, f"{operator}_{len(self._nodes)}", **attributes))
+        return outputs
+
+    def constant(self, values: Any, name: str | None = None) -> Value:
+        """Whole numbers are int64 and all others float32. Under the `name` of an input, it is that one's default."""
+        array = np.asarray(values)
+        array = np.asarray(array, np.int64 if array.dtype.kind == "i" else np.float32, order="C")
+        self._constants.append(numpy_helper.from_array(array, name or f"constant_{len(self._constants)}"))
+        return self._constants[-1].name
+
+    def cast(self, value: Value, dtype: str) -> Value:
+        return self("Cast", value, to=_element_type(dtype))
+
+    def reshape(self, value: Value, *shape: int) -> Value:
+        return self("Reshape", value, np.array(shape, np.int64))
+
+    def join(self, values: Sequence[Value], axis: int = 1) -> Value:
+        return values[0] if len(values) == 1 else self("Concat", *values, axis=axis)
+
+    def split(self, value: Value, sizes: Sequence[int], axis: int = 1) -> list[Value]:
+        edges = np.cumsum([0, *sizes]).tolist()
+        bounds = [{"starts": [a], "ends": [b], "axes": [axis]} for a, b in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+        return [value] if len(sizes) == 1 else [self._versioned("Slice", value, each) for each in bounds]
+
+    def clip(self, value: Value, low: float, high: float) -> Value:
+        return self._versioned("Clip", value, {"min": float(low), "max": float(high)})
+
+    def serialize(self, inputs: Sequence[Port], outputs: Sequence[Port], values: Sequence[Value], text: str) -> bytes:
+        """The file in which each of `values` leaves by its port of `outputs`."""
+        for port, value in zip(outputs, values, strict=True):
+            self("Identity", value, name=port.name)
+        ports = (
+            [helper.make_tensor_value_info(port.name, _element_type(port.dtype), port.shape) for port in side]
+            for side in (inputs, outputs)
+        )
+        model = helper.make_model(
+            helper.make_graph(self._nodes, "policy", next(ports), next(ports), self._constants),
+            opset_imports=[helper.make_opsetid("", self.opset)],
+            ir_version=_IR_VERSIONS[self.opset],
+            producer_name="jaxrl",
+            producer_version=jaxrl.__version__,
+        )
+        helper.set_model_props(model, {description.FILE: text})
+        return model.SerializeToString()
+
+    def _versioned(self, operator: str, value: Value, settings: dict[str, Any]) -> Value:
+        """An operator whose attributes became inputs after opset 9."""
+        return self(operator, value, **settings) if self.opset == 9 else self(operator, value, *settings.values())
+
+
+def reload(data: bytes) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]:
+    """The file as a function from inputs to outputs by name, with its heads laid open and its normal noise at zero."""
+    model = onnx.load_from_string(data)
+    onnx.checker.check_model(model)
+    for node in model.graph.node:
+        if node.output[0].startswith(PROBED):
+            model.graph.output.append(helper.make_empty_tensor_value_info(node.output[0]))
+        if node.op_type == "RandomNormalLike":
+            node.CopyFrom(helper.make_node("Sub", [node.input[0]] * 2, node.output))
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda feeds: dict(zip(names, session.run(None, dict(feeds)), strict=True))
+
+
+def _element_type(dtype: str) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

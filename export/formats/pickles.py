@@ -1,0 +1,157 @@
+"""Pickles that name other libraries' classes, read and written without importing or running any of them.
+
+Only what `_ALLOWED` lists can be called, and all of that is defined here or builds a plain container. Any other class
+becomes an `Instance`, which has a name and the attributes that were stored.
+"""
+
+import collections
+import io
+import math
+import pickle
+import pickletools
+import zipfile
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from jaxrl.errors import UsageError
+
+from . import archive
+
+MOST_PICKLE_BYTES = 2**24
+_STORAGES = {
+    "Float": "f4", "Double": "f8", "Half": "f2", "Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1", "Byte": "u1",
+    "Bool": "?",
+}  # fmt: skip
+
+
+class Instance:
+    """Stands in for an object of the class `name`. A class or function that is only mentioned is a subclass."""
+
+    name: ClassVar[str]
+    state: Any = None
+
+    def __new__(cls, *_: Any, **__: Any) -> "Instance":
+        return super().__new__(cls)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        # Unpickling an object skips `__init__`, so this is a call.
+        raise UsageError(f"it asks to run {self.name}, and loading never runs code")
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class Array:
+    """A tensor or a NumPy array. It can be a key, as the parameters in an optimiser's state are."""
+
+    def __init__(self, values: np.ndarray | None = None) -> None:
+        self.values: Any = values
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, dtype, by_column, data = state
+        self.values = np.frombuffer(data, dtype.numeric).reshape(shape, order="F" if by_column else "C")
+
+
+class _Dtype:
+    def __init__(self, code: str, *_: Any) -> None:
+        if code[0] not in "fiub" or not code[1:].isdecimal():
+            raise UsageError(f"it has an array of {code!r}, which are not numbers")
+        self.numeric = np.dtype(code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.numeric = self.numeric.newbyteorder(state[1])
+
+
+def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Array:
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if not math.prod(shape):
+        return Array(storage[:0].reshape(shape))
+    if min(offset, *shape, *strides, 0) < 0 or max(last, math.prod(shape) - 1) >= len(storage):
+        raise UsageError(f"it declares a tensor of shape {shape}, but stores {len(storage)} numbers for it")
+    steps = [stride * storage.itemsize for stride in strides]
+    return Array(np.ndarray(shape, storage.dtype, storage, offset * storage.itemsize, steps))
+
+
+def _named(name: str) -> type[Instance]:
+    return type("Instance", (Instance,), {"name": name})
+
+
+def _first(value: Any, *_: Any) -> Any:
+    return value
+
+
+_ALLOWED: dict[str, Any] = {
+    "builtins.set": lambda items=(): list(items),
+    "builtins.getattr": lambda owner, name: _named(f"{owner.name}.{name}"),
+    "collections.OrderedDict": collections.OrderedDict,
+    "collections.defaultdict": lambda *_: {},
+    "_codecs.encode": lambda text, _: text.encode("latin1"),
+    "numpy.array": lambda values: Array(np.array([float(value) for value in values])),
+    "numpy.dtype": _Dtype,
+    "numpy.core.multiarray._reconstruct": lambda *_: Array(),
+    "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype.numeric).item(),
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_parameter": _first,
+    "torch.device": _first,
+    **{f"torch.jit._pickle.{name}": _first for name in ("build_intlist", "build_doublelist", "restore_type_tag")},
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, storages: zipfile.ZipFile | None) -> None:
+        if len(data) > MOST_PICKLE_BYTES:
+            raise UsageError(f"it has a pickle of {len(data):,} bytes, and the limit is {MOST_PICKLE_BYTES:,}")
+        # Walking the opcodes checks every declared length before the unpickler allocates it.
+        if any(code.name.endswith("PUT") and slot > len(data) for code, slot, _ in pickletools.genops(data)):  # type: ignore[operator]
+            raise UsageError("one of its pickles is damaged")
+        super().__init__(io.BytesIO(data))
+        self._storages: Any = storages
+        self._read: dict[str, bytes] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        full = f"{module.replace('__builtin__', 'builtins').replace('numpy._core', 'numpy.core')}.{name}"
+        if full not in _ALLOWED:
+            return _named(full)
+        return lambda *arguments: _ALLOWED[full](*arguments)  # Its own copy, since a pickle can set attributes.
+
+    def persistent_load(self, reference: Any) -> np.ndarray:
+        _, kind, key, *_ = reference
+        if key not in self._read:
+            self._read[key] = self._storages.read(archive.find(self._storages, f"data/{key}"))
+        return np.frombuffer(self._read[key], _STORAGES[kind.name.removeprefix("torch.").removesuffix("Storage")])
+
+
+def loads(data: bytes) -> Any:
+    return _Unpickler(data, None).load()
+
+
+def load_torch(file: zipfile.ZipFile) -> Any:
+    """The object in an archive of `torch.save` or `torch.jit.save`."""
+    if (name := archive.find(file, "data.pkl")) is None:
+        raise UsageError("one of its parts is not a PyTorch file")
+    return _Unpickler(file.read(name), file).load()
+
+
+class Foreign(NamedTuple):
+    """For `dumps`: the class or function `name`, or with a `state` an object of that class."""
+
+    name: str
+    state: dict[str, Any] | None = None
+
+
+def dumps(value: Any) -> bytes:
+    """A pickle of dicts, plain values, vectors and `Foreign` things, which any NumPy release can read."""
+
+    def emit(item: Any) -> bytes:
+        if isinstance(item, Foreign):
+            named = pickle.GLOBAL + "\n".join(item.name.rsplit(".", 1)).encode() + b"\n"
+            made = b"" if item.state is None else pickle.EMPTY_TUPLE + pickle.NEWOBJ + emit(item.state) + pickle.BUILD
+            return named + made
+        if isinstance(item, np.ndarray):
+            return emit(Foreign("numpy.array")) + emit(item.tolist()) + pickle.TUPLE1 + pickle.REDUCE
+        if isinstance(item, dict):
+            return pickle.EMPTY_DICT + b"".join(emit(key) + emit(part) + pickle.SETITEM for key, part in item.items())
+        return pickle.dumps(item, 2)[2:-1]
+
+    return pickle.PROTO + b"\x02" + emit(value) + pickle.STOP

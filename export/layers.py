@@ -1,0 +1,186 @@
+"""The PyTorch twins of the network's layers. Each takes its sizes from our parameters, and all can be scripted."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from jaxrl.networks.model import Params
+from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON, LOG_STD_BOUNDS
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "swish": nn.SiLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "leaky_relu": nn.LeakyReLU,
+}
+
+
+class Exported(nn.Module):
+    """The module of a target.
+
+    Attributes:
+        scripted: the methods, besides `forward`, that TorchScript keeps.
+        python_only: the attributes that it leaves out.
+    """
+
+    scripted: ClassVar[tuple[str, ...]] = ()
+    python_only: ClassVar[tuple[str, ...]] = ()
+
+    def script_source(self) -> str | None:
+        """TorchScript for the methods whose types depend on the policy. They replace `forward`."""
+        return None
+
+
+def tensor(array: Any) -> Tensor:
+    """A copy, since `torch.from_numpy` would share memory with JAX."""
+    return torch.from_numpy(np.array(array, order="C"))
+
+
+def tensors(state: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    return {key: tensor(array) for key, array in state.items()}
+
+
+@contextlib.contextmanager
+def own_randomness() -> Iterator[None]:
+    """Draw on the CPU from a fixed seed, and leave the caller's generator as it was."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def filled(make: Callable[[], _Module], state: Mapping[str, np.ndarray], fresh: tuple[str, ...] = ()) -> _Module:
+    """A new module with exactly `state`, but for keys that start as in `fresh`, which keep their starting weights."""
+    with own_randomness():
+        module = make().float()
+        untrained = {key: value for key, value in module.state_dict().items() if key.startswith(fresh)}
+        module.load_state_dict(untrained | tensors(state))
+    return module.eval()
+
+
+def linear(layer: Params) -> nn.Linear:
+    """As large as a layer whose kernel is [*inputs, outputs]."""
+    *inputs, outputs = layer["kernel"].shape
+    return nn.Linear(math.prod(inputs), outputs)
+
+
+def mlp(body: Params, activation: str) -> nn.Sequential:
+    """The layers that `weights.mlp` names."""
+    layers: list[nn.Module] = []
+    for k in range(sum(name.startswith("dense_") for name in body)):
+        layers.append(linear(body[f"dense_{k}"]))
+        if f"norm_{k}" in body:
+            layers.append(nn.LayerNorm(len(body[f"norm_{k}"]["scale"]), LAYER_NORM_EPSILON))
+        layers.append(ACTIVATIONS[activation]())
+    return nn.Sequential(*layers)
+
+
+def image_encoder(kind: str, params: Params) -> nn.Module:
+    """[B, C, H, W] to [B, features], with the layers that `weights.encoder` names."""
+    return ResNet(params) if kind == "resnet" else Convolutions(kind, params)
+
+
+class Convolutions(nn.Module):
+    def __init__(self, kind: str, params: Params) -> None:
+        super().__init__()
+        self.conv_layers = nn.Sequential()
+        for k, (_, _, stride) in enumerate(CONVOLUTIONS[kind]):
+            self.conv_layers.append(_convolution(params[f"conv_{k}"], stride=stride)).append(nn.LeakyReLU())
+        self.dense = nn.Sequential(linear(params["dense"]), nn.LeakyReLU())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.dense(self.conv_layers(images).flatten(1))
+
+
+class ResNet(nn.Module):
+    def __init__(self, params: Params) -> None:
+        super().__init__()
+        self.dense = linear(params["dense"])
+        self.sequential = nn.Sequential()
+        for stage in range(3):
+            first, *rest = (_convolution(params[f"conv_{5 * stage + k}"], padding=1) for k in range(5))
+            self.sequential.extend([first, nn.MaxPool2d(3, 2), Residual(*rest[:2]), Residual(*rest[2:])])
+        self.sequential.append(nn.SiLU())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.relu(self.dense(self.sequential(images).flatten(1)))
+
+
+class Residual(nn.Module):
+    def __init__(self, first: nn.Module, second: nn.Module) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.SiLU(), first, nn.SiLU(), second)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images + self.layers(images)
+
+
+def _convolution(layer: Params, stride: int = 1, padding: int = 0) -> nn.Conv2d:
+    size, _, inputs, outputs = layer["kernel"].shape
+    return nn.Conv2d(inputs, outputs, size, stride, padding)
+
+
+class LSTM(nn.Module):
+    """One step of an LSTM, with the parameters of `torch.nn.LSTM`."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__()
+        self.size = len(params["kernel_hh"])
+        self.weight_ih_l0 = nn.Parameter(torch.zeros(4 * self.size, len(params["kernel_ih"])))
+        self.weight_hh_l0 = nn.Parameter(torch.zeros(4 * self.size, self.size))
+        self.bias_ih_l0 = nn.Parameter(torch.zeros(4 * self.size))
+        self.bias_hh_l0 = nn.Parameter(torch.zeros(4 * self.size))
+
+    def forward(self, inputs: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`inputs` [..., D] and `memory` [..., M], h and then c, to h [..., M / 2] and the next memory."""
+        batch = list(inputs.shape[:-1])
+        if memory is None:
+            memory = inputs.new_zeros(batch + [2 * self.size])  # noqa: RUF005
+        if list(memory.shape[:-1]) != batch or memory.shape[-1] != 2 * self.size:
+            raise ValueError(f"memory has shape {list(memory.shape)}, but needs {batch} and then {2 * self.size}.")
+        hidden, cell = memory.chunk(2, -1)
+        gates = functional.linear(inputs, self.weight_ih_l0, self.bias_ih_l0)
+        i, f, g, o = (gates + functional.linear(hidden, self.weight_hh_l0, self.bias_hh_l0)).chunk(4, -1)
+        cell = torch.sigmoid(f) * cell + torch.sigmoid(i) * torch.tanh(g)
+        hidden = torch.sigmoid(o) * torch.tanh(cell)
+        return hidden, torch.cat([hidden, cell], -1)
+
+
+class ClampedLinear(nn.Linear):
+    """A state-dependent log σ."""
+
+    def __init__(self, layer: Params) -> None:
+        super().__init__(*layer["kernel"].shape)
+        self.low, self.high = LOG_STD_BOUNDS
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.linear(input, self.weight, self.bias).clamp(self.low, self.high)
+
+
+def gumbel(like: Tensor) -> Tensor:
+    """Standard Gumbel noise: added to logits, it makes their argmax a sample."""
+    return -torch.log(-torch.log(torch.rand_like(like).clamp(min=1e-20)))
+
+
+def normal_log_density(standardized: Tensor, log_std: Tensor) -> Tensor:
+    """For each dimension, given (x − μ)/σ."""
+    return -0.5 * standardized**2 - log_std - 0.5 * math.log(2 * math.pi)
+
+
+def log_tanh_slope(draw: Tensor) -> Tensor:
+    """ln(1 − tanh² u), in a form that stays exact where tanh rounds to 1."""
+    return 2 * (math.log(2.0) - draw - functional.softplus(-2 * draw))
+
+
+def unsquash(action: Tensor) -> Tensor:
+    """atanh, kept finite at ±1."""
+    return torch.atanh(action.clamp(-1 + 1e-6, 1 - 1e-6))

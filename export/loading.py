@@ -1,0 +1,101 @@
+"""Reading a checkpoint of any target into a policy."""
+
+import dataclasses
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl import checks
+from jaxrl.errors import UsageError
+from jaxrl.networks.model import Model
+
+from . import description, weights
+from .description import Description
+from .formats import archive, checkpoint, msh, pickles
+from .targets.table import TARGETS
+
+
+def load(path: Path, source: str | None, hints: dict[str, Any]) -> Any:
+    checks.known_settings("export.load", hints, {hint for target in TARGETS.values() for hint in target.hints})
+    try:
+        contents, described = _open(archive.read_bytes(path))
+        name = _recognise(contents, described, source)
+        target = TARGETS[name]
+        if unused := [hint for hint in hints if hint not in target.hints]:
+            raise UsageError(f"a {name} checkpoint takes no hint {unused[0]}; leave it out")
+        if described is None:
+            described = Description(name, target.infer(contents, **hints), {})
+        else:
+            _check_hints(hints, described.details)
+        policy = target.read(contents, described._replace(details=described.details | hints))
+    except UsageError as error:
+        raise UsageError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
+    except Exception as error:  # Whatever a reader trips over in a file that is not what it should be.
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:120]
+        raise UsageError(f"Cannot load {path}: it is damaged or is not a checkpoint ({cause}).") from error
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, policy)
+
+
+def _open(data: bytes) -> tuple[Any, Description | None]:
+    text: str | bytes | None
+    file = archive.open_zip(data) if archive.is_zip(data) else None
+    if file is not None and msh.is_msh(file):
+        contents, text = msh.read(file)
+    elif file is not None and archive.find(file, "constants.pkl"):
+        return _scripted(file)
+    elif data.startswith(b"\x80") if file is None else archive.find(file, "data.pkl"):
+        contents, text = checkpoint.read(data)
+    else:
+        raise UsageError("it is not a PyTorch or MushroomRL checkpoint, and .onnx and .pt2 files are not read back")
+    return contents, None if text is None else description.read(text)
+
+
+def _scripted(file: zipfile.ZipFile) -> tuple[Any, Description]:
+    """The tensors in our own TorchScript, whose code is not run, as the torch target's checkpoint has them."""
+    entry = archive.find(file, f"extra/{description.FILE}")
+    described = None if entry is None else description.read(file.read(entry))
+    if described is None or described.target != "torch":
+        raise UsageError("it is TorchScript, which is code and is never run here; load the checkpoint instead")
+
+    def parameters(module: pickles.Instance, depth: int) -> weights.State:
+        state = {}
+        for name, part in module.state.items():
+            if isinstance(part, pickles.Instance) and depth < archive.MOST_DEPTH:
+                state |= weights.under(name, parameters(part, depth + 1))
+            elif isinstance(part, pickles.Array) and not name.startswith("fixed_"):
+                state[name] = part.values
+        return state
+
+    def actor_alone(model: Model) -> Model:
+        return dataclasses.replace(model, streams=())
+
+    contents = {"state_dict": parameters(pickles.load_torch(file), 0), "critic": {}}
+    models = described.models
+    models = actor_alone(models) if isinstance(models, Model) else {name: actor_alone(x) for name, x in models.items()}
+    return contents, described._replace(models=models)
+
+
+def _recognise(contents: Any, described: Description | None, source: str | None) -> str:
+    found = [name for name, target in TARGETS.items() if target.recognises(contents)]
+    name = checks.choice("target", described.target, TARGETS) if described else next(iter(found), source)
+    if name is None:
+        keys = ", ".join(repr(key)[:40] for key in list(contents)[:3]) or "none"
+        raise UsageError(f"its keys ({keys}) are not those of any target's checkpoint")
+    if source not in (None, name):
+        raise UsageError(f"it is a {name} checkpoint, not source={source!r}; leave the source out")
+    return name
+
+
+def _check_hints(hints: dict[str, Any], said: dict[str, Any]) -> None:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        return value.lower() if isinstance(value, str) else value
+
+    for name, value in hints.items():
+        if name in said and plain(value) != plain(said[name]):
+            raise UsageError(f"it says that {name}={said[name]!r}, not {value!r}; leave the hint out")

@@ -1,0 +1,97 @@
+"""Writing a target in a format, and verifying the file before it gets its name."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from jaxrl import checks, files, targets
+from jaxrl.errors import UsageError
+from jaxrl.policy import Policy
+from jaxrl.training.run import Run
+
+from . import description, folding, layers, loading, verification
+from .formats import onnx_graph, program, torchscript
+from .targets.plain import modules
+from .targets.plain.target import arguments
+from .targets.table import TARGETS
+from .verification import Probe
+
+FORMATS = ("torchscript", "pt2", "onnx", "checkpoint")
+
+
+def choose_format(policy: Any, path: Path, target: str, format: str | None) -> str:
+    suffixes = TARGETS[target].suffixes
+    if format is None and path.suffix.lower() not in suffixes:
+        known = ", ".join(f"{suffix} ({name})" for suffix, name in suffixes.items())
+        raise UsageError(f"{path.name!r} has no suffix of the {target} target; use {known}, or give the format.")
+    format = suffixes[path.suffix.lower()] if format is None else checks.choice("format", format, FORMATS)
+    if format == "pt2" and target != "torch":
+        raise UsageError(f"Only the torch target has format='pt2'; for {target} use torchscript, onnx or checkpoint.")
+    if (target, format) == ("torch", "torchscript"):
+        modules.check_scriptable(policy)
+    return format
+
+
+def to_torch(policy: Any, run: Run | None, target: str) -> torch.nn.Module:
+    return TARGETS[target].module(TARGETS[target].adapt(_on_host(policy), run))
+
+
+def save(
+    policy: Any, run: Run | None, path: Path, name: str, format: str, tolerance: float, observations: Any, masked: bool
+) -> float:
+    """The largest difference."""
+    target, policy = TARGETS[name], _on_host(policy)
+    trials = verification.trials(policy, masked, observations)
+    exported = target.adapt(policy, run)
+    text = description.write(name, exported, target.ports(exported), target.details(exported))
+    match format:
+        case "torchscript":
+            data = torchscript.write(target.module(exported), text)
+        case "pt2":
+            data = program.write(target.module(exported), arguments(exported, [each[0][0] for each in trials]), text)
+        case "onnx":
+            graph = onnx_graph.Graph(target.opset)
+            data = graph.serialize(*target.ports(exported), target.graph(graph, exported), text)
+        case _:
+            data = target.write(exported, run, text)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.atomic_path(path) as temporary:
+        temporary.write_bytes(data)
+        with layers.own_randomness(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            probe = _reloaded(temporary, name, format, exported)
+            difference, output = verification.largest_difference(policy, exported, trials, probe)
+        if not difference <= tolerance:
+            raise UsageError(
+                f"The export's {output} differs from JAX's by {difference:.1e} of its scale, past "
+                f"tolerance={tolerance:g}, so {path} was not written; raise the tolerance if that is close enough."
+            )
+    return difference
+
+
+def _reloaded(path: Path, name: str, format: str, exported: Any) -> Probe:
+    target = TARGETS[name]
+    if format == "onnx":
+        return target.probe_graph(onnx_graph.reload(path.read_bytes()), exported)
+    if format == "checkpoint":
+        return target.probe(target.module(folding.on_host(loading.load(path, name, {}))), exported)
+    return target.probe((program if format == "pt2" else torchscript).reload(path.read_bytes()), exported)
+
+
+def _on_host(policy: Any) -> Any:
+    policy = folding.on_host(policy)
+    for member in targets.members(policy):
+        _check_arrays(member)
+    return policy
+
+
+def _check_arrays(policy: Policy) -> None:
+    head = policy.params["action"].get("mean") or policy.params["action"]["logits"]
+    if head["bias"].ndim != 1:
+        raise UsageError(f"This is a batch of {len(head['bias'])} policies, as vmap makes; export one of them.")
+    for path, array in jax.tree.leaves_with_path(policy):
+        if not np.isfinite(array).all():
+            raise UsageError(f"policy{jax.tree_util.keystr(path)} holds a NaN or an infinity; export an earlier state.")

@@ -1,0 +1,1 @@
+"""The `torch` target: a module that acts as `Policy.act` does."""

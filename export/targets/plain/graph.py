@@ -1,0 +1,134 @@
+"""The ONNX graph from raw observations to the env's deterministic actions."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl import encoding, spaces, targets
+from jaxrl.networks.model import Model
+from jaxrl.policy import Policy
+
+from ...description import Port
+from ...formats import onnx_network
+from ...formats.onnx_graph import Graph, Value
+from ...verification import Inputs, Outputs, Probe, from_actions
+from .actor import one_hot_table
+
+
+class _Ports(NamedTuple):
+    """One agent's. The last two are empty or have one entry, and the memory leaves as `next_memory`."""
+
+    obs: list[Port]
+    action: list[Port]
+    memory: list[Port]
+    mask: list[Port]
+
+
+def ports(policy: Any) -> tuple[list[Port], list[Port]]:
+    """Parts of a space are named by their path, as in `obs.position` or `action.0`."""
+    inputs, outputs = [], []
+    for own in _ports(policy):
+        inputs += own.obs + own.memory + own.mask
+        outputs += own.action + [port._replace(name="next_memory") for port in own.memory]
+    return inputs, outputs
+
+
+def build(graph: Graph, policy: Any) -> list[Value]:
+    values = []
+    for agent, (member, own) in enumerate(zip(targets.members(policy), _ports(policy), strict=True)):
+        model = member.model
+        features = [_encode(graph, x, port.name) for x, port in zip(spaces.leaves(model.observation_space), own.obs, strict=True)]
+        heads = onnx_network.network(graph, member, features, own.memory[0].name if own.memory else None, agent)
+        choices = None
+        if own.mask:
+            mask = graph.constant(np.ones((1, sum(model.branches))), name=own.mask[0].name)
+            mask = graph.cast(graph.cast(mask, "bool"), "float32")
+            choices = onnx_network.greedy(graph, onnx_network.masked_branches(graph, heads.scores, mask, model.branches, -1e30))
+        values += _decode(graph, model, heads.mean, choices)
+        if own.memory:
+            values.append(graph.reshape(heads.memory, -1, model.network.memory_size))
+    return values
+
+
+def probe(run: Callable[..., dict[str, np.ndarray]], policy: Any) -> Probe:
+    all_ports = _ports(policy)
+
+    def step(team: list[Inputs]) -> list[Outputs]:
+        feeds = {}
+        for own, inputs in zip(all_ports, team, strict=True):
+            given = zip(own.obs + own.memory + own.mask, [*inputs.obs, *[inputs.memory] * len(own.memory), inputs.mask], strict=False)
+            feeds |= {port.name: np.asarray(array, port.dtype) for port, array in given}
+        results = run(feeds)
+        return [
+            Outputs(
+                **from_actions(member.model.action_space, [results[port.name] for port in own.action]),
+                **onnx_network.probed(results, agent),
+                memory=results.get("next_memory"),
+            )
+            for agent, (member, own) in enumerate(zip(targets.members(policy), all_ports, strict=True))
+        ]
+
+    return step
+
+
+def _ports(policy: Any) -> list[_Ports]:
+    def of(model: Model, agent: str) -> _Ports:
+        memory, choices = model.network.memory_size, sum(model.branches)
+        return _Ports(
+            list(_leaf_ports(model.observation_space, f"obs{agent}")),
+            list(_leaf_ports(model.action_space, f"action{agent}")),
+            [Port("memory", "float32", ("batch", memory))] if memory else [],
+            [Port(f"mask{agent}", "float32", ("mask_batch", choices))] if choices else [],
+        )
+
+    if isinstance(policy, Policy):
+        return [of(policy.model, "")]
+    return [of(policy[name].model, _step(name)) for name in policy]
+
+
+def _leaf_ports(space: spaces.Space, name: str) -> Iterator[Port]:
+    if isinstance(space, spaces.Leaf):
+        yield Port(name, space.dtype, ("batch", *space.shape))
+        return
+    for index, part in enumerate(space.parts):
+        yield from _leaf_ports(part, name + _step(space.keys[index] if isinstance(space, spaces.Dict) else str(index)))
+
+
+def _step(key: str) -> str:
+    """A dot in a key is escaped, so that no two paths have one name."""
+    return "." + key.replace("\\", "\\\\").replace(".", "\\.")
+
+
+def _encode(graph: Graph, leaf: spaces.Leaf, value: Value) -> Value:
+    if isinstance(leaf, spaces.Discrete) and not leaf.binary:
+        columns, values = one_hot_table(leaf)
+        choices = graph("Gather", graph.reshape(graph.cast(value, "int64"), -1, leaf.size), columns, axis=1)
+        return graph.cast(graph("Equal", choices, values), "float32")
+    value = value if leaf.dtype == "float32" else graph.cast(value, "float32")
+    if isinstance(leaf, spaces.Box) and leaf.is_pixels:
+        value = graph("Div", value, 255.0)
+    if isinstance(leaf, spaces.Box) and leaf.is_image:
+        return graph("Transpose", value, perm=[0, 3, 1, 2])
+    return value if len(leaf.shape) == 1 else graph.reshape(value, -1, leaf.size)
+
+
+def _decode(graph: Graph, model: Model, numbers: Any, choices: Any) -> Iterator[Value]:
+    network, leaves = model.network, spaces.leaves(model.action_space)
+    if numbers is not None:
+        center, scale, low, high = encoding.action_scaling(model.action_space, network.output_range)
+        numbers = graph("Tanh", numbers) if network.squash else numbers
+        if network.output_range is not None:
+            numbers = graph("Add", graph("Mul", numbers, scale), center)
+        numbers = graph("Min", graph("Max", numbers, low), high)
+    parts = {
+        kind: iter(graph.split(joined, [leaf.size for leaf in leaves if isinstance(leaf, kind)]))
+        for kind, joined in [(spaces.Box, numbers), (spaces.Discrete, choices)]
+    }
+    for leaf in leaves:
+        value = next(parts[type(leaf)])
+        if isinstance(leaf, spaces.Discrete):
+            value = graph("Add", value, np.array(leaf.start, np.int64)) if any(leaf.start) else value
+        elif np.dtype(leaf.dtype).kind != "f":
+            value = graph("Round", value)
+        yield graph.cast(graph.reshape(value, -1, *leaf.shape), leaf.dtype)

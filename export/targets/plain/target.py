@@ -1,0 +1,126 @@
+"""The `torch` target's state_dict and checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxrl import spaces, targets
+from jaxrl.multiagent import MultiAgentPolicy
+from jaxrl.networks.model import Model, Params
+from jaxrl.policy import Policy
+from jaxrl.training.run import Run
+
+from ... import layers, weights
+from ...description import Description
+from ...formats import checkpoint
+from ...verification import Inputs, Outputs, Probe, from_actions
+from ...weights import State
+from ..base import Target
+from .modules import FeedForwardPolicy, RecurrentPolicy, TeamPolicy
+
+
+class Plain(Target):
+    suffixes: ClassVar[Mapping[str, str]] = {".pt": "torchscript", ".pt2": "pt2", ".onnx": "onnx", ".pth": "checkpoint"}
+
+    def details(self, policy: Any) -> dict[str, Any]:
+        def of(member: Policy) -> dict[str, Any]:
+            settings = [x and {"count": int(x.count), "epsilon": x.epsilon, "clip": x.clip} for x in member.normalizers]
+            return {"normalizers": settings, "value_scale": np.float32(member.value_scale)}
+
+        return {"agents": list(map(of, targets.members(policy)))}
+
+    def module(self, policy: Any) -> layers.Exported:
+        def make() -> layers.Exported:
+            if not isinstance(policy, Policy):
+                return TeamPolicy({name: policy[name] for name in policy})
+            return (RecurrentPolicy if policy.model.network.memory_size else FeedForwardPolicy)(policy)
+
+        return layers.filled(make, self.contents(policy, None)["state_dict"])
+
+    def probe(self, module: Any, policy: Any) -> Probe:
+        def step(team: list[Inputs]) -> list[Outputs]:
+            given = arguments(policy, team)
+            result = module(*given)
+            if not isinstance(policy, Policy):
+                by_agent = ((policy[name].model.action_space, result[name]) for name in policy)
+                return [Outputs(**from_actions(space, spaces.split(space, action))) for space, action in by_agent]
+            space, remembers = policy.model.action_space, policy.model.network.memory_size > 0
+            action, memory = result if remembers else (result, None)
+            heads = module.heads(*given[: 1 + remembers]) if hasattr(module, "heads") else (None,) * 3
+            return [Outputs(*from_actions(space, spaces.split(space, action)).values(), *heads, memory)]
+
+        return step
+
+    def contents(self, policy: Any, run: Run | None) -> Mapping[str, Any]:
+        actors: State = {}
+        critics: State = {}
+        for prefix, member in zip(_prefixes(policy), targets.members(policy), strict=True):
+            statistics = [x and {"mean": x.mean, "variance": x.variance} for x in member.normalizers]
+            actors |= weights.under(prefix, _actor_state(member.params, statistics))
+            critics |= weights.under(prefix, _critic_state(member.params))
+        return {"state_dict": actors, "critic": critics}
+
+    def read(self, contents: Any, description: Description) -> Any:
+        models, agents = description.models, description.details["agents"]
+        prefixes, team = _prefixes(models), [models] if isinstance(models, Model) else list(models.values())
+
+        def arrange(trees: Any) -> State:
+            states = (_actor_state(*tree) | weights.under("critic", _critic_state(tree[0])) for tree in trees)
+            return weights.merge(*map(weights.under, prefixes, states))
+
+        state = dict(checkpoint.state_dict(contents.get("state_dict"), "state_dict"))
+        critics = checkpoint.state_dict(contents.get("critic"), "critic")
+        for prefix in prefixes:
+            state |= weights.under(f"{prefix}.critic", weights.section(critics, prefix))
+        trees = weights.gather(arrange, list(map(_template, team, agents)), state)
+        policies = tuple(map(_policy, team, trees, agents))
+        return policies[0] if isinstance(models, Model) else MultiAgentPolicy(tuple(models), policies)
+
+
+def arguments(policy: Any, team: list[Inputs]) -> tuple[Any, ...]:
+    """One step as the module's `forward` takes it."""
+    pairs = zip(targets.members(policy), team, strict=True)
+    obs = [spaces.join(member.model.observation_space, map(layers.tensor, inputs.obs)) for member, inputs in pairs]
+    if isinstance(policy, Policy):
+        return obs[0], *(layers.tensor(x) for x in (team[0].memory, team[0].mask) if x is not None)
+    masks = {name: layers.tensor(each.mask) for name, each in zip(policy, team, strict=True) if each.mask is not None}
+    return dict(zip(policy, obs, strict=True)), *([masks] if masks else [])
+
+
+def _prefixes(policy: Any) -> list[str]:
+    return ["actor"] if isinstance(policy, Policy | Model) else [f"actors.{k}" for k in range(len(policy))]
+
+
+def _body_state(body: Params) -> State:
+    encoders = [name for name in body if name.startswith("encoder_")]
+    state = weights.merge(*(weights.encoder(f"inputs.{name.split('_')[1]}.encoder", body[name]) for name in encoders))
+    if "input_scale" in body:
+        state |= {"batch_norm.weight": body["input_scale"], "batch_norm.bias": body["input_shift"]}
+    return state | weights.mlp("mlp", body) | weights.lstm("lstm", body)
+
+
+def _actor_state(params: Params, statistics: list[Any]) -> State:
+    state = _body_state(params["actor"])
+    for index, entries in enumerate(statistics):
+        state |= weights.under(f"inputs.{index}.normalizer", entries or {})
+    layer_names = {"mean": "continuous.mean", "log_std": "continuous.log_std_layer", "logits": "discrete.logits"}
+    for name, part in params["action"].items():
+        state |= weights.dense(layer_names[name], part) if isinstance(part, dict) else {"continuous.log_std": part}
+    return state
+
+
+def _critic_state(params: Params) -> State:
+    return _body_state(params.get("critic", {})) | (weights.dense("value", params["value"]) if "value" in params else {})
+
+
+def _template(model: Model, details: dict[str, Any]) -> tuple[Params, list[Any]]:
+    pairs = zip(weights.feature_shapes(model), details["normalizers"], strict=True)
+    statistics = [settings and dict.fromkeys(("mean", "variance"), weights.blank(*shape)) for shape, settings in pairs]
+    return weights.param_shapes(model), statistics
+
+
+def _policy(model: Model, tree: Any, details: dict[str, Any]) -> Policy:
+    pairs = zip(tree[1], details["normalizers"], strict=True)
+    normalizers = tuple(entries and weights.normalizer(**entries, **settings) for entries, settings in pairs)
+    return Policy(model, tree[0], normalizers, float(details["value_scale"]))

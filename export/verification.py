@@ -1,0 +1,223 @@
+"""Running an export beside JAX, and measuring how far apart they are."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl import encoding, spaces, targets
+from jaxrl.errors import UsageError
+from jaxrl.networks.model import Model
+from jaxrl.normalizer import Normalizer
+from jaxrl.policy import Policy
+
+from .folding import nonzero, std_of
+
+BATCH = 16
+STEPS = 4
+
+
+class Inputs(NamedTuple):
+    """One step of one agent.
+
+    Attributes:
+        obs: one raw array [B, ...] for each leaf of the observation space.
+        features: the same, encoded but not normalised.
+        mask: bool [B, N], if there are choices.
+        memory: [B, M], if there is one.
+    """
+
+    obs: list[np.ndarray]
+    features: list[np.ndarray]
+    mask: np.ndarray | None
+    memory: np.ndarray | None
+
+
+class Outputs(NamedTuple):
+    """What an export gave for `Inputs`, as arrays or tensors. What it has no way to give is None.
+
+    Attributes:
+        action: [B, C], deterministic and in the env's units.
+        choices: [B, K], deterministic and counted from zero.
+        mean, log_std: [B, C], before any squash and in the units of the exported network.
+        scores: [B, N], the logits before any mask.
+        value: [B].
+    """
+
+    action: Any = None
+    choices: Any = None
+    mean: Any = None
+    log_std: Any = None
+    scores: Any = None
+    memory: Any = None
+    value: Any = None
+
+
+Probe = Callable[[list[Inputs]], list[Outputs]]
+"""Runs an export on one step of every agent."""
+
+
+Trial = list[tuple[Inputs, Outputs]]
+"""Consecutive steps of one agent, with what JAX makes of each."""
+
+
+def trials(policy: Any, masked: bool, observations: Any) -> list[Trial]:
+    """One for each agent, with some choices forbidden if `masked`, and with any `observations` beside drawn ones."""
+    team, random = targets.members(policy), np.random.default_rng(0)
+    steps = STEPS if any(member.model.network.memory_size for member in team) else 1
+    pairs = zip(team, _given(policy, observations), strict=True)
+    return [_trial(member, obs, steps, masked, random) for member, obs in pairs]
+
+
+def largest_difference(policy: Any, exported: Any, trials: list[Trial], probe: Probe) -> tuple[float, str]:
+    """The largest difference, at batch 1 and larger, as a share of its output's scale, and that output's name.
+
+    `exported` is `policy` as the target holds it, which gives the units of what `probe` returns.
+    """
+    team = targets.members(policy)
+    models = [member.model for member in targets.members(exported)]
+    found = [(0.0, "action")]
+    for rows in (slice(1), slice(None)):
+        memories = [trial[0][0].memory for trial in trials]
+        for step in zip(*trials, strict=True):
+            step = jax.tree.map(lambda array, rows=rows: array[rows], step)
+            inputs = [each._replace(memory=m if m is None else m[rows]) for (each, _), m in zip(step, memories, strict=True)]
+            outputs = [Outputs(*(None if x is None else np.asarray(x) for x in each)) for each in probe(inputs)]
+            for member, model, (each, expected), actual in zip(team, models, step, outputs, strict=True):
+                found += _differences(member.model, model, each.mask, expected, actual)
+            # The export runs on its own memory, so that a drift adds up as it would in use.
+            memories = [e.memory if a.memory is None else a.memory for (_, e), a in zip(step, outputs, strict=True)]
+    return max(found)
+
+
+def in_env_units(model: Model, output: Any, action_range: float | None) -> np.ndarray:
+    """What the env makes of a continuous `output` [B, C] that a target leaves for it to scale and clip."""
+    center, scale, _, _ = encoding.action_scaling(model.action_space, action_range)
+    _, _, low, high = encoding.action_scaling(model.action_space, None)
+    return np.clip(center + scale * np.asarray(output), low, high)
+
+
+def from_actions(space: spaces.Space, actions: list[Any]) -> dict[str, np.ndarray]:
+    """The `action` and the `choices` in the env's actions, one array for each leaf of `space`."""
+    rows = len(actions[0])
+    continuous, discrete = [np.zeros((rows, 0))], [np.zeros((rows, 0), np.int64)]
+    for leaf, array in zip(spaces.leaves(space), map(np.asarray, actions), strict=True):
+        if (array.shape, array.dtype) != ((rows, *leaf.shape), leaf.dtype):
+            raise UsageError(f"The export gives {array.dtype}{list(array.shape)} for {spaces.describe(leaf)}.")
+        if isinstance(leaf, spaces.Box):
+            continuous.append(array.reshape(rows, -1))
+        else:
+            discrete.append(array.reshape(rows, -1).astype(np.int64) - leaf.start)
+    return {"action": np.concatenate(continuous, -1), "choices": np.concatenate(discrete, -1)}
+
+
+def draw(leaf: spaces.Leaf, normalizer: Normalizer | None, rows: int, random: np.random.Generator) -> np.ndarray:
+    """Observations [rows, ...] like those that the normaliser has seen, or else spread over the space."""
+    shape = (rows, leaf.size)
+    if isinstance(leaf, spaces.Discrete):
+        values: Any = random.integers(0, leaf.sizes, shape) + leaf.start
+    else:
+        low, high = (bound.astype(np.float64) for bound in leaf.bounds())
+        narrow = high - low <= 1e3  # Wider bounds say nothing about what is usual.
+        spread = np.where(narrow, low, 0) + np.where(narrow, high - low, 0) * random.random(shape)
+        values = np.where(narrow, spread, np.clip(0, low, high) + random.standard_normal(shape))
+        if normalizer is not None:
+            scores = random.standard_normal(shape)
+            if np.isfinite(normalizer.clip):
+                scores[-1] *= 2 * normalizer.clip
+            values = (normalizer.mean + std_of(normalizer) * scores) * (255 if leaf.is_pixels else 1)
+        values = np.clip(values if np.dtype(leaf.dtype).kind == "f" else values.round(), low, high)
+    return values.astype(leaf.dtype).reshape(rows, *leaf.shape)
+
+
+def _given(policy: Any, observations: Any) -> list[list[np.ndarray] | None]:
+    team = targets.members(policy)
+    if observations is None:
+        return [None] * len(team)
+    if not isinstance(policy, Policy) and (not isinstance(observations, Mapping) or set(observations) != set(policy)):
+        raise UsageError(f"observations must be a dict with the keys {list(policy)}.")
+    given: list[list[np.ndarray] | None] = []
+    for member, obs in zip(team, [observations] if isinstance(policy, Policy) else map(observations.get, policy), strict=True):
+        space = member.model.observation_space
+        obs = spaces.map_leaves(lambda leaf, array: np.asarray(array, leaf.dtype), space, obs)
+        if len(encoding.batch_shape(space, obs, "observations")) != 1:
+            raise UsageError(f"observations must be one batch, [B, ...], of {spaces.describe(space)}.")
+        given.append(spaces.split(space, obs))
+    return given
+
+
+def _trial(
+    policy: Policy, given: list[np.ndarray] | None, steps: int, masked: bool, random: np.random.Generator
+) -> Trial:
+    model, trial = policy.model, []
+    rows = BATCH + (0 if given is None else len(given[0]))
+    memory = np.zeros((rows, model.network.memory_size), np.float32) if model.network.memory_size else None
+    for _ in range(steps):
+        pairs = zip(spaces.leaves(model.observation_space), policy.normalizers, strict=True)
+        obs = [draw(leaf, normalizer, BATCH, random) for leaf, normalizer in pairs]
+        obs = obs if given is None else [np.concatenate(pair) for pair in zip(given, obs, strict=True)]
+        mask = None
+        if masked and model.branches:
+            scores = [random.random((rows, size)) for size in model.branches]
+            mask = np.concatenate([(x > 0.4) | (x == x.max(-1, keepdims=True)) for x in scores], -1)
+        with jax.default_matmul_precision("highest"):
+            features, expected = jax.tree.map(np.array, _reference(policy, obs, memory))
+        trial.append((Inputs(obs, list(features), mask, memory), expected))
+        memory = expected.memory
+    return trial
+
+
+@jax.jit
+def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None) -> tuple[Any, Outputs]:
+    model = policy.model
+    obs = spaces.join(model.observation_space, leaves)
+    (continuous, discrete), next_memory = distribution, _ = policy.distribution(obs, None, memory)
+    outputs = Outputs(memory=next_memory, value=policy.value(obs, memory) if model.streams else None)
+    if continuous is not None:
+        outputs = outputs._replace(mean=distribution.gaussian.loc, log_std=distribution.gaussian.log_std)  # type: ignore[union-attr]
+    if discrete is not None:
+        outputs = outputs._replace(scores=jnp.concatenate([branch.scores for branch in discrete.branches], -1))
+    return encoding.encode_observation(model.observation_space, obs), outputs
+
+
+def _differences(
+    model: Model, exported: Model, mask: np.ndarray | None, expected: Outputs, actual: Outputs
+) -> Iterator[tuple[float, str]]:
+    def share(name: str, got: Any, wanted: np.ndarray, scale: Any = 1.0, slack: Any = 0.0) -> tuple[float, str]:
+        if np.shape(got) != wanted.shape:
+            raise UsageError(f"The export's {name} has shape {np.shape(got)}, and JAX's has {wanted.shape}.")
+        gap = np.maximum(np.abs(np.asarray(got, np.float64) - wanted) - slack, 0) / np.maximum(np.abs(wanted).max(), scale)
+        return float(np.nan_to_num(gap.max(), nan=np.inf, posinf=np.inf)), name
+
+    for name in ("scores", "memory", "value"):
+        if getattr(actual, name) is not None and getattr(expected, name) is not None:
+            yield share(name, getattr(actual, name), getattr(expected, name))
+    if model.branches:
+        # How much worse than the best allowed choice the export's is by JAX's scores: a near tie costs next to nothing.
+        scores = expected.scores if mask is None else np.where(mask, expected.scores, -np.inf)
+        branches = np.split(scores, list(itertools.accumulate(model.branches))[:-1], axis=-1)
+        for branch, choice in zip(branches, actual.choices.T, strict=True):
+            chosen = np.where(np.arange(branch.shape[1]) == choice[:, None], branch, -np.inf).max(-1)
+            yield share("choice", chosen, branch.max(-1), max(np.abs(expected.scores).max(), 1.0))
+    if model.continuous_size:
+        own, theirs = (encoding.action_scaling(m.action_space, m.network.output_range) for m in (model, exported))
+        own_scale, their_scale = nonzero(own.scale), nonzero(theirs.scale)
+        if actual.mean is not None:
+            yield share("mean", (theirs.center + their_scale * actual.mean - own.center) / own_scale, expected.mean)
+        if actual.log_std is not None and model.network.std != "none":
+            log_std = np.broadcast_to(actual.log_std, expected.log_std.shape) + np.log(their_scale / own_scale)
+            yield share("log σ", log_std, expected.log_std)
+        output = np.tanh(expected.mean) if model.network.squash else expected.mean
+        action = np.clip(own.center + own.scale * output.astype(np.float64), own.low, own.high)
+        unit = own_scale * max(np.abs(expected.mean).max(), 1.0)
+        yield share("action", actual.action, action, unit, _rounding(model.action_space, action))
+
+
+def _rounding(space: spaces.Space, action: np.ndarray) -> np.ndarray:
+    """How far the env's dtype may move each entry of `action` [B, C]."""
+    dtypes = [np.dtype(x.dtype) for x in spaces.leaves(space) if isinstance(x, spaces.Box) for _ in range(x.size)]
+    whole, half = (np.array(flags) for flags in zip(*((x.kind != "f", x == np.float16) for x in dtypes), strict=True))
+    return 0.5 * whole + half * (np.abs(action) + 2.0**-14) * 2.0**-11
