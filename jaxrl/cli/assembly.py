@@ -1,0 +1,97 @@
+"""From a layer of settings to an agent."""
+
+import dataclasses
+import os
+import sys
+from typing import Any
+
+from jaxrl import builders, checks, records, schedules
+from jaxrl.addons.protocol import Addon
+from jaxrl.agent import Agent
+from jaxrl.cli import limits, scalars, sources
+from jaxrl.cli.layers import Layer
+from jaxrl.cli.scalars import Scalar, interpret, is_nothing
+from jaxrl.envs import Env, registry
+from jaxrl.errors import UsageError
+from jaxrl.networks import Network
+
+RUN_SETTINGS = ("algorithm", "steps", "seed")
+"""What a layer holds beside the builder's arguments."""
+
+
+def check_names(algorithm: str, layer: Layer) -> None:
+    checks.known_settings(algorithm, layer, [*builders.defaults_of(algorithm), *RUN_SETTINGS])
+
+
+def make_agent(algorithm: str, layer: Layer) -> Agent:
+    check_names(algorithm, layer)
+    defaults = builders.defaults_of(algorithm)
+    given = {name: value for name, value in layer.items() if name not in (*RUN_SETTINGS, "env")}
+    arguments = {name: _value(name, value, defaults[name]) for name, value in given.items()}
+    return builders.BUILDERS[algorithm](make_env(layer.get("env")), **arguments)
+
+
+def make_env(section: Any) -> Any:
+    """The env of a layer's `env` section."""
+    options = scalars.mapping("env", section)
+    if "id" not in options:
+        raise UsageError("ENV is missing; name an env, as in `jaxrl train CartPole-v1`.")
+    env_id = scalars.text("env", options.pop("id"))
+    if registry.imports_module(env_id) and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # As under `python -m`, the module may be a file in this folder.
+    return with_options(env_id, options)
+
+
+def with_options(env: Any, options: dict[str, Any]) -> Any:
+    """An id or an env, made with `options`. What those of a host env mean is its own affair."""
+    options = interpret(options)
+    if isinstance(env, Env) or (isinstance(env, str) and env in registry.BUILT_IN):
+        options = {name: limits.check(f"env.{name}", value) for name, value in options.items()}
+    return registry.make(env, **options)
+
+
+def _value(path: str, value: Any, default: Any = None) -> Any:
+    """The argument for the setting at the dotted `path`, whose `default` tells whether it takes a word."""
+    name = path.rpartition(".")[2]
+    if isinstance(default, str) and isinstance(value, Scalar):
+        return value.strip()  # In `std: none`, it is one.
+    if is_nothing(value):
+        return None
+    if name == "init_from":
+        return _policy(path, value)
+    if name == "behaviors":
+        return [_policy(path, item) for item in (value if isinstance(value, list) else [value])]
+    if name == "addons":
+        addons = {key: addon for key, addon in scalars.mapping(path, value).items() if not is_nothing(addon)}
+        return {key: _record(f"{path}.{key}", addon, Addon) for key, addon in addons.items()}
+    if name.endswith("network"):
+        return _record(path, {"type": "network"} | scalars.mapping(path, value), Network)
+    if isinstance(value, dict):
+        return interpret(value) if isinstance(default, str) else _record(path, value, schedules.Schedule)
+    if isinstance(value, list):
+        return limits.check(path, tuple(interpret(value)))
+    return limits.check(path, scalars.count(path, value, 0) if type(default) is int else interpret(value))
+
+
+def _record(path: str, value: Any, base: Any) -> Any:
+    """A registered subclass of `base`, from its `type` and its fields."""
+    types, fields = records.types(base), scalars.mapping(path, value)
+    if "type" not in fields:
+        raise UsageError(f"{path} needs a type ({', '.join(types)}), as in {path}.type={next(iter(types))}.")
+    cls = types[checks.choice(f"{path}.type", interpret(fields.pop("type")), types)]
+    defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+    checks.known_settings(path, fields, defaults)
+    return records.build(cls, {key: _value(f"{path}.{key}", item, defaults[key]) for key, item in fields.items()})
+
+
+def _policy(name: str, value: Any) -> Any:
+    """The policy at a path, or at `{path: …, run: …}` with any hints. One from a stored run is built already."""
+    if dataclasses.is_dataclass(value):
+        return value
+    hints = dict(value) if isinstance(value, dict) else {"path": value}
+    path = scalars.text(f"{name}.path" if isinstance(value, dict) else name, hints.pop("path", None))
+    index = scalars.count(f"{name}.run", hints.pop("run"), 0) if "run" in hints else None
+    found = sources.load(path, index, hints)
+    if len(found) > 1:
+        raise UsageError(f"{path} holds a sweep of {len(found)} runs; pick one with {{path: {path}, run: 0}}.")
+    return found[0].policy

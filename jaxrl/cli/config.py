@@ -1,0 +1,118 @@
+"""A `--config` file, or a stored run, as a layer of settings."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl import checks, records
+from jaxrl.cli import documents, layers, mlagents, scalars
+from jaxrl.cli.layers import Layer
+from jaxrl.cli.scalars import interpret
+from jaxrl.envs import registry
+from jaxrl.envs.host import HostEnv
+from jaxrl.envs.protocol import Env
+from jaxrl.errors import UsageError
+from jaxrl.records import CustomPartError
+from jaxrl.training.checkpoint import FORMAT_VERSION
+from jaxrl.training.folder import Folder
+
+Arrays = Callable[[], Mapping[str, np.ndarray]]
+
+_RUN_KEYS = ("format", "algorithm", "seed", "sweep", "settings", "goal", "horizon", "versions")
+
+
+class Config(NamedTuple):
+    """A file's settings, and what the user should know about how it was read."""
+
+    layer: Layer
+    kind: str = "settings"
+    notices: tuple[str, ...] = ()
+
+
+def read(path: Path, behavior: str | None = None, num_envs: int | None = None) -> Config:
+    """Our own settings (kind "settings"), a run's settings.json ("run"), or a trainer file of "mlagents"."""
+    try:
+        config = _recognized(documents.read(path), path, behavior, num_envs)
+        _refuse_imports(config.layer)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from error
+    return config
+
+
+def of_run(description: dict[str, Any], arrays: Arrays) -> Layer:
+    """The settings in a checkpoint's description, or in settings.json. `arrays` is called only if one is needed."""
+    settings = scalars.mapping("settings", description["settings"])
+    env = _stored_env(settings.pop("env", None), arrays)
+    layer = {name: _restored(name, value, arrays) for name, value in settings.items()} | {"env": env}
+    kept = {name: description.get(key) for name, key in [("algorithm",) * 2, ("seed",) * 2, ("steps", "goal")]}
+    layer |= {name: value for name, value in kept.items() if not scalars.is_nothing(value)}
+    _refuse_imports(layer)
+    return layer
+
+
+def _recognized(document: Any, path: Path, behavior: str | None, num_envs: int | None) -> Config:
+    if not isinstance(document, dict):
+        raise UsageError("It holds no settings; write one on each line, such as `gamma: 0.99`.")
+    if "settings" not in document and mlagents.recognizes(document):
+        layer, unused = mlagents.translate(document, behavior, num_envs)
+        notice = f"{path}: these concern only Unity or ML-Agents' own files, and are not used: {', '.join(unused)}."
+        return Config(layer, "mlagents", (notice,) if unused else ())
+    if behavior is not None:
+        raise UsageError("It is not an ML-Agents trainer file, so it has no behaviours; leave --behavior out.")
+    if "settings" not in document:
+        return Config(layers.nest(document.items()))
+    checks.known_settings("A run's settings.json", document, _RUN_KEYS)
+    if (version := checks.count("format", interpret(document.get("format", FORMAT_VERSION)))) > FORMAT_VERSION:
+        raise UsageError(f"It has format version {version}, and this release reads {FORMAT_VERSION}; upgrade jaxrl.")
+    layer = of_run(document, functools.cache(lambda: Folder(path.parent).read().arrays))
+    if (horizon := interpret(document.get("horizon"))) == interpret(document.get("goal")):
+        layer = _reopened(layer, horizon)
+    notice = f"{path} describes a sweep; its seeds and lists are not used."
+    return Config(layer, "run", () if scalars.is_nothing(document.get("sweep")) else (notice,))
+
+
+def _refuse_imports(layer: Layer) -> None:
+    env_id = layers.env_id(layer)
+    if env_id is not None and registry.imports_module(env_id := scalars.text("env", env_id)):
+        raise UsageError(f"A file may not choose a module to import, as {env_id!r} does; give it as ENV instead.")
+
+
+def _stored_env(record: Any, arrays: Arrays) -> dict[str, Any]:
+    """An env's id and options. It is made anew from them, so the stored spaces are not needed."""
+    record = scalars.mapping("env", record)
+    kind = checks.choice("env type", interpret(record.pop("type", None)), ["custom", *records.types(Env | HostEnv)])
+    if kind == "custom" or isinstance(record.get("source"), dict):
+        return {}  # It was the user's own code.
+    if issubclass(cls := records.types()[kind], Env):
+        return {"id": registry.id_of(cls()), **_restored("env", record, arrays)}
+    env = records.build(cls, record | {"source": scalars.text("env.source", record.get("source"))})
+    options = _restored("options", scalars.mapping("env.options", interpret(env.options, exactly=True)), arrays)
+    return {"id": registry.id_of(env), "subprocesses": env.subprocesses, **options}
+
+
+def _restored(name: str, value: Any, arrays: Arrays) -> Any:
+    """`value` with its arrays and its policies built. The rest stays data, which a later layer can change."""
+    if isinstance(value, list):
+        return [_restored(name, item, arrays) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if (name in ("init_from", "behaviors") and "type" in value) or value.get("type") in ("array", "float"):
+        try:
+            return records.decode(interpret(value, exactly=True), {} if value["type"] == "float" else arrays())
+        except (TypeError, AttributeError) as error:
+            raise UsageError(f"The stored {name} is damaged ({error}).") from error
+    if value.get("type") == "custom":
+        raise CustomPartError(f"The run's {name} is your own code, which is never stored; go on with it in Python.")
+    items = scalars.mapping(name, value.get("items")) if value.get("type") == "dict" else value
+    return {key: _restored(key, item, arrays) for key, item in items.items()}
+
+
+def _reopened(value: Any, horizon: Any) -> Any:
+    """Without the horizons that training filled in, so that the schedules span the new run as they did the old."""
+    if not isinstance(value, dict):
+        return value
+    filled = value.get("type") == "linear" and interpret(value.get("horizon")) == horizon
+    return {key: _reopened(item, horizon) for key, item in value.items() if not (filled and key == "horizon")}

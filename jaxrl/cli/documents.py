@@ -1,0 +1,153 @@
+"""YAML and JSON as editors save them, read within limits into dicts, lists, `Scalar`s and None."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from jaxrl.cli.scalars import Quoted, Scalar
+from jaxrl.errors import UsageError
+
+MOST_BYTES = 2**20
+MOST_LEVELS = 32
+MOST_VALUES = 50_000
+
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_TAGS = {None, "!", *(_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq", "merge"))}
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(?<![:\w/])//[^\n]*|(?<![\w/])/\*.*?(?:\*/|\Z)', re.DOTALL)
+_AS_TYPED = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""})
+
+
+class _Node(NamedTuple):
+    """A value, with the number of values and of levels that it has once its aliases are expanded."""
+
+    value: Any
+    size: int = 1
+    levels: int = 0
+
+
+def read(path: Path) -> Any:
+    """The one document in the file. The caller adds the file's name to an error."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"It cannot be read: {error.strerror}.") from error
+    if len(data) > MOST_BYTES:
+        raise UsageError(f"It is larger than {MOST_BYTES:,} bytes, the limit for a settings file.")
+    return parse(_decode(data))
+
+
+def parse(text: str) -> Any:
+    """The one document in `text`, or None if there is none. Nothing but plain data is ever built."""
+    text = _tidy(text)
+    try:
+        events = yaml.parse(text, yaml.SafeLoader)
+        documents = [
+            _Composer(events).node(next(events), 0).value
+            for event in events
+            if isinstance(event, yaml.DocumentStartEvent)
+        ]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        within = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+        raise UsageError(f"Line {line} is not valid YAML or JSON: {error.problem}{within}.") from error
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        if isinstance(error, UsageError):
+            raise
+        raise UsageError(f"It is not YAML or JSON text: {str(error).splitlines()[0]}.") from error
+    documents = [document for document in documents if document is not None]
+    if len(documents) > 1:
+        raise UsageError(f"It holds {len(documents)} documents, split by ---; keep one.")
+    return documents[0] if documents else None
+
+
+def _decode(data: bytes) -> str:
+    encoding = json.detect_encoding(data)  # By the byte-order mark, or by where the zeros of UTF-16 lie.
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if encoding != "utf-8":
+            raise UsageError(f"It is cut short, or is not {encoding.upper()} text as its start says.") from error
+        return data.decode("cp1252", errors="replace")  # What Windows calls ANSI.
+
+
+def _tidy(text: str) -> str:
+    """`text` without what editors add and PyYAML refuses: tabs, unseen characters, and comments in JSON."""
+    text = re.sub(r"\r+\n|\r", "\n", text).translate(_AS_TYPED)
+    if text.lstrip().startswith(("{", "//", "/*")):
+        text = _STRING_OR_COMMENT.sub(lambda found: found[0] if found[0][0] == '"' else "\n" * found[0].count("\n"), text)
+    else:
+        indents = [re.match(r"[ \t]*+(?=[^#])|", line)[0] for line in text.split("\n")]  # type: ignore[index]
+        with_tabs = [number for number, indent in enumerate(indents, 1) if "\t" in indent]
+        if with_tabs and any(" " in indent for indent in indents):
+            raise UsageError(f"Line {with_tabs[0]} is indented with a tab, and the file has spaces too; use spaces.")
+    return text.replace("\t", "  ")
+
+
+class _Composer:
+    """Builds one document from the parser's events. PyYAML's own composer has no limits and drops repeated keys."""
+
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = events
+        self._anchors: dict[str, _Node] = {}
+        self._values = 0
+
+    def node(self, event: Any, level: int) -> _Node:
+        line, before = event.start_mark.line + 1, self._values
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise UsageError(f"Line {line} refers to *{event.anchor}, which is not defined above it.")
+            node = self._anchors[event.anchor]
+            self._count(line, node.size, level + node.levels)
+            return node
+        if event.tag not in _TAGS:
+            raise UsageError(f"Line {line} has the tag {event.tag!r}; a settings file holds plain data, so remove it.")
+        self._count(line, 1, level)
+        if isinstance(event, yaml.ScalarEvent):
+            node = _Node(_scalar(event))
+        else:
+            lines, children = [], []
+            while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
+                lines.append(child.start_mark.line + 1)
+                children.append(self.node(child, level + 1))
+            values = [child.value for child in children]
+            value = values if isinstance(event, yaml.SequenceStartEvent) else _mapping(values, lines)
+            node = _Node(value, self._values - before, 1 + max((child.levels for child in children), default=0))
+        if event.anchor is not None:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _count(self, line: int, values: int, level: int) -> None:
+        self._values += values
+        if self._values > MOST_VALUES:
+            raise UsageError(f"By line {line} it holds over {MOST_VALUES:,} values, aliases expanded; that is the limit.")
+        if level > MOST_LEVELS:
+            raise UsageError(f"Line {line} is nested deeper than {MOST_LEVELS} levels, which is the limit.")
+
+
+def _scalar(event: yaml.ScalarEvent) -> str | None:
+    text = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON escapes emoji as pairs.
+    if event.tag == f"{_STANDARD_TAG}str":
+        return text
+    return Quoted(text) if event.style else Scalar(text) if text else None
+
+
+def _mapping(keys_and_values: list[Any], lines: list[int]) -> dict[str, Any]:
+    own: dict[str, Any] = {}
+    seen: dict[str, int] = {}
+    for key, value, line in zip(keys_and_values[::2], keys_and_values[1::2], lines[::2], strict=True):
+        if not isinstance(key, str):
+            raise UsageError(f"Line {line} has a key that is not a name.")
+        if (key := str(key).strip()) in seen:
+            raise UsageError(f"Line {line} repeats the key {key!r} of line {seen[key]}; keep one of them.")
+        own[key], seen[key] = value, line
+    merged = own.pop("<<", [])
+    for inherited in merged if isinstance(merged, list) else [merged]:
+        if not isinstance(inherited, dict):
+            raise UsageError(f"The << of line {seen['<<']} must refer to a section, as in `<<: *name`.")
+        own = inherited | own
+    return own

@@ -1,0 +1,88 @@
+"""Settings come in layers (a preset or a stored run, a file, the flags), and each overrides those below it.
+
+A layer is a tree of dicts: a builder's arguments beside `algorithm`, `steps` and `seed`. Its `env` holds `id` and the
+env's options.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jaxrl import records, schedules
+from jaxrl.cli import documents
+from jaxrl.cli.scalars import Scalar
+from jaxrl.envs import registry
+from jaxrl.errors import UsageError
+
+Layer = dict[str, Any]
+
+_ALTERNATIVES = {"batch_size": "num_minibatches", "num_minibatches": "batch_size"}
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    """The name and the value of one `--set NAME=VALUE`."""
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not name or not value:
+        raise UsageError(f"--set {text!r} must be NAME=VALUE, such as gamma=0.9.")
+    try:
+        # Only lists, sections and quoted text are YAML, so that a path may hold # or a colon.
+        return name, documents.parse(value) if value[0] in "[{'\"" else Scalar(value)
+    except UsageError as error:
+        raise UsageError(f"--set {name}: {error}") from error
+
+
+def nest(pairs: Iterable[tuple[str, Any]]) -> Layer:
+    """A layer from dotted names and their values. Nothing may be given twice.
+
+    >>> nest([("env", "DeepSea"), ("env.size", 10)])
+    {'env': {'id': 'DeepSea', 'size': 10}}
+    """
+    layer: Layer = {}
+    for name, value in pairs:
+        if name == "env" and isinstance(value, str):
+            name = "env.id"
+        if name.count(".") >= documents.MOST_LEVELS:
+            raise UsageError(f"{name[:40]}… is nested deeper than {documents.MOST_LEVELS} levels, which is the limit.")
+        for key in reversed(name.split(".")):
+            value = {key: value}
+        layer = _union(layer, value, "")
+    return layer
+
+
+def stack(*layers: Layer) -> Layer:
+    """One layer from several, the lowest first."""
+    result: Layer = {}
+    for layer in layers:
+        displaced = {other for name, other in _ALTERNATIVES.items() if name in layer}
+        if replaces_env(result, layer):
+            displaced.add("env")
+        result = merge({name: value for name, value in result.items() if name not in displaced}, layer)
+    return result
+
+
+def merge(low: Any, high: Any) -> Any:
+    """Sections are merged entry by entry, but a schedule, or a part of another type, is replaced whole."""
+    if not isinstance(low, dict) or not isinstance(high, dict):
+        return high
+    if "type" in high:
+        kind = str(high["type"]).lower()
+        if kind in records.types(schedules.Schedule) or kind != str(low.get("type", kind)).lower():
+            return high
+    return low | {key: merge(low.get(key), value) for key, value in high.items()}
+
+
+def env_id(layer: Layer) -> Any:
+    """The id of the layer's env, or None."""
+    return layer["env"].get("id") if isinstance(layer.get("env"), dict) else None
+
+
+def replaces_env(low: Layer, high: Layer) -> bool:
+    """Whether `high` names another env, to which the options in `low` do not belong."""
+    ids = [str(found) for found in (env_id(low), env_id(high)) if found is not None]
+    return len({(name in registry.BUILT_IN, name.rpartition(":")[2]) for name in ids}) > 1
+
+
+def _union(first: Any, second: Any, path: str) -> Any:
+    if not isinstance(first, dict) or not isinstance(second, dict):
+        raise UsageError(f"{path} is given twice; keep one.")
+    both = {key: _union(first[key], second[key], f"{path}.{key}".lstrip(".")) for key in first if key in second}
+    return first | second | both

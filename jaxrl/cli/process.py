@@ -1,0 +1,110 @@
+"""What the command sets up for its own process: devices, other hosts, the compile cache, warnings and signals."""
+
+import contextlib
+import os
+import re
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import platformdirs
+
+from jaxrl.cli import scalars
+from jaxrl.cli.scalars import Scalar
+from jaxrl.errors import UsageError
+from jaxrl.training import devices
+
+MOST_CACHE_BYTES = 2**30
+_CLUSTER = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
+_CACHE_TROUBLE = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '([\w.-]+)'")
+
+
+def use_devices(distributed: bool) -> None:
+    """Take all cores, unless the user has set their number, and join the other processes."""
+    chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not chosen:
+        with contextlib.suppress(UsageError):  # The program that calls `main` has started JAX already.
+            devices.use_all_cores()
+    if distributed:
+        _join_cluster()
+
+
+def _join_cluster() -> None:
+    address = os.environ.get(_CLUSTER[0])
+    count, index = (
+        scalars.count(name, Scalar(os.environ[name]), minimum=0) if name in os.environ else None for name in _CLUSTER[1:]
+    )
+    method = None if None in (address, count, index) else "deactivate"
+    if address is not None and not re.fullmatch(r".+:[0-9]+", address):
+        raise UsageError(f"{_CLUSTER[0]}={address!r} must be HOST:PORT.")
+    try:
+        jax.distributed.initialize(address, count, index, cluster_detection_method=method)
+    except ValueError as error:
+        raise UsageError(f"--distributed needs SLURM, Open MPI, or all of {', '.join(_CLUSTER)}: {error}") from error
+
+
+def use_compile_cache() -> None:
+    """Keep compiled programs between starts. JAX's own variables move the cache or turn it off."""
+    if not jax.config.jax_enable_compilation_cache:
+        return
+    if not jax.config.jax_compilation_cache_dir:
+        folder = platformdirs.user_cache_path("jaxrl") / "compiled"
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)  # Private, since what lies there is run.
+            trim(folder, MOST_CACHE_BYTES)
+        except OSError:
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def trim(folder: Path, most_bytes: int) -> None:
+    """Drop the entries used longest ago. JAX's own bound takes a lock and lists the folder for every entry it adds."""
+    entries = {}
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Another process may be trimming too.
+            entries[path] = path.stat()
+    for path, facts in sorted(entries.items(), key=lambda entry: -max(entry[1].st_atime, entry[1].st_mtime)):
+        most_bytes -= facts.st_size
+        if most_bytes < 0:
+            path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show each warning once and in one line. A cache entry that cannot be read or written is quietly dropped."""
+    shown: set[str] = set()
+
+    def show(message: Any, *_: Any) -> None:
+        text = " ".join(str(message).split())
+        if found := _CACHE_TROUBLE.match(text):
+            # A kill can cut an entry short, and JAX never writes over one.
+            with contextlib.suppress(OSError):
+                for entry in Path(jax.config.jax_compilation_cache_dir).glob(f"{found[1]}-*"):
+                    entry.unlink()
+        elif text not in shown:
+            shown.add(text)
+            print(f"Warning: {text}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+@contextlib.contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """Let SIGTERM run the clean-up of a file that is half written."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

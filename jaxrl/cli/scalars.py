@@ -1,0 +1,78 @@
+"""Values as people type them. A scalar stays text until its setting is known, so that a folder named 007 is no number."""
+
+import math
+import re
+from typing import Any
+
+from jaxrl import checks
+from jaxrl.errors import UsageError
+
+_DIGITS = r"[0-9]+(?:_[0-9]+)*"
+_WHOLE = re.compile(rf"[-+]?{_DIGITS}")
+_DECIMAL = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?P<exponent>e[-+]?[0-9]+)?")
+_LONGEST_NUMBER = 400
+_WORDS: dict[str, Any] = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **dict.fromkeys(("null", "none", "~"), None),
+    **dict.fromkeys((".inf", "inf", "infinity"), math.inf),
+    **dict.fromkeys(("-.inf", "-inf", "-infinity"), -math.inf),
+}
+
+
+class Scalar(str):
+    """Text that may still turn out to be a number, a flag or nothing."""
+
+
+class Quoted(Scalar):
+    """A scalar that stood in quotes."""
+
+
+def interpret(value: Any, exactly: bool = False) -> Any:
+    """`value` with each `Scalar` in it read. Quotes keep text as text only with `exactly`, for what a program wrote.
+
+    >>> [interpret(Scalar(text)) for text in ["3e-4", "5e5", "500_000", "010", "True", "None", "tanh"]]
+    [0.0003, 500000, 500000, 10, True, None, 'tanh']
+    """
+    if isinstance(value, dict):
+        return {key: interpret(item, exactly) for key, item in value.items()}
+    if isinstance(value, list):
+        return [interpret(item, exactly) for item in value]
+    if not isinstance(value, Scalar):
+        return value
+    if exactly and isinstance(value, Quoted):
+        return str(value)
+    text = value.strip().lower().replace("−", "-")
+    if len(text) <= _LONGEST_NUMBER:
+        if _WHOLE.fullmatch(text):
+            return int(text)
+        if found := _DECIMAL.fullmatch(text):
+            number = float(text)
+            return int(number) if found["exponent"] and number.is_integer() and abs(number) < 2**53 else number
+    return _WORDS.get(text, str(value))
+
+
+def is_nothing(value: Any) -> bool:
+    return value is None or (isinstance(value, Scalar) and interpret(value) is None)
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number. One that is written with a thousands separator is never taken for a smaller one."""
+    if isinstance(value, Scalar) and re.fullmatch(r"[1-9][0-9]{0,2}([.,' ][0-9]{3})+", value.strip()):
+        digits = re.sub(r"\D", "", value)
+        raise UsageError(f"{name}={value} has a separator that may be a decimal mark; write it like {digits}.")
+    return checks.count(name, interpret(value), minimum)
+
+
+def text(name: str, value: Any) -> str:
+    """A name or a path, as it was typed."""
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise UsageError(f"{name}={interpret(value)!r} must be a name or a path.")
+    return str(value).strip()
+
+
+def mapping(name: str, value: Any) -> dict[str, Any]:
+    """A copy of a section. One that is left empty has no entries."""
+    if not isinstance(value, dict) and not is_nothing(value):
+        raise UsageError(f"{name} is {interpret(value)!r}, but it must hold settings, each as `name: value`.")
+    return dict(value) if isinstance(value, dict) else {}

@@ -1,0 +1,102 @@
+"""The policies in a SOURCE, which is a run folder or a checkpoint of any target."""
+
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jaxrl
+from jaxrl.cli import layers, scalars
+from jaxrl.cli.scalars import Scalar, interpret
+from jaxrl.errors import UsageError
+from jaxrl.records import CustomPartError
+from jaxrl.training.folder import Folder
+from jaxrl.training.run import Run, Sweep
+
+
+class Source(NamedTuple):
+    """A policy, its `run` if it came from a folder, and its number as a `member` of a sweep that is taken whole."""
+
+    policy: Any
+    run: Run | None = None
+    member: int | None = None
+
+    @property
+    def agent(self) -> Any:
+        """The run's agent, unless the user's own code is part of it."""
+        try:
+            return None if self.run is None else self.run.agent
+        except CustomPartError:
+            return None
+
+    @property
+    def label(self) -> str:
+        """The start of a line about this policy."""
+        return "" if self.member is None else f"Run {self.member}: "
+
+
+@functools.cache
+def export_package() -> Any:
+    """Our `export` package, even where a user's own export.py or export/ would be imported in its place."""
+    ours = importlib.machinery.PathFinder.find_spec("export", [str(Path(jaxrl.__file__).parents[1])])
+    if ours is None or ours.origin is None:
+        raise UsageError("The package `export` is missing beside jaxrl; install jaxrl-bridge again.")
+    first = importlib.util.find_spec("export")
+    if first is not None and first.origin == ours.origin:
+        return importlib.import_module("export")
+    spec: Any = importlib.util.spec_from_file_location("_jaxrl_export", ours.origin)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def from_flags(source: str, index: str | None, hints: list[str]) -> list[Source]:
+    """`load`, for SOURCE, `--run` and `--set`."""
+    number = None if index is None else scalars.count("run", Scalar(index), minimum=0)
+    return load(scalars.text("SOURCE", source), number, layers.nest(map(layers.assignment, hints)))
+
+
+def load(source: str, index: int | None, hints: dict[str, Any]) -> list[Source]:
+    """One policy, or those of a sweep unless `index` picks one of its runs."""
+    path = Path(os.path.expanduser(source))
+    if not os.path.exists(path):
+        raise UsageError(f"{path} does not exist; give a run folder or a checkpoint file.")
+    folder = path if path.is_dir() else path.parent if path.name == Folder(path.parent).latest.name else None
+    if folder is not None and hints:
+        raise UsageError(f"{path} is a run, which says all that it needs; leave out {', '.join(hints)}.")
+    loaded = jaxrl.load(folder) if folder else export_package().load(path, **_hints(hints))
+    if isinstance(loaded, Sweep) and index is None:
+        return members(loaded)
+    if isinstance(loaded, Sweep) and index is not None and index < len(loaded):
+        loaded = loaded[index]
+    elif index is not None:
+        holds = f"runs 0 to {len(loaded) - 1}" if isinstance(loaded, Sweep) else "no sweep"
+        raise UsageError(f"There is no run {index} to pick: {path} holds {holds}.")
+    return [Source(loaded.policy, loaded) if folder else Source(loaded)]
+
+
+def members(sweep: Sweep) -> list[Source]:
+    """The runs of `sweep` that have stayed finite."""
+    found = []
+    for index, run in enumerate(sweep):
+        try:
+            found.append(Source(run.policy, run, index))
+        except jaxrl.NonFiniteError as error:
+            print(f"Run {index} is left out. {error}", file=sys.stderr)
+    if not found:
+        raise jaxrl.NonFiniteError("No run of the sweep has stayed finite.")
+    return found
+
+
+def _hints(hints: dict[str, Any]) -> dict[str, Any]:
+    if "path" in hints:
+        raise UsageError("There is no hint 'path'; give the file as SOURCE.")
+    # For a hint, "none" is a word, as in action_squashing=none.
+    return {
+        name: "none" if isinstance(value, Scalar) and value.lower() == "none" else interpret(value)
+        for name, value in hints.items()
+    }

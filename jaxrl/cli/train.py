@@ -1,0 +1,171 @@
+"""`jaxrl train`. Everything that can be refused is refused before a folder is made or a program compiled."""
+
+import dataclasses
+import sys
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxrl
+from jaxrl import agent as agents
+from jaxrl import builders, checks, presets, records
+from jaxrl.agent import Agent
+from jaxrl.cli import assembly, config, layers, limits, mlagents, process, scalars, ship, sources
+from jaxrl.cli.layers import Layer
+from jaxrl.cli.scalars import Scalar
+from jaxrl.errors import UsageError
+from jaxrl.training import devices
+from jaxrl.training.checkpoint import Checkpoint
+from jaxrl.training.folder import Folder
+
+DEFAULT_STEPS = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The command line, as text."""
+
+    env: str | None = None
+    algo: str | None = None
+    steps: str | None = None
+    seed: str | None = None
+    seeds: str | None = None
+    out: str | None = None
+    config: str | None = None
+    behavior: str | None = None
+    assignments: tuple[str, ...] = ()
+    no_preset: bool = False
+    resume: bool = False
+    export: str | None = None
+    distributed: bool = False
+
+
+class Plan(NamedTuple):
+    """What to train. `sweep` has the seeds and lists for `jaxrl.sweep`, and is None for a single run."""
+
+    agent: Agent
+    steps: int
+    seed: int | None
+    sweep: dict[str, Any] | None
+    notices: list[str]
+
+
+def run(request: Request) -> None:
+    with process.plain_warnings():
+        process.use_devices(request.distributed)
+        process.use_compile_cache()
+        agent, steps, seed, sweep, notices = plan(request)
+        if devices.is_writer():
+            print(*(f"{notice}\n" for notice in notices), sep="", end="", file=sys.stderr)
+        result: Any
+        if sweep is None:
+            result = jaxrl.train(agent, steps, seed, request.out, request.resume)
+        else:
+            result = jaxrl.sweep(agent, steps, out=request.out, resume=request.resume, **sweep)
+        if devices.is_writer():
+            trained = [sources.Source(result.policy, result)] if sweep is None else sources.members(result)
+            for source in trained:
+                print(_summary(source))
+            if request.out is not None:
+                print(f"Saved in {request.out}.")
+            if request.export is not None:
+                ship.save(trained, request.export)
+
+
+def plan(request: Request) -> Plan:
+    """The checked agent and length of the run. It writes nothing."""
+    stored = _stored(request)
+    algorithm, settings, notices = _settings(request, stored)
+    steps = limits.check("steps", scalars.count("steps", settings.get("steps", DEFAULT_STEPS)))
+    seed = scalars.count("seed", settings["seed"], minimum=0) if "seed" in settings else None
+    sweep = _sweep(request, seed, stored)
+    agent = assembly.make_agent(algorithm, settings)
+    limits.check_memory(agent, 1 if sweep is None else len(sweep["seeds"]))
+    if request.export is not None:
+        policy = jax.eval_shape(agent.policy, agents.state_shapes(agent))
+        ship.check(policy, request.export, getattr(agent, "target", None))
+        if request.out is not None and Folder(request.out).path.resolve().is_relative_to(ship.path_of(request.export).resolve()):
+            raise UsageError(f"--export {request.export} is also the folder of --out; name another file.")
+    elif request.out is None:
+        notices.append("Nothing will be saved; give --out DIR or --export FILE to keep the result.")
+    return Plan(agent, steps, seed, sweep, notices)
+
+
+def _stored(request: Request) -> Checkpoint | None:
+    """The run to resume, if there is one."""
+    if request.out is None:
+        if request.resume:
+            raise UsageError("--resume needs the run's folder; give --out DIR.")
+        return None
+    folder = Folder(ship.path_of(request.out, "--out"))
+    ship.check_writable(folder.path, f"--out {folder.path}")
+    if request.resume and folder.has_checkpoint:
+        return folder.read()
+    if request.resume and request.env is None and request.config is None:
+        raise UsageError(f"There is no run in {folder.path} to resume; name an ENV to start one there.")
+    folder.refuse_if_used("add --resume to go on with it")
+    return None
+
+
+def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, list[str]]:
+    """The algorithm, all layers as one, and notices of where they came from."""
+    named = {"env": request.env, "algorithm": request.algo, "steps": request.steps, "seed": request.seed}
+    pairs = [(name, Scalar(value)) for name, value in named.items() if value is not None]
+    flags = layers.nest([*pairs, *map(layers.assignment, request.assignments)])
+    file = _file(request, flags)
+    given, notices = layers.stack(file.layer, flags), list(file.notices)
+    if layers.replaces_env(file.layer, flags):
+        notices.append(f"{layers.env_id(flags)} takes the place of the env in {request.config}, and of its options.")
+
+    base = {} if stored is None else config.of_run(stored.description, lambda: stored.arrays)
+    algorithm = checks.choice("algorithm", scalars.interpret((base | given).get("algorithm", "ppo")), builders.BUILDERS)
+    if file.kind == "mlagents" and algorithm != mlagents.ALGORITHM:
+        raise UsageError(f"{request.config} is an ML-Agents file, which trains {mlagents.ALGORITHM}; leave --algo out.")
+    if stored is not None and algorithm != base["algorithm"]:
+        raise UsageError(f"The run in {request.out} was trained with {base['algorithm']}, not with {algorithm}.")
+    if stored is not None and layers.env_id(base) is None:
+        raise UsageError(f"The env of the run in {request.out} is your own code; go on with it in Python.")
+    try:
+        assembly.check_names(algorithm, file.layer)
+    except UsageError as error:
+        raise UsageError(f"{request.config}: {error}") from error
+
+    if stored is None and file.kind == "settings" and not request.no_preset:
+        base = presets.find(algorithm, str(layers.env_id(given)))
+        if not all(scalars.is_nothing(given.get(name)) for name in ("init_from", "target")):
+            base.pop("network", None)  # Either brings its own.
+        if base:
+            notices.append(f"Using the {algorithm} preset for {layers.env_id(given)}; --no-preset turns it off.")
+    return algorithm, layers.stack(base, given), notices
+
+
+def _file(request: Request, flags: Layer) -> config.Config:
+    if request.config is None:
+        if request.behavior is not None:
+            raise UsageError("--behavior picks from an ML-Agents trainer file; give it with --config.")
+        return config.Config({})
+    num_envs = scalars.count("num_envs", flags["num_envs"]) if "num_envs" in flags else None
+    return config.read(ship.path_of(request.config, "--config"), request.behavior, num_envs)
+
+
+def _sweep(request: Request, seed: int | None, stored: Checkpoint | None) -> dict[str, Any] | None:
+    grid = None if stored is None else records.decode(stored.description["sweep"], stored.arrays)
+    if grid is None and request.seeds is None:
+        return None
+    if grid is None and stored is not None:
+        raise UsageError(f"{request.out} holds a single run; leave --seeds out to resume it.")
+    seeds, lists = ((0,), {}) if grid is None else (grid.seeds, dict(grid.lists))
+    if request.seeds is not None or seed is not None:
+        count = limits.check("seeds", scalars.count("seeds", Scalar(request.seeds or len(seeds))))
+        first = seeds[0] if seed is None else seed
+        seeds = range(first, first + count)
+    return {"seeds": seeds, **lists}
+
+
+def _summary(source: sources.Source) -> str:
+    assert source.run is not None
+    returns = source.run.metrics["episode_return"][-1:]
+    ended = returns.size and np.isfinite(returns[0])
+    score = f"the last episodes returned {returns[0]:.4g}" if ended else "no episode has ended yet"
+    return f"{source.label}Trained for {source.run.steps:,} steps; {score}."

@@ -1,0 +1,49 @@
+# Tuned with jaxrl.sweep on seeds from 100 on; docs/learning.md has the results on others.
+# num_minibatches divides both num_envs and rollout_length, so either of them can be set to anything.
+
+CartPole-v1:
+  <<: &classic
+    learning_rate: {type: linear, start: 1.0e-3}
+    entropy_coefficient: 0.0
+    normalize_observations: true
+    normalize_rewards: true
+  steps: 100_000
+  num_envs: 16
+  rollout_length: 32
+  num_minibatches: 4
+  num_epochs: 6
+
+Acrobot-v1:
+  <<: *classic
+  steps: 500_000
+  num_envs: 16
+  rollout_length: 128
+  num_minibatches: 16
+  gae_lambda: 0.94
+
+MountainCar-v0:
+  <<: *classic
+  steps: 1_000_000
+  num_envs: 16
+  rollout_length: 16
+  num_minibatches: 4
+  gae_lambda: 0.98
+
+MountainCarContinuous-v0:
+  <<: *classic
+  steps: 500_000
+  num_envs: 16
+  rollout_length: 256
+  num_minibatches: 16
+  gamma: 0.999
+  gae_lambda: 0.98
+
+Pendulum-v1:
+  <<: *classic
+  steps: 300_000
+  num_envs: 32
+  rollout_length: 64
+  num_minibatches: 16
+  num_epochs: 6
+  gamma: 0.97
+  network: {action_range: 1.0}
