@@ -188,7 +188,8 @@ class Categorical(distrax.Distribution):
     @property
     def logits(self) -> Array:
         """Normalised log-probabilities [..., N], without any epsilon."""
-        return jnp.maximum(jax.nn.log_softmax(self.scores), 2 * _FORBIDDEN)
+        logits = jax.nn.log_softmax(self.scores)
+        return jnp.where(logits < 2 * _FORBIDDEN, 2 * _FORBIDDEN, logits)
 
     @property
     def forbidden(self) -> Array:
@@ -212,10 +213,12 @@ class Categorical(distrax.Distribution):
         return jax.vmap(self.from_noise)(jax.random.gumbel(key, (n, *self.scores.shape), jnp.float32))
 
     def log_prob(self, value: Array) -> Array:
-        batch = self.scores.shape[:-1]
+        """Of the choices `value` [...]. One that is forbidden or does not exist gets −1e30 in place of −∞."""
+        batch, size = self.scores.shape[:-1], self.scores.shape[-1]
         checks.shape("value", value, jnp.shape(value)[: max(jnp.ndim(value) - len(batch), 0)] + batch)
-        chosen = jax.nn.one_hot(value, self.scores.shape[-1], dtype=bool)
-        return jnp.where(chosen, jnp.broadcast_to(self.log_probs, chosen.shape), 0.0).sum(-1)
+        chosen = jax.nn.one_hot(value, size, dtype=bool)
+        picked = jnp.where(chosen, jnp.broadcast_to(self.log_probs, chosen.shape), 0.0).sum(-1)
+        return jnp.where((value >= 0) & (value < size), picked, _FORBIDDEN)
 
     def entropy(self) -> Array:
         return -(self.probs * self.log_probs).sum(-1)

@@ -53,13 +53,14 @@ def clipped_policy_loss(
     checks.shape("advantages", advantages, log_prob.shape[: max(advantages.ndim, 1)])
     advantages = jnp.expand_dims(advantages, range(advantages.ndim, log_prob.ndim))
     ratio = probability_ratio(log_prob - old_log_prob)
-    clipped = clamp(ratio, 1 - clip_range, 1 + clip_range)
-    return -masked_mean(jnp.minimum(ratio * advantages, clipped * advantages), mask)
+    plain, clipped = ratio * advantages, clamp(ratio, 1 - clip_range, 1 + clip_range) * advantages
+    # Here and below, `where` and not `minimum`, whose gradient spends two divisions on sharing out ties.
+    return -masked_mean(jnp.where(plain <= clipped, plain, clipped), mask)
 
 
 def probability_ratio(log_ratio: Array) -> Array:
     """exp(`log_ratio`), held at e^20: an overflow would turn even a clipped row's zero gradient into NaN."""
-    return jnp.exp(jnp.minimum(log_ratio, 20.0))
+    return jnp.exp(jnp.where(log_ratio > 20, 20.0, log_ratio))
 
 
 def clipped_value_loss(

@@ -9,15 +9,16 @@ from flax import struct
 
 from jaxrl import checks
 
-_STATIC_TYPES = (int, bool, str, "int", "bool", "str")
+_STATIC_TYPES = [form for kind in (int, bool, str) for form in (kind, kind | None, kind.__name__, f"{kind.__name__} | None")]
 
 
 @dataclass_transform(field_specifiers=(struct.field, dataclasses.field))
 class Part:
     """A frozen dataclass that is a pytree.
 
-    Fields annotated int, bool or str are static, and so is any `flax.struct.field(pytree_node=False)`. The rest are
-    leaves. `__post_init__` runs when a part is made or replaced, but not when JAX rebuilds it, so it can check values.
+    Fields annotated int, bool or str (or one of them `| None`) are static, and so is any
+    `flax.struct.field(pytree_node=False)`. The rest are leaves. `__post_init__` runs when a part is made or replaced,
+    but not when JAX rebuilds it, so it can check values.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -32,6 +33,10 @@ class Part:
         cls.__annotations__ = {
             n: k for n, k in annotated.items() if n in vars(cls) or n in inspect.get_annotations(cls)
         }
+        for name, inherited in getattr(cls, "__dataclass_fields__", {}).items():
+            if name in vars(cls) and not isinstance(default := vars(cls)[name], dataclasses.Field):
+                keep: Any = {"metadata": inherited.metadata, "kw_only": inherited.kw_only}
+                setattr(cls, name, dataclasses.field(default=default, **keep))
         dataclasses.dataclass(frozen=True)(cls)
         cls._flax_dataclass = True  # type: ignore[attr-defined]  # Makes a `@struct.dataclass` on top harmless.
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]

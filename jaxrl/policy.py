@@ -1,5 +1,6 @@
 """What acts: a model, its parameters and its observation statistics."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -48,6 +49,8 @@ class Policy(struct.PyTreeNode):
         Returns:
             Actions [B, ...] in the structure of their space, and memory [B, M] or None.
         """
+        if isinstance(key, int | np.integer):
+            raise UsageError(f"key={key} is not a random key; pass jax.random.key({int(key)}), or None for no sampling.")
         action, memory = _act(self, self._checked(obs, mask, memory), key, mask, memory)
         on_host = not any(isinstance(array, jax.Array) for array in jax.tree.leaves(obs))
         if on_host and not isinstance(jax.tree.leaves(action)[0], jax.core.Tracer):
@@ -140,17 +143,22 @@ def update_normalizers(normalizers: Normalizers, space: spaces.Space, obs: Any, 
     return tuple(None if normalizer is None else normalizer.update(part, valid) for normalizer, part in pairs)
 
 
+def _full_precision() -> AbstractContextManager[Any]:
+    """Float32 products unless the caller has chosen: a GPU's default would make a policy differ from its export."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
+
+
 @jax.jit
 def _act(policy: Policy, obs: Any, key: Array | None, mask: Any, memory: Any) -> tuple[Any, Array | None]:
-    if key is None:
+    with _full_precision():
         distribution, memory = policy.distribution(obs, mask, memory)
-        return policy.model.to_action(distribution.mode()), memory
-    noise = policy.draw_noise(key, encoding.batch_shape(policy.model.observation_space, obs))
-    action, _, memory = policy.explore(obs, mask, memory, noise)
-    return action, memory
+    batch = encoding.batch_shape(policy.model.observation_space, obs)
+    sample = distribution.mode() if key is None else distribution.from_noise(*policy.draw_noise(key, batch))
+    return policy.model.to_action(sample), memory
 
 
 @jax.jit
 def _value(policy: Policy, obs: Any, memory: Any) -> tuple[Array, Array | None]:
-    embedding, memory = policy.model.embed(policy.params, "critic", policy.features(obs), memory)
-    return policy.model.values(policy.params, embedding)[..., 0] * policy.value_scale, memory
+    with _full_precision():
+        embedding, memory = policy.model.embed(policy.params, "critic", policy.features(obs), memory)
+        return policy.model.values(policy.params, embedding)[..., 0] * policy.value_scale, memory

@@ -8,6 +8,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import jax
 import numpy as np
@@ -16,7 +17,7 @@ from jaxrl import checks
 from jaxrl.errors import UsageError
 
 _Class = TypeVar("_Class", bound=type)
-_BUILDERS: dict[str, Callable[..., Any]] = {}
+_CLASSES: dict[str, type] = {}
 _NAMES: dict[type, str] = {}
 
 
@@ -28,10 +29,25 @@ def register(name: str) -> Callable[[_Class], _Class]:
     """Let a dataclass be stored as `name`. That name and the class's fields become part of the run format."""
 
     def decorate(cls: _Class) -> _Class:
-        _BUILDERS[name], _NAMES[cls] = cls, name
+        _CLASSES[name], _NAMES[cls] = cls, name
         return cls
 
     return decorate
+
+
+def types(base: Any = object) -> dict[str, type]:
+    """The registered subclasses of `base`, by their stored names."""
+    return {name: cls for name, cls in _CLASSES.items() if issubclass(cls, base)}
+
+
+def build(cls: type, arguments: Mapping[str, Any]) -> Any:
+    """An instance of a registered class. An argument too many or too few is refused by name."""
+    declared = {field.name: field for field in dataclasses.fields(cls) if field.init}
+    checks.known_settings(_NAMES[cls], arguments, declared)
+    for name, field in declared.items():
+        if name not in arguments and field.default is field.default_factory is dataclasses.MISSING:
+            raise UsageError(f"{_NAMES[cls]} needs the setting {name!r}.")
+    return cls(**arguments)
 
 
 def fields(record: Any) -> dict[str, Any]:
@@ -54,7 +70,7 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str) -> Any:
     if isinstance(value, tuple | list) and not hasattr(value, "_fields"):
         return [encode(item, arrays, f"{path}/{index}") for index, item in enumerate(value)]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        items = {key: encode(item, arrays, f"{path}/{key}") for key, item in value.items()}
+        items = {key: encode(item, arrays, f"{path}/{quote(key, safe='')}") for key, item in value.items()}
         return {"type": "dict", "items": items} if "type" in items else items
     if type(value) in _NAMES:
         parts = {key: encode(item, arrays, f"{path}/{key}") for key, item in fields(value).items()}
@@ -73,16 +89,16 @@ def decode(data: Any, arrays: Mapping[str, np.ndarray]) -> Any:
         return tuple(decode(item, arrays) for item in data)
     if not isinstance(data, dict):
         return data
-    match data.get("type"):
-        case None:
-            return {key: decode(item, arrays) for key, item in data.items()}
-        case "dict":
-            return {key: decode(item, arrays) for key, item in data["items"].items()}
-        case "array":
-            return jax.numpy.asarray(arrays[data["path"]])
-        case "float":
-            return float(data["value"])
-        case "custom":
-            raise CustomPartError(f"{data['name']!r} is your own code, which is never stored in a file")
-    build = _BUILDERS[checks.choice("type", data["type"], _BUILDERS)]
-    return build(**{key: decode(item, arrays) for key, item in data.items() if key != "type"})
+    match data:
+        case {"type": "dict", "items": dict(items)}:
+            return {key: decode(item, arrays) for key, item in items.items()}
+        case {"type": "array", "path": str(path)} if path in arrays:
+            return jax.numpy.asarray(arrays[path])
+        case {"type": "float", "value": "inf" | "-inf" | "nan" as value}:
+            return float(value)
+        case {"type": "custom", "name": name}:
+            raise CustomPartError(f"{name!r} is your own code, which is never stored in a file")
+        case {"type": "dict" | "array" | "float" | "custom" as kind}:
+            raise UsageError(f"A stored {kind} is incomplete: {str(data)[:80]}.")
+    parts = {key: decode(item, arrays) for key, item in data.items() if key != "type"}
+    return build(_CLASSES[checks.choice("type", data["type"], _CLASSES)], parts) if "type" in data else parts

@@ -94,10 +94,11 @@ def from_gymnasium(space: Any, name: str = "space") -> Space:
         return space
     if isinstance(space, kinds.Box) and math.prod(space.shape):
         return Box(_whole(space.shape), space.dtype.name, _bound(space.low), _bound(space.high))  # type: ignore[union-attr]
-    if isinstance(space, kinds.Discrete):
-        return Discrete(_whole(space.n), _whole(space.start), (), np.dtype(space.dtype).name)
-    if isinstance(space, kinds.MultiDiscrete):
-        return Discrete(_whole(space.nvec), _whole(space.start), _whole(space.shape), np.dtype(space.dtype).name)
+    if isinstance(space, kinds.Discrete | kinds.MultiDiscrete) and np.size(space.start):
+        sizes, start = _whole(space.n if isinstance(space, kinds.Discrete) else space.nvec), _whole(space.start)
+        if min(start) < -(2**31) or max(map(sum, zip(start, sizes, strict=True))) > 2**31:
+            raise UsageError(f"The {name} has values that do not fit JAX's 32 bits; let a wrapper count from zero.")
+        return Discrete(sizes, start, _whole(space.shape), np.dtype(space.dtype).name)
     if isinstance(space, kinds.MultiBinary):
         size = math.prod(space.shape)
         return Discrete((2,) * size, (0,) * size, _whole(space.shape), "int8", binary=True)

@@ -1,5 +1,6 @@
 """The intrinsic curiosity module (Pathak et al. 2017, arXiv 1705.05363), in the form that ML-Agents gives it."""
 
+from dataclasses import field
 from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
@@ -92,7 +93,7 @@ class ICM(RewardSignal):
         clip_observations: clip vectors to ±5. That is all that `normalize` does in ML-Agents' curiosity.
     """
 
-    strength: float = 1.0
+    strength: float = field(default=1.0, kw_only=False)
     learning_rate: float = 3e-4
     feature_size: int = 64
     num_layers: int = 2

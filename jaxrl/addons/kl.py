@@ -52,7 +52,7 @@ class _BehaviorKL(LossTerm):
             raise UsageError("behaviors must be a list of at least one policy, such as [run.policy].")
         count = len(self.behaviors)
         given = [1.0] * count if self.weights is None else self.weights
-        if not isinstance(given, list | tuple | np.ndarray | jax.Array) or len(given) != count:
+        if not (isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1) or len(given) != count:
             raise UsageError(f"weights={self.weights!r} must have one entry for each of the {count} behaviours.")
         weights = tuple(checks.number(f"weights[{k}]", weight) for k, weight in enumerate(given))
         if all(isinstance(weight, float) and weight == 0 for weight in weights):
@@ -147,13 +147,13 @@ class AttractionKL(_BehaviorKL):
 
 @records.register("repulsion_kl")
 class RepulsionKL(_BehaviorKL):
-    """Adds −c·min(Σ_k w_k·D_k, cap) to the policy's loss, where D_k is the minibatch's mean KL(behaviour k ‖ policy).
+    """Adds −c·Σ_k w_k·min(D_k, cap) to the policy's loss, where D_k is the minibatch's mean KL(behaviour k ‖ policy).
 
     It takes the arguments of `AttractionKL`, and two more.
 
     Args:
-        cap: the KL past which there is no further push. Without one the term has no lower bound, and can swamp the
-            task's loss.
+        cap: the KL past which a behaviour pushes no further. Without one the term has no lower bound, and can swamp
+            the task's loss.
         weighted: False takes the plain sum of the D_k, as the original does.
     """
 
@@ -167,5 +167,6 @@ class RepulsionKL(_BehaviorKL):
 
     def loss(self, policy: Policy, minibatch: Rollout, distribution: Hybrid, prepared: Any) -> Array:
         divergences = self.divergences(policy.model, distribution, prepared, minibatch.valid)
-        total = (divergences * self._shares() if self.weighted else divergences).sum()
-        return -self.coefficient * (total if self.cap is None else jnp.minimum(total, self.cap))
+        if self.cap is not None:  # Each on its own: being far from one behaviour does not excuse copying another.
+            divergences = jnp.minimum(divergences, self.cap)
+        return -self.coefficient * (divergences * self._shares() if self.weighted else divergences).sum()

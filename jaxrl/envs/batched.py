@@ -1,5 +1,6 @@
 """Many copies of a JAX env, with fixed dtypes, a time limit and automatic resets."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +36,7 @@ def start(env: Env, spec: EnvSpec, key: Array) -> Episode:
     result = env.reset(key)
     if not isinstance(result, tuple) or len(result) != 2:
         raise UsageError(f"{spec.name}.reset must return (state, obs).")
-    state = jax.tree.map(_strongly_typed, result[0])
+    state = jax.tree.map(lambda leaf: _array(f"The state of {spec.name}", leaf), result[0])
     return Episode(state, _observation(spec, result[1]), _mask(env, spec, state), jnp.zeros((), jnp.int32))
 
 
@@ -46,14 +47,16 @@ def advance(env: Env, spec: EnvSpec, key: Array, episode: Episode, action: Any) 
         raise UsageError(f"{spec.name}.step must return (state, obs, reward, terminated, truncated).")
     state, obs, reward, terminated, truncated = result
     state, obs, elapsed = _same_types(spec, episode.state, state), _observation(spec, obs), episode.elapsed + 1
-    reward = jnp.asarray([reward[name] for name in spec.agents] if spec.agents else reward, jnp.float32)
-    checks.shape(f"The reward of {spec.name}", reward, spec.reward_shape)
-    checks.shape(f"The terminated flag of {spec.name}", terminated, ())
-    checks.shape(f"The truncated flag of {spec.name}", truncated, ())
+    if spec.agents:
+        if not isinstance(reward, Mapping) or set(reward) != set(spec.agents):
+            raise UsageError(f"The reward of {spec.name} must be a dict with the keys {list(spec.agents)}.")
+        reward = [reward[name] for name in spec.agents]
+    reward = _array(f"The reward of {spec.name}", reward, spec.reward_shape).astype(jnp.float32)
+    terminated = _array(f"The terminated flag of {spec.name}", terminated, ()).astype(bool)
+    truncated = _array(f"The truncated flag of {spec.name}", truncated, ()).astype(bool)
     if env.max_episode_steps is not None:
-        truncated = jnp.logical_or(truncated, elapsed >= env.max_episode_steps)
-    outcome = Outcome(reward, obs, jnp.asarray(terminated, bool), jnp.asarray(truncated, bool))
-    return Episode(state, obs, _mask(env, spec, state), elapsed), outcome
+        truncated |= elapsed >= env.max_episode_steps
+    return Episode(state, obs, _mask(env, spec, state), elapsed), Outcome(reward, obs, terminated, truncated)
 
 
 def start_many(env: Env, spec: EnvSpec, keys: Array) -> Episode:
@@ -83,6 +86,9 @@ def describe(env: Env, name: str) -> EnvSpec:
     for attribute in ("observation_space", "action_space"):
         if getattr(env, attribute, None) is None:
             raise UsageError(f"{name} has no {attribute}; set it to a Gymnasium space.")
+    for method in ("reset", "step"):
+        if getattr(type(env), method) is getattr(Env, method):
+            raise UsageError(f"{name} has no {method} method; define it as jaxrl.Env describes.")
     if env.max_episode_steps is not None and not isinstance(env.max_episode_steps, jax.core.Tracer):
         checks.count("max_episode_steps", env.max_episode_steps)
     observation_space = spaces.from_gymnasium(env.observation_space, f"observation space of {name}")
@@ -94,11 +100,22 @@ def describe(env: Env, name: str) -> EnvSpec:
         zeros = [jnp.zeros(leaf.shape, encoding.device_dtype(leaf)) for leaf in spaces.leaves(action_space)]
         return advance(env, spec, key, start(env, spec, key), spaces.join(action_space, zeros))[0]
 
-    return EnvSpec(name, observation_space, action_space, jax.eval_shape(trial).mask is not None, spec.agents)
+    try:
+        masked = jax.eval_shape(trial).mask is not None
+    except jax.errors.JAXTypeError as error:
+        raise UsageError(
+            f"{name} treats a JAX array as a Python or NumPy value ({str(error).splitlines()[0].rstrip('.')}); use "
+            "jax.numpy, and jnp.where in place of `if`."
+        ) from error
+    return EnvSpec(name, observation_space, action_space, masked, spec.agents)
 
 
-def _strongly_typed(value: Any) -> Array:
+def _array(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
+    """What an env returned, as an array that is not weakly typed and has the `shape`, if one is given."""
+    if value is None or isinstance(value, str | Mapping):
+        raise UsageError(f"{name} holds a {type(value).__name__}, where a number or an array is needed.")
     array = jnp.asarray(value)
+    checks.shape(name, array, array.shape if shape is None else shape)
     return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 
 
@@ -108,7 +125,7 @@ def _same_types(spec: EnvSpec, old: Any, new: Any) -> Any:
         raise UsageError(f"{spec.name}.step returns a state of another structure than reset does; make them alike.")
 
     def cast(path: Any, before: Array, value: Any) -> Array:
-        after = _strongly_typed(value)
+        after = _array(f"The state of {spec.name}", value)
         same = after.dtype == before.dtype
         if after.shape != before.shape or not (same or jnp.can_cast(after.dtype, before.dtype, "same_kind")):
             raise UsageError(
@@ -122,9 +139,7 @@ def _same_types(spec: EnvSpec, old: Any, new: Any) -> Any:
 
 def _observation(spec: EnvSpec, obs: Any) -> Any:
     def cast(leaf: spaces.Leaf, value: Any) -> Array:
-        array, dtype = jnp.asarray(value), encoding.device_dtype(leaf)
-        checks.shape(f"The observation of {spec.name}", array, leaf.shape)
-        return array.astype(dtype)
+        return _array(f"The observation of {spec.name}", value, leaf.shape).astype(encoding.device_dtype(leaf))
 
     return spaces.map_leaves(cast, spec.observation_space, obs)
 
@@ -133,5 +148,4 @@ def _mask(env: Env, spec: EnvSpec, state: Any) -> Array | None:
     mask = env.action_mask(state)
     if mask is None:
         return None
-    checks.shape(f"The action mask of {spec.name}", mask, (sum(spaces.branches(spec.action_space)),))
-    return jnp.asarray(mask) != 0
+    return _array(f"The action mask of {spec.name}", mask, (sum(spaces.branches(spec.action_space)),)) != 0

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from jaxrl import encoding, spaces
+from jaxrl import checks, encoding, spaces
 from jaxrl.envs.batched import Outcome
 from jaxrl.envs.protocol import EnvSpec
 from jaxrl.errors import UsageError
@@ -55,6 +55,13 @@ def read_mask(spec: EnvSpec, mask: Any) -> np.ndarray:
     return flat != 0
 
 
+def _first_view(spec: EnvSpec, obs: Any, mask: np.ndarray | None) -> View:
+    """Shapes are checked after a reset only, which keeps the cost out of the steps."""
+    for leaf, batch in zip(spaces.leaves(spec.observation_space), spaces.split(spec.observation_space, obs), strict=True):
+        checks.shape(f"The observation of {spec.name}", batch[0], leaf.shape)
+    return View(obs, mask)
+
+
 def _late_mask(spec: EnvSpec) -> UsageError:
     return UsageError(f'{spec.name} gives info["action_mask"] in step but not in reset; give it in both.')
 
@@ -72,10 +79,12 @@ class InProcess:
 
     def reset(self, seed: int) -> View:
         obs, infos = zip(*(env.reset(seed=seed + index) for index, env in enumerate(self._envs)), strict=True)
-        return View(self._stack(obs), self._masks(infos))
+        return _first_view(self._spec, self._stack(obs), self._masks(infos))
 
     def step(self, action: Any) -> tuple[View, Outcome, np.ndarray]:
         results = [env.step(row) for env, row in zip(self._envs, self._rows(action), strict=True)]
+        if len(results[0]) != 5:
+            raise UsageError(f"{self._spec.name}.step must return (obs, reward, terminated, truncated, info).")
         rows, rewards, terminated, truncated, infos = zip(*results, strict=True)
         obs = next_obs = self._stack(rows)
         if any(terminated) or any(truncated):
@@ -130,7 +139,7 @@ class Vectorized:
     def reset(self, seed: int) -> View:
         obs, info = self._env.reset(seed=seed)
         self._ended = np.zeros_like(self._ended)
-        return View(self._to_device(obs), self._masks(info))
+        return _first_view(self._spec, self._to_device(obs), self._masks(info))
 
     def step(self, action: Any) -> tuple[View, Outcome, np.ndarray]:
         obs, reward, terminated, truncated, info = self._env.step(self._to_env(action))

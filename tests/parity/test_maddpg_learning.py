@@ -1,0 +1,242 @@
+"""MADDPG's and GASIL's updates, targets and acting against the originals' recordings.
+
+The functions under test are the ones that training calls. Their optimiser is `SCRIPTED`, which notes each gradient
+and then moves to the recorded weights, so that every step starts where the original's did.
+"""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxrl import maddpg
+from jaxrl.counter import Counter
+from jaxrl.maddpg import networks, updates
+from jaxrl.maddpg.exploration import Explorer
+from jaxrl.maddpg.updates import Batch, Draws, Learner, Learners
+from jaxrl.normalizer import Normalizer
+from jaxrl.policy import Policy
+from tests.parity import maddpg_layout as layout
+from tests.parity.cases import each
+
+SHAPES = ("signed", "negative", "positive")
+
+
+def _follow_script(grads, state, params):
+    step, script, seen = state
+    moves = jax.tree.map(lambda after, now: after[step] - now, script, params)
+    return moves, (step + 1, script, jax.tree.map(lambda all_, grad: all_.at[step].set(grad), seen, grads))
+
+
+SCRIPTED = optax.GradientTransformation(lambda params: (), _follow_script)
+
+
+def scripted(case, name, params, target=None, head=None, normalizers=()):
+    """A learner that follows the recorded steps of the network `name`, or stays as it is if there are none."""
+    after = [layout.params(case, f"step{k}/after", head) for k in steps_of(case, name)] or [params]
+    script = jax.tree.map(lambda *leaves: np.stack(leaves), *after)
+    return Learner(params, target, (np.int32(0), script, jax.tree.map(np.zeros_like, script)), normalizers)
+
+
+def steps_of(case, name):
+    return [k for k, stepped in enumerate(case.entry["steps"]) if stepped == name]
+
+
+def check_steps(case, name, before, after, losses, optimizer, head=None):
+    """The losses and gradients of each recorded step of `name`, and where the real `optimizer` goes with them."""
+    steps, (count, _, grads) = steps_of(case, name), jax.device_get(after.opt_state)
+    assert int(count) == len(steps) == len(losses)
+    params, state, descend = before.params, jax.jit(optimizer.init)(before.params), jax.jit(optimizer.step)
+    for own, k in enumerate(steps):
+        ours = jax.tree.map(lambda all_, own=own: all_[own], grads)
+        theirs, recorded = (layout.params(case, f"step{k}/{what}", head) for what in ("grad", "after"))
+        case.check(losses[own], f"step{k}/loss")
+        layout.check_tree(case, ours, theirs, f"step{k}/grad", gradient=True)
+        moved, state, norm = descend(params, ours, state)
+        case.check(norm, f"step{k}/grad_norm")
+        comparable = jax.tree.map(lambda a, b, grad: np.where(abs(grad) > 1e-5, a, b), moved, recorded, theirs)
+        layout.check_tree(case, comparable, recorded, f"step{k}/after", after_adam=True)
+        params = recorded
+
+
+def statistics(case, folder):
+    if f"{folder}/in_fn.running_mean" not in case:
+        return (None,)
+    mean, variance = case[f"{folder}/in_fn.running_mean"], case[f"{folder}/in_fn.running_var"]
+    count = int(case[f"{folder}/in_fn.num_batches_tracked"])
+    fresh = Normalizer.create(mean.shape, count, networks.BATCH_NORM_EPSILON, np.inf)
+    return (fresh.replace(mean=mean, variance=variance),)
+
+
+def check_statistics(case, normalizers, folder):
+    case.check(normalizers[0].mean, f"{folder}/in_fn.running_mean")
+    case.check(normalizers[0].variance, f"{folder}/in_fn.running_var")
+    assert int(normalizers[0].count) == case[f"{folder}/in_fn.num_batches_tracked"]
+
+
+def after_episodes(count):
+    return SimpleNamespace(best=SimpleNamespace(is_empty=False, episodes=Counter.of(count)))
+
+
+def first_agents_reward(batch):
+    """The original pays every agent the first one's reward. We pay each its own, so it is put in for all."""
+    return batch._replace(reward=[batch.reward[0]] * len(batch.reward))
+
+
+def run_update(case):
+    config = case.config
+    count, index, shared = config["n_agents"], config["agent"], "permutations" in config
+    settings = {"critics": config["alg_type"], "gamma": config["gamma"], "shared": shared}
+    if "orders" in case:
+        settings |= {"permutations": len(case["orders"]), "stepwise": config.get("stochastic", False)}
+    if config.get("gasil"):
+        settings |= {"builder": maddpg.gasil, "reward_weight": config["lambda_disc"], "imitation_weight": 1.0}
+        settings |= {"reward_shape": SHAPES[config["rew_shape"]], "dynamic": config["dynamic"], "independent": False}
+    sizes = config["obs_dims"], config["act_dims"], config["discrete"], config["hidden"], config["norm_in"]
+    real = layout.build(*sizes, learning_rate=config["lr"], **settings)
+    agent, head = real.replace(optimizer=SCRIPTED, max_grad_norm=None), "logits" if config["discrete"] else "mean"
+
+    def stored(folder, init, head=None):
+        """Zeros stand in for a network that the recorded agent's update does not use."""
+        if case.under(folder):
+            return layout.params(case, folder, head)
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(init, jax.random.key(0)))
+
+    def actor(k):
+        own = f"policy{index if shared else k}"
+        params, target = (stored(name, agent.models[k].init, head) for name in (own, f"target_policy{k}"))
+        return scripted(case, f"policy{k}", params, target, head, statistics(case, own))
+
+    def critic(k):
+        names = ("common_critic", "common_target_critic")
+        names = names if config.get("commonCritic") else (f"critic{k}", f"target_critic{k}")
+        return scripted(case, names[0], *(stored(name, agent.critic(k).init) for name in names))
+
+    # The shared original keeps a target policy for each agent, so all are given here, and the first actor is trained.
+    before = Learners(tuple(map(actor, range(count))), tuple(map(critic, range(1 if shared else count))))
+    rows = len(case["obs0"])
+    gumbel = [np.zeros((rows, sum(model.branches)), np.float32) for model in agent.models]
+    if "gumbel" in case:
+        gumbel[index : index + len(case["gumbel"])] = case["gumbel"]
+    draws = Draws(case["orders"].astype(np.int32) if "orders" in case else None, gumbel)
+
+    @jax.jit
+    def update(before, batch, draws):
+        if config.get("gasil"):
+            judged = before._replace(discriminators=(Learner(layout.params(case, "discriminator"), None, ()),))
+            batch, _ = agent.reshape_rewards(after_episodes(1), judged, first_agents_reward(batch))
+        return updates.gradient_step(agent, before, batch, draws)
+
+    return real, before, *jax.device_get(update(before, layout.batch(case), draws))
+
+
+def shows_defects(case):
+    """The unrepaired shared original differentiates only the last order's loss, and never reads `done`."""
+    if case.entry["source"] != "shared original":
+        return False
+    averages = case.config["permutations"] > 1 and not case.config.get("stochastic")
+    return averages or any(done.any() for done in layout.by_agent(case, "done"))
+
+
+@each("maddpg", "update", where=lambda case: not shows_defects(case))
+def test_an_update_has_the_recorded_losses_gradients_and_weights(case):
+    agent, before, after, metrics = run_update(case)
+    index, (critic, *_, actor) = case.config["agent"], case.entry["steps"]
+    for ours, theirs in [("q_value", "q"), ("q_target", "td_target"), ("critic_loss", "critic_losses")]:
+        case.check(metrics[ours][index].reshape(case[theirs].shape), theirs)
+    losses = metrics["critic_loss"][index].reshape(len(steps_of(case, critic)), -1).mean(1)
+    check_steps(case, critic, before.critics[index], after.critics[index], losses, agent.critic_optimizer)
+    losses = metrics["actor_loss"] if agent.shared else [metrics["actor_loss"][index]]
+    head = "logits" if case.config["discrete"] else "mean"
+    check_steps(case, actor, before.actors[index], after.actors[index], losses, agent.actor_optimizer, head)
+    if case.config["norm_in"]:
+        check_statistics(case, after.actors[index].normalizers, f"final/{actor}")
+
+
+@each("maddpg", "update", where=shows_defects)
+def test_terminations_stop_the_bootstrap_and_every_order_counts(case):
+    _, _, after, metrics = run_update(case)
+    values, targets = metrics["q_value"][0][..., None], metrics["q_target"][0][..., None]
+    case.check(values, "q")
+    in_first_slot = case["orders"][:, case.config["agent"]]
+    done, reward = (np.stack(layout.by_agent(case, name))[in_first_slot, :, None] for name in ("done", "reward"))
+    case.check(targets, np.where(done, reward, case["td_target"]))
+    assert not case.matches(targets, "td_target")
+    bias_gradient = after.critics[0].opt_state[2]["value"]["bias"][0]
+    case.check(bias_gradient, 2 * (values - targets).mean((0, 1)), gradient=True)
+    assert not case.matches(bias_gradient, "step0/grad/fc3.bias", gradient=True)
+
+
+def gasil_for(case, **settings):
+    observed, acted = ([array.shape[1] for array in layout.by_agent(case, name)] for name in ("obs", "action"))
+    sizes = observed, acted, False, case.config["hidden"]
+    return layout.build(*sizes, builder=maddpg.gasil, independent=False, **settings)
+
+
+@each("maddpg", "discriminator")
+def test_the_discriminator_takes_the_recorded_step_for_each_order(case):
+    real = gasil_for(case, discriminator_learning_rate=case.config["dlr"], permutations=len(case["orders"]))
+    agent = real.replace(optimizer=SCRIPTED, max_grad_norm=None)
+    before = scripted(case, "discriminator", layout.params(case, "discriminator"))
+    data = layout.pairs(case, "expert_"), layout.pairs(case), case["orders"].astype(np.int32)
+    (after,), (losses,) = jax.device_get(jax.jit(agent.train_discriminators)([before], *data))
+    case.check(losses["expert"], "loss_real")
+    case.check(losses["replay"], "loss_fake")
+    check_steps(case, "discriminator", before, after, losses["expert"] + losses["replay"], real.discriminator_optimizer)
+
+
+@each("maddpg", "rewards")
+def test_each_reward_shape_is_weighted_as_recorded(case):
+    learners = Learners((), (), (Learner(layout.params(case, "discriminator"), None, ()),))
+    batch = first_agents_reward(Batch(*layout.pairs(case), layout.by_agent(case, "reward"), (), ()))
+    base = gasil_for(case, imitation_weight=1.0)
+
+    def reward(**settings):
+        shaped, _ = base.replace(**settings).reshape_rewards(after_episodes(case.config["episode"]), learners, batch)
+        return shaped.reward[-1][:, None]
+
+    case.check(base.discriminators[0](learners.discriminators[0].params, *layout.pairs(case))[:, None], "logit")
+    for number, shape in enumerate(SHAPES):
+        case.check(reward(reward_shape=shape, reward_weight=0.0), f"shape{number}/imitation")
+        case.check(reward(reward_shape=shape, reward_weight=case.config["lambda_disc"]), f"shape{number}/static")
+        dynamic = reward(reward_shape=shape, reward_weight=1.0, dynamic=True)
+        case.check(dynamic, f"shape{number}/dynamic_repaired")
+        assert not case.matches(dynamic, f"shape{number}/dynamic_original")
+
+
+@each("maddpg", "targets")
+def test_targets_move_as_recorded(case):
+    targets = {name.split("/")[1] for name in case.arrays if name.startswith("after/") and "target_" in name}
+    assert targets
+    for target in sorted(targets):
+        source = target.replace("target_", "")
+        source = "policy0" if "policy" in source and case.entry["source"].startswith("shared") else source
+        learner = Learner(layout.params(case, source), layout.params(case, target), ())
+        moved = learner.with_target_moved(case.config["tau"])
+        layout.check_tree(case, moved.target, layout.params(case, f"after/{target}"), target)
+        if case.under(f"after/{target.replace('target_', '')}"):
+            layout.check_tree(case, moved.params, layout.params(case, f"after/{target.replace('target_', '')}"), source)
+
+
+@each("maddpg", "act")
+def test_a_policy_with_batch_norm_trains_acts_and_explores_as_recorded(case):
+    discrete, obs = case.config["discrete"], case["obs"]
+    (rows, size), hidden = case["eval_output"].shape, len(case["policy/fc1.bias"])
+    (model,) = layout.build([obs.shape[1]], [size], discrete, hidden, batch_norm=True).models
+    policy = Policy(model, layout.params(case, "policy", "logits" if discrete else "mean"), statistics(case, "policy"))
+    case.check(networks.Output.in_training(policy, (obs,)).raw(), "train_output")
+    check_statistics(case, networks.track_statistics(policy.normalizers, (obs,)), "after_train")
+    case.check(networks.Output(model, policy.distribution(obs)[0]).raw(), "eval_output")
+    case.check(networks.encode_action(model, policy.act(obs)[0]), "greedy_action")
+
+    explorer, nothing = Explorer((), (policy,), case.config.get("noise_scale", 1.0)), jnp.zeros((rows, 0))
+    if discrete:
+        action, _, _ = explorer.explore(obs, None, None, (nothing, case["gumbel"]))
+        case.check(networks.encode_action(model, action), "explore_action")
+        return
+    memory = explorer.initial_memory(rows)
+    for normal, expected in zip(case["normal"], case["explore_action"], strict=True):
+        action, _, memory = explorer.explore(obs, None, memory, (np.tile(normal, (rows, 1)), nothing))
+        case.check(action, expected)
