@@ -6,6 +6,7 @@ import math
 
 from jaxrl import encoding, spaces
 from jaxrl.errors import UsageError
+from jaxrl.networks.model import Model
 from jaxrl.policy import Policy
 from jaxrl.spaces import Box, Leaf, Space
 
@@ -15,10 +16,11 @@ def fit_to_spaces(policy: Policy, observation_space: Space, action_space: Space,
 
     An imported policy knows its sizes but rarely its bounds or dtypes. So an unbounded vector stands for any
     observation with as many features, and actions take the env's bounds if they have none, or if they are [−1, 1]
-    and the network stretches its outputs over the bounds.
+    and the network stretches its outputs over the bounds. An actor without a critic ignores further keys of a Dict.
     """
     if not isinstance(policy, Policy):
         raise UsageError(f"{name} is a {type(policy).__name__}; pass one agent's Policy, such as run.policy.")
+    policy = _ignoring_other_keys(policy, observation_space)
     model = policy.model
     stretches = model.network.output_range is not None
     for kind, own, wanted, fits in [
@@ -33,6 +35,21 @@ def fit_to_spaces(policy: Policy, observation_space: Space, action_space: Space,
             )
     model = dataclasses.replace(model, observation_space=observation_space, action_space=action_space)
     return policy.replace(model=model)
+
+
+def _ignoring_other_keys(policy: Policy, wanted: Space) -> Policy:
+    """An exported actor has lost the entries that only its critic saw, and the env still gives them."""
+    model, own = policy.model, policy.model.observation_space
+    if model.streams or not isinstance(own, spaces.Dict) or not isinstance(wanted, spaces.Dict):
+        return policy
+    others = tuple(key for key in wanted.keys if key not in own.keys)
+    if not others or own.keys != tuple(key for key in wanted.keys if key in own.keys):
+        return policy
+    space = spaces.Dict(wanted.keys, tuple((wanted if key in others else own)[key] for key in wanted.keys))
+    network = dataclasses.replace(model.network, critic_only=(*model.critic_only, *others), shared_critic=None)
+    blank = spaces.join(space, [None] * len(spaces.leaves(space)))
+    normalizers = spaces.split(space, blank | spaces.join(own, policy.normalizers))
+    return policy.replace(model=Model(space, model.action_space, network, ()), normalizers=tuple(normalizers))
 
 
 def _observes(own: Space, wanted: Space) -> bool:

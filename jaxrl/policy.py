@@ -1,5 +1,6 @@
 """What acts: a model, its parameters and its observation statistics."""
 
+import dataclasses
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,7 +42,7 @@ class Policy(struct.PyTreeNode):
 
         Args:
             obs: raw observations [B, ...], in the structure of their space. NumPy in gives NumPy actions out, in
-                the env's own dtype.
+                the env's own dtype. Entries that only the critic sees may be left out.
             key: draws a sample. Without one the action is deterministic.
             mask: [B, N], nonzero for allowed, with the discrete branches joined in the space's order.
             memory: [B, M]. Zeros or None start an episode.
@@ -50,8 +51,11 @@ class Policy(struct.PyTreeNode):
             Actions [B, ...] in the structure of their space, and memory [B, M] or None.
         """
         if isinstance(key, int | np.integer):
-            raise UsageError(f"key={key} is not a random key; pass jax.random.key({int(key)}), or None for no sampling.")
-        action, memory = _act(self, self._checked(obs, mask, memory), key, mask, memory)
+            raise UsageError(
+                f"key={key} is not a random key; pass jax.random.key({int(key)}), or None for no sampling."
+            )
+        actor = self.actor_only() if self.model.critic_only else self
+        action, memory = _act(actor, actor._checked(obs, mask, memory), key, mask, memory)
         on_host = not any(isinstance(array, jax.Array) for array in jax.tree.leaves(obs))
         if on_host and not isinstance(jax.tree.leaves(action)[0], jax.core.Tracer):
             action = spaces.map_leaves(lambda leaf, x: np.array(x, leaf.dtype), self.model.action_space, action)
@@ -70,6 +74,15 @@ class Policy(struct.PyTreeNode):
         if not self.model.streams:
             raise UsageError("This policy has no state-value critic, so it can only act.")
         return _value(self, self._checked(obs, None, memory), memory)
+
+    def actor_only(self) -> "Policy":
+        """This policy without its critic, and without the entries of the observation that only the critic sees."""
+        model = self.model
+        network = dataclasses.replace(model.network, critic_only=()) if model.critic_only else model.network
+        params = {part: self.params[part] for part in ("actor", "action")}
+        return Policy(
+            Model(model.actor_space, model.action_space, network, ()), params, model.seen_by_actor(self.normalizers)
+        )
 
     def features(self, obs: Any) -> Features:
         """`obs` [..., *shape] encoded and normalised, as the network sees it."""

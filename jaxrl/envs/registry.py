@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import math
 from typing import Any
 
 import gymnasium
@@ -12,8 +11,10 @@ from gymnasium.vector import VectorEnv
 from jax import Array
 
 from jaxrl import checks, records
-from jaxrl.envs import batched, classic, host, miscoordination, parallel, particles, tasks
+from jaxrl.envs import batched, classic, foreign, host, miscoordination, parallel, particles, tasks
+from jaxrl.envs.gymnax import Gymnax
 from jaxrl.envs.host import HostEnv
+from jaxrl.envs.playground import Playground
 from jaxrl.envs.protocol import Env, EnvSpec
 from jaxrl.errors import UsageError, suggest
 
@@ -31,7 +32,8 @@ BUILT_IN: dict[str, type[Env]] = {
     "simple_tag": particles.SimpleTag,
     "Miscoordination": miscoordination.Miscoordination,
 }
-PREFIXES = ("gymnasium", "pettingzoo")
+ADAPTERS = (Gymnax, Playground)
+PREFIXES = ("gymnasium", "gymnax", "playground", "pettingzoo")
 
 
 def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | HostEnv:
@@ -39,10 +41,11 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | Ho
 
     Args:
         env: a built-in id, a Gymnasium id (`gymnasium:` in front forces that; `module:id` imports the module that
-            registers it), `pettingzoo:` and a module with a `parallel_env`, a JAX env, a Gymnasium vector env, or a
-            callable that returns a Gymnasium env or a PettingZoo parallel env.
+            registers it), `gymnax:` or `playground:` and an id of that library, `pettingzoo:` and a module with a
+            `parallel_env`, a JAX env, a Gymnasium vector env, or a callable that returns a Gymnasium env or a
+            PettingZoo parallel env.
         subprocesses: give each host env a process of its own. It pays when a step takes a millisecond or more.
-        **options: fields of a JAX env, or keywords for a host env.
+        **options: fields of a JAX env, settings of a gymnax or Playground env, or keywords for a host env.
 
     >>> make("Pendulum-v1", gravity=3.7).gravity
     3.7
@@ -54,9 +57,12 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | Ho
     if isinstance(env, str):
         if env.startswith(parallel.PREFIX):
             return host.describe(parallel.find(env), options, subprocesses)
-        if env not in BUILT_IN:
+        if adapter := _adapter(env):
+            env = adapter(env)
+        elif env in BUILT_IN:
+            env = BUILT_IN[env]
+        else:
             return host.describe(_gymnasium_id(env), options, subprocesses)
-        env = BUILT_IN[env]
     if isinstance(env, gymnasium.Env):
         raise UsageError(f"{env} is one live env; pass its id, a vector env, or a callable: lambda: gymnasium.make(…).")
     if parallel.is_pettingzoo(env):
@@ -67,12 +73,15 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | Ho
     if isinstance(env, VectorEnv) or (callable(env) and not isinstance(env, Env)):
         return host.describe(env, options, subprocesses)
     if not isinstance(env, Env):
+        for method, prefix in [("step_env", "gymnax:"), ("mjx_model", "playground:")]:
+            if hasattr(type(env), method):
+                raise UsageError(f"Register {type(env).__name__} with its library, and pass {prefix} and its id.")
         if not (hasattr(env, "reset") and hasattr(env, "step")):
             raise UsageError(f"env={env!r} must be an id, a jaxrl.Env, a vector env or a callable that returns an env.")
         env = _Static(env)
     if subprocesses:
         raise UsageError(f"{name_of(env)} runs in JAX, so it has no subprocesses; put gymnasium: before a host id.")
-    return _with_options(env, options)
+    return env.configured(options) if isinstance(env, foreign.Foreign) else _with_options(env, options)
 
 
 def describe(env: Env | HostEnv) -> EnvSpec:
@@ -80,7 +89,9 @@ def describe(env: Env | HostEnv) -> EnvSpec:
 
 
 def name_of(env: Env) -> str:
-    """The id of a built-in env, or else the name of its class."""
+    """The id of a built-in or adapted env, or else the name of its class."""
+    if isinstance(env, foreign.Foreign):
+        return env.id
     kind = type(env.env if isinstance(env, _Static) else env)
     return next((name for name, built_in in BUILT_IN.items() if kind is built_in), kind.__name__)
 
@@ -96,7 +107,11 @@ def imports_module(env_id: str) -> bool:
     """Whether `make(env_id)` would import a module that the id's own text chooses."""
     if env_id.startswith(parallel.PREFIX):
         return not parallel.is_known(env_id)
-    return ":" in env_id.removeprefix("gymnasium:")
+    return ":" in env_id.removeprefix("gymnasium:") and not _adapter(env_id)
+
+
+def _adapter(env_id: str) -> type[foreign.Foreign] | None:
+    return next((adapter for adapter in ADAPTERS if env_id.startswith(adapter.prefix)), None)
 
 
 def _gymnasium_id(name: str) -> str:
@@ -113,12 +128,7 @@ def _gymnasium_id(name: str) -> str:
 def _with_options(env: Env, options: dict[str, Any]) -> Env:
     current = records.fields(env)
     checks.known_settings(name_of(env), options, current)
-    for name, value in options.items():
-        if type(current[name]) is bool:
-            options[name] = checks.flag(name, value)
-        elif type(current[name]) in (int, float):
-            whole = type(current[name]) is int
-            options[name] = checks.count(name, value, minimum=0) if whole else checks.number(name, value, -math.inf)
+    options = {name: foreign.like(name, value, current[name]) for name, value in options.items()}
     return dataclasses.replace(env, **options) if options else env
 
 

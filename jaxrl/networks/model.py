@@ -11,7 +11,7 @@ from jax import Array
 from jaxrl import encoding, records, spaces
 from jaxrl.distributions import Hybrid, Sample, unsquash
 from jaxrl.encoding import Features
-from jaxrl.errors import UsageError
+from jaxrl.errors import UsageError, suggest
 from jaxrl.networks.body import Body
 from jaxrl.networks.heads import ActionHead, ValueHead
 from jaxrl.networks.spec import Network
@@ -21,6 +21,7 @@ Params = dict[str, Any]
 """`actor` and `critic` are bodies, `action` and `value` their heads. A shared critic has no body of its own."""
 
 EXTRINSIC = "extrinsic"
+PRIVILEGED = "privileged_state"
 
 
 @records.register("model")
@@ -38,6 +39,7 @@ class Model:
     streams: tuple[str, ...] = (EXTRINSIC,)
 
     def __post_init__(self) -> None:
+        self._check_critic_only()
         if self.network.body is None:
             for image in self.images:
                 self.network.encoder_for(image.shape)
@@ -49,6 +51,43 @@ class Model:
                 f"squash=True needs bounded actions, but the space is {spaces.describe(self.action_space)}; "
                 "bound it or set squash=False."
             )
+
+    def _check_critic_only(self) -> None:
+        keys = getattr(self.observation_space, "keys", ())
+        for key in self.critic_only:
+            if key not in keys:
+                hint = suggest(key, keys) if keys else "it needs a Dict observation."
+                raise UsageError(f"critic_only names {key!r}, which is not a key of the observation; {hint}")
+        if self.critic_only and set(keys) == set(self.critic_only):
+            raise UsageError(f"critic_only={self.critic_only} leaves the actor nothing to see; leave a key out.")
+        if self.critic_only and self.network.shared_critic:
+            raise UsageError(
+                f"A shared critic cannot see {self.critic_only[0]!r} while the actor does not; set "
+                "shared_critic=False, or critic_only=() to show it to both."
+            )
+
+    @property
+    def critic_only(self) -> tuple[str, ...]:
+        """The keys of the observation that the actor does not see."""
+        if self.network.critic_only is not None:
+            return self.network.critic_only
+        keys = getattr(self.observation_space, "keys", ())
+        return (PRIVILEGED,) if PRIVILEGED in keys and len(keys) > 1 else ()
+
+    @property
+    def actor_space(self) -> Space:
+        """The observation space without the critic's own entries."""
+        space = self.observation_space
+        if not self.critic_only or not isinstance(space, spaces.Dict):
+            return space
+        keys = tuple(key for key in space.keys if key not in self.critic_only)
+        return spaces.Dict(keys, tuple(space[key] for key in keys))
+
+    def seen_by_actor(self, by_leaf: tuple[Any, ...]) -> tuple[Any, ...]:
+        """From one item for each leaf of the observation space to one for each leaf of `actor_space`."""
+        if not self.critic_only:
+            return by_leaf
+        return tuple(spaces.split(self.actor_space, spaces.join(self.observation_space, by_leaf)))
 
     @property
     def images(self) -> list[spaces.Box]:
@@ -66,7 +105,7 @@ class Model:
     def shared_critic(self) -> bool:
         network = self.network
         if network.shared_critic is None:
-            return network.critic_hidden is None and bool(network.memory_size or self.images)
+            return network.critic_hidden is None and not self.critic_only and bool(network.memory_size or self.images)
         return network.shared_critic
 
     def body(self, name: str) -> Body:
@@ -74,7 +113,7 @@ class Model:
         network = self.network
         if name == "critic" and network.critic_hidden is not None:
             network = dataclasses.replace(network, hidden=network.critic_hidden)
-        return Body(network, self.observation_space)
+        return Body(network, self.actor_space if name == "actor" else self.observation_space)
 
     @property
     def action_head(self) -> ActionHead:
@@ -94,7 +133,8 @@ class Model:
         params: Params = {}
 
         def init_body(name: str, key: Array) -> Array:
-            (embedding, _), variables = self.body(name).init_with_output(key, self.blank_features())
+            features = self.seen_by_actor(self.blank_features()) if name == "actor" else self.blank_features()
+            (embedding, _), variables = self.body(name).init_with_output(key, features)
             if others := sorted(set(variables) - {"params"}):
                 raise UsageError(f"The network keeps {others} beside its parameters; use layers without state.")
             params[name] = variables.get("params", {})
@@ -115,6 +155,7 @@ class Model:
         With `ended` [T, B] the features are sequences [T, B, ...] that start from `memory` [B, M].
         """
         name = "actor" if self.shared_critic else name
+        features = self.seen_by_actor(features) if name == "actor" else features
         result: Any = self.body(name).apply({"params": params[name]}, features, memory, ended)
         return result
 

@@ -46,6 +46,8 @@ class Network:
             auto, which takes the first of nature_cnn, simple, small and fully_connected that the image fits.
         shared_critic: whether the value heads sit on the actor's body. None shares with memory or images.
         critic_hidden: the widths of a separate critic, if they are not `hidden`.
+        critic_only: the keys of a Dict observation that the actor does not see. None means "privileged_state" where
+            there is one, as in MuJoCo Playground. The critic then has its own body, and sees everything.
         layer_norm: normalise before the activation in every MLP layer but the last.
         batch_norm: a learned scale and shift on the MLP's input, which with the policy's normaliser is the acting
             half of an input batch norm.
@@ -77,6 +79,7 @@ class Network:
     initializer: str = "orthogonal"
     epsilons: str = "none"
     body: nn.Module | None = None
+    critic_only: tuple[str, ...] | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Network":
         names = [field.name for field in dataclasses.fields(cls)]
@@ -102,6 +105,8 @@ class Network:
             checked["shared_critic"] = checks.flag("shared_critic", self.shared_critic)
         if self.critic_hidden is not None:
             checked["critic_hidden"] = _widths("critic_hidden", self.critic_hidden)
+        if self.critic_only is not None:
+            checked["critic_only"] = _keys("critic_only", self.critic_only)
         if self.action_range is not None:
             checked["action_range"] = checks.number("action_range", self.action_range, above=True)
         vars(self).update(checked)
@@ -158,3 +163,9 @@ def _widths(name: str, widths: Any) -> tuple[int, ...]:
     if not isinstance(widths, tuple | list):
         raise UsageError(f"{name}={widths!r} must list the layers' widths, such as [64, 64].")
     return tuple(checks.count(f"{name}[{index}]", width) for index, width in enumerate(widths))
+
+
+def _keys(name: str, keys: Any) -> tuple[str, ...]:
+    if not isinstance(keys, tuple | list) or not all(isinstance(key, str) for key in keys):
+        raise UsageError(f"{name}={keys!r} must list keys of the observation, such as ['privileged_state'].")
+    return tuple(keys)
