@@ -1,22 +1,27 @@
 """An env that runs in Python, described so that an agent can hold it as static data."""
 
+import contextlib
 import dataclasses
 import functools
+import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
 import jax
 from gymnasium.envs import registration
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from jaxrl import records, spaces
-from jaxrl.envs import parallel
+from jaxrl.envs import parallel, worker
 from jaxrl.envs.protocol import EnvSpec
-from jaxrl.envs.sessions import InProcess, Session, Vectorized, View, read_mask
+from jaxrl.envs.sessions import InProcess, InSubprocesses, Session, Vectorized, View, read_mask
 from jaxrl.errors import UsageError, suggest
+
+# A step of Gymnasium's vectorised CartPole costs as much as eight single ones, and its resets waste steps.
+_LEAST_NATIVE_ENVS = 10
 
 
 @dataclass
@@ -57,14 +62,14 @@ class HostEnv:
         """A new session, which the caller closes."""
         if self.is_prebuilt:
             return Vectorized(self.source, self.spec, owned=False)
-        make = factory(self.source, self.options)
         if self.subprocesses:
-            # Forking a process that runs JAX's threads can deadlock.
-            vector = AsyncVectorEnv([make] * num_envs, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
-            return Vectorized(vector, self.spec, owned=True)
-        envs = [make() for _ in range(num_envs)]
-        if len({id(env.unwrapped) for env in envs}) < num_envs:
-            raise UsageError(f"{self.spec.name} returns the same env on each call; make a new one every time.")
+            return InSubprocesses(self._packed(), num_envs, self.spec)
+        make = factory(self.source, self.options)
+        with contextlib.ExitStack() as opened:
+            envs = [opened.enter_context(contextlib.closing(make())) for _ in range(num_envs)]
+            if len({id(env.unwrapped) for env in envs}) < num_envs:
+                raise UsageError(f"{self.spec.name} returns the same env on each call; make a new one every time.")
+            opened.pop_all()
         return InProcess(envs, self.spec)
 
     def live(self, num_envs: int) -> Live:
@@ -72,7 +77,7 @@ class HostEnv:
         if self._open and self._open[0].num_envs != num_envs:
             self.close()
         if not self._open:
-            session = self.open(num_envs)
+            session = self._native(num_envs) or self.open(num_envs)
             self._open.append(Live(session, weakref.finalize(self, session.close), num_envs))
         return self._open[0]
 
@@ -80,6 +85,33 @@ class HostEnv:
         """Close the envs and end their processes. A vector env that you passed in is left open."""
         while self._open:
             self._open.pop().close()
+
+    def _native(self, num_envs: int) -> Session | None:
+        """The id's own vector env, if it has one that pays and that shows what a single env shows."""
+        is_id = isinstance(self.source, str) and self.source in gymnasium.registry
+        if not is_id or self.subprocesses or self.spec.masked or num_envs < _LEAST_NATIVE_ENVS:
+            return None
+        try:
+            vector = gymnasium.make_vec(self.source, num_envs, "vector_entry_point", **self.options)
+        except (gymnasium.error.Error, TypeError):  # It has none, or none that takes these options or wrappers.
+            return None
+        with contextlib.suppress(UsageError):
+            found = _spec(vector, vector.single_observation_space, vector.single_action_space)
+            if dataclasses.replace(found, name=self.spec.name) == self.spec:
+                return Vectorized(vector, self.spec, owned=True)
+        vector.close()
+        return None
+
+    def _packed(self) -> bytes:
+        # `factory` may refer to this module, which would make each worker import JAX.
+        is_plain = callable(self.source) and not self.spec.agents
+        make = functools.partial(self.source, **self.options) if is_plain else factory(self.source, self.options)
+        try:
+            return worker.pack(make)
+        except (TypeError, pickle.PicklingError) as error:
+            raise UsageError(
+                f"What makes {self.spec.name} cannot be sent to a subprocess ({error}); let it open such things itself."
+            ) from error
 
 
 def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEnv:
@@ -92,10 +124,10 @@ def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEn
         return HostEnv(source, _with_mask(spec, None if masks is None else masks[0]))
     try:
         env = factory(source, options)()
-    except gymnasium.error.DependencyNotInstalled as error:
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise UsageError(f"{source} cannot be made: {error}") from error
-    except TypeError as error:
-        if not options:
+    except (TypeError, ValueError, AssertionError) as error:
+        if not options or isinstance(error, UsageError):
             raise
         raise UsageError(
             f"{source} does not take the options {options}: {str(error).split(' was raised')[0]}"
@@ -106,7 +138,10 @@ def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEn
         raise UsageError(f"The callable returned a {type(env).__name__}; it must return a Gymnasium or PettingZoo env.")
     try:
         spec = _spec(env, env.observation_space, env.action_space)
-        return HostEnv(source, _with_mask(spec, env.reset(seed=0)[1].get("action_mask")), options, subprocesses)
+        first = env.reset(seed=0)
+        if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)):
+            raise UsageError(f"{spec.name}.reset must return (obs, info), with a dict for info.")
+        return HostEnv(source, _with_mask(spec, first[1].get("action_mask")), options, subprocesses)
     finally:
         env.close()
 

@@ -1,16 +1,18 @@
 """Live Gymnasium envs behind one interface, whichever way they reset."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from jaxrl import checks, encoding, spaces
+from jaxrl.envs import stacking
 from jaxrl.envs.batched import Outcome
 from jaxrl.envs.protocol import EnvSpec
+from jaxrl.envs.worker import Worker
 from jaxrl.errors import UsageError
 
 
@@ -22,7 +24,7 @@ class View(NamedTuple):
 
 
 class Session(Protocol):
-    """B running envs. All arrays are NumPy, batch first, and belong to the caller."""
+    """B running envs. All arrays are NumPy, batch first, and never changed afterwards."""
 
     def reset(self, seed: int) -> View:
         """Start a new episode everywhere. Env b gets `seed + b`."""
@@ -31,14 +33,6 @@ class Session(Protocol):
         """What to act on next, what happened, and which rows [B] are real transitions."""
 
     def close(self) -> None: ...
-
-
-def _converter(space: spaces.Space, dtype_of: Callable[[spaces.Leaf], Any]) -> Callable[[Any], Any]:
-    """A function that copies a batch of `space` into new arrays. The usual single array takes a short cut."""
-    if isinstance(space, spaces.Leaf):
-        dtype = dtype_of(space)
-        return lambda batch: np.array(batch, dtype)
-    return lambda batch: spaces.map_leaves(lambda leaf, array: np.array(array, dtype_of(leaf)), space, batch)
 
 
 def read_mask(spec: EnvSpec, mask: Any) -> np.ndarray:
@@ -55,11 +49,11 @@ def read_mask(spec: EnvSpec, mask: Any) -> np.ndarray:
     return flat != 0
 
 
-def _first_view(spec: EnvSpec, obs: Any, mask: np.ndarray | None) -> View:
-    """Shapes are checked after a reset only, which keeps the cost out of the steps."""
-    for leaf, batch in zip(spaces.leaves(spec.observation_space), spaces.split(spec.observation_space, obs), strict=True):
-        checks.shape(f"The observation of {spec.name}", batch[0], leaf.shape)
-    return View(obs, mask)
+def _check_shapes(spec: EnvSpec, obs: Any, batch: tuple[int, ...] = ()) -> None:
+    """This is done after a reset only, which keeps the cost out of the steps."""
+    space = spec.observation_space
+    for leaf, array in zip(spaces.leaves(space), spaces.split(space, obs), strict=True):
+        checks.shape(f"The observation of {spec.name}", array, batch + leaf.shape)
 
 
 def _late_mask(spec: EnvSpec) -> UsageError:
@@ -69,61 +63,95 @@ def _late_mask(spec: EnvSpec) -> UsageError:
 class InProcess:
     """Single envs, stepped in turn. This is about twice as fast as Gymnasium's `SyncVectorEnv` on a light env."""
 
-    def __init__(self, envs: Sequence[gymnasium.Env], spec: EnvSpec) -> None:
+    def __init__(self, envs: Sequence[Any], spec: EnvSpec) -> None:
         self._envs, self._spec = envs, spec
-        self._to_device = _converter(spec.observation_space, encoding.device_dtype)
-        self._to_env = _converter(spec.action_space, lambda leaf: leaf.dtype)
-        self._plain_obs = isinstance(spec.observation_space, spaces.Leaf)
-        self._plain_action = isinstance(spec.action_space, spaces.Leaf)
-        self._all_valid = np.ones(len(envs), bool)
+        self._rows, self._stack = stacking.unstacker(spec.action_space), stacking.stacker(spec.observation_space)
+        self._reward_shape = (len(envs), *spec.reward_shape)
+        self._all, self._none = np.broadcast_to(True, len(envs)), np.broadcast_to(False, len(envs))
 
     def reset(self, seed: int) -> View:
-        obs, infos = zip(*(env.reset(seed=seed + index) for index, env in enumerate(self._envs)), strict=True)
-        return _first_view(self._spec, self._stack(obs), self._masks(infos))
+        obs, infos = zip(*self._reset_each({b: seed + b for b in range(len(self._envs))}), strict=True)
+        for row in obs:
+            _check_shapes(self._spec, row)
+        return View(self._stack(obs), self._masks(infos))
 
     def step(self, action: Any) -> tuple[View, Outcome, np.ndarray]:
-        results = [env.step(row) for env, row in zip(self._envs, self._rows(action), strict=True)]
+        results = self._step_each(self._rows(action))
         if len(results[0]) != 5:
             raise UsageError(f"{self._spec.name}.step must return (obs, reward, terminated, truncated, info).")
         rows, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        obs = next_obs = self._stack(rows)
-        if any(terminated) or any(truncated):
-            pairs = zip(self._envs, results, strict=True)
-            after = [env.reset() if result[2] or result[3] else result[::4] for env, result in pairs]
-            rows, infos = zip(*after, strict=True)
-            obs = self._stack(rows)
-        reward = np.array(rewards, np.float32).reshape(-1, *self._spec.reward_shape)
-        outcome = Outcome(reward, next_obs, np.array(terminated, bool), np.array(truncated, bool))
-        return View(obs, self._masks(infos)), outcome, self._all_valid
+        obs, reward = self._stack(rows), np.array(rewards, np.float32).reshape(self._reward_shape)
+        if not (any(terminated) or any(truncated)):
+            return View(obs, self._masks(infos)), Outcome(reward, obs, self._none, self._none), self._all
+        outcome = Outcome(reward, obs, np.array(terminated, bool), np.array(truncated, bool))
+        ended = {b: None for b, result in enumerate(results) if result[2] or result[3]}
+        after = dict(enumerate(zip(rows, infos, strict=True))) | dict(zip(ended, self._reset_each(ended), strict=True))
+        rows, infos = zip(*after.values(), strict=True)
+        return View(self._stack(rows), self._masks(infos)), outcome, self._all
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        with contextlib.ExitStack() as closing:  # One that raises does not keep the others open.
+            for env in self._envs:
+                closing.callback(env.close)
 
-    def _rows(self, action: Any) -> Any:
-        action, space = self._to_env(action), self._spec.action_space
-        if self._plain_action:
-            return action.tolist() if isinstance(space, spaces.Discrete) and not space.shape else _rows(space, action)
-        columns = map(_rows, spaces.leaves(space), spaces.split(space, action))
-        return [spaces.join(space, row) for row in zip(*columns, strict=True)]
+    def _step_each(self, actions: Sequence[Any]) -> list[Any]:
+        return [env.step(action) for env, action in zip(self._envs, actions, strict=True)]
 
-    def _stack(self, rows: Sequence[Any]) -> Any:
-        if self._plain_obs:
-            return self._to_device(rows)
-        space = self._spec.observation_space
-        return self._to_device(spaces.join(space, zip(*(spaces.split(space, row) for row in rows), strict=True)))
+    def _reset_each(self, seeds: Mapping[int, int | None]) -> list[Any]:
+        return [self._envs[b].reset(seed=seed) for b, seed in seeds.items()]
 
     def _masks(self, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
         if self._spec.masked:
             return np.array([read_mask(self._spec, info.get("action_mask")) for info in infos])
-        if "action_mask" in infos[0]:
-            raise _late_mask(self._spec)
+        for info in infos:
+            if "action_mask" in info:
+                raise _late_mask(self._spec)
         return None
 
 
-def _rows(leaf: Any, batch: np.ndarray) -> list[Any]:
-    """The rows of `batch`. A Box of no axes stays an array, as its space demands."""
-    return [batch[index, ...] for index in range(len(batch))] if isinstance(leaf, spaces.Box) else list(batch)
+class InSubprocesses(InProcess):
+    """Single envs that step at the same time, each in its own process."""
+
+    def __init__(self, make: bytes, count: int, spec: EnvSpec) -> None:
+        super().__init__(range(count), spec)
+        self._make, self._awaiting = make, False
+        self._workers: list[Worker] = []
+        self._start()
+
+    def reset(self, seed: int) -> View:
+        if self._awaiting:  # An error or an interrupt has left a worker dead, or its reply unread.
+            self.close()
+            self._start()
+        return super().reset(seed)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.hang_up()
+        while self._workers:
+            self._workers.pop().close()
+
+    def _start(self) -> None:
+        try:
+            self._workers.extend(Worker(self._make, f"env {b} of {self._spec.name}") for b in self._envs)
+            for worker in self._workers:
+                worker.receive()
+        except BaseException:
+            self.close()
+            raise
+
+    def _step_each(self, actions: Sequence[Any]) -> list[Any]:
+        return self._call("step", dict(enumerate(actions)))
+
+    def _reset_each(self, seeds: Mapping[int, int | None]) -> list[Any]:
+        return self._call("reset", seeds)
+
+    def _call(self, method: str, arguments: Mapping[int, Any]) -> list[Any]:
+        self._awaiting = True
+        for b, argument in arguments.items():
+            self._workers[b].send(method, argument)
+        results = [self._workers[b].receive() for b in arguments]
+        self._awaiting = False
+        return results
 
 
 class Vectorized:
@@ -132,20 +160,21 @@ class Vectorized:
     def __init__(self, env: VectorEnv, spec: EnvSpec, owned: bool) -> None:
         self._env, self._spec, self._owned = env, spec, owned
         self._mode = autoreset_mode(env)
-        self._to_device = _converter(spec.observation_space, encoding.device_dtype)
-        self._to_env = _converter(spec.action_space, lambda leaf: leaf.dtype)
-        self._ended = np.zeros(env.num_envs, bool)
+        self._to_device = stacking.converter(spec.observation_space, encoding.device_dtype)
+        self._to_env = stacking.converter(spec.action_space, lambda leaf: leaf.dtype)
+        self._ended, self._all = np.zeros(env.num_envs, bool), np.broadcast_to(True, env.num_envs)
 
     def reset(self, seed: int) -> View:
         obs, info = self._env.reset(seed=seed)
         self._ended = np.zeros_like(self._ended)
-        return _first_view(self._spec, self._to_device(obs), self._masks(info))
+        _check_shapes(self._spec, obs, self._ended.shape)
+        return View(self._to_device(obs), self._masks(info))
 
     def step(self, action: Any) -> tuple[View, Outcome, np.ndarray]:
         obs, reward, terminated, truncated, info = self._env.step(self._to_env(action))
         obs = next_obs = self._to_device(obs)
         mask = self._masks(info)
-        valid = ~self._ended if self._mode is AutoresetMode.NEXT_STEP else np.ones_like(self._ended)
+        valid = ~self._ended if self._mode is AutoresetMode.NEXT_STEP else self._all
         terminated, truncated = np.array(terminated, bool) & valid, np.array(truncated, bool) & valid
         self._ended = ended = terminated | truncated
         if self._mode is AutoresetMode.SAME_STEP and ended.any():
@@ -162,7 +191,7 @@ class Vectorized:
 
     def close(self) -> None:
         if self._owned:
-            self._env.close(terminate=True)
+            self._env.close()
 
     def _masks(self, info: dict[str, Any]) -> np.ndarray | None:
         if not self._spec.masked:

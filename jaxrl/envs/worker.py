@@ -1,0 +1,117 @@
+"""One host env in a process of its own. This file is also the program of that process, so it imports no JAX.
+
+Gymnasium's `AsyncVectorEnv` would import the user's main script again in every worker, and its workers die of the
+Ctrl-C that is meant to make training save.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import IO, Any
+
+from gymnasium.vector.utils import CloudpickleWrapper
+
+_SECONDS_TO_CLOSE = 3.0
+
+
+class Worker:
+    """The parent's end. Each `send` is answered by one `receive`, and so is the making of the env."""
+
+    def __init__(self, make: bytes, name: str) -> None:
+        """`make` comes from `pack`, and `name` says which env this is in an error."""
+        command, self._name = [sys.executable, "-P", __file__], name
+        # Outside the terminal's process group, so that Ctrl-C reaches only the parent.
+        self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
+        self.send(sys.path, make)
+
+    def send(self, *message: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `receive` will report the death.
+            _write(self._process.stdin, message)
+
+    def receive(self) -> Any:
+        try:
+            result, failure = pickle.load(self._process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            self.close()
+            status = self._process.returncode
+            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            raise ChildProcessError(f"The process of {self._name} {how}.") from None
+        if failure is not None:
+            error = ChildProcessError(f"The process of {self._name} raised {result}")
+            error.add_note(failure)
+            raise error
+        return result
+
+    def hang_up(self) -> None:
+        """Let the process close its env and end."""
+        for pipe in (self._process.stdin, self._process.stdout):
+            with contextlib.suppress(BrokenPipeError):
+                pipe.close()
+
+    def close(self) -> None:
+        self.hang_up()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_CLOSE)
+        self._process.kill()
+        self._process.wait()
+
+
+def pack(make: Callable[[], Any]) -> bytes:
+    """`make` for another process. Lambdas, and classes of a script or a notebook, go by value."""
+    return pickle.dumps(CloudpickleWrapper(make))
+
+
+def _write(pipe: IO[bytes], message: Any) -> None:
+    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    pipe.flush()
+
+
+def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    """Answer until the parent hangs up or the env raises."""
+    sys.path[:], make = pickle.load(requests)
+    env = None
+    try:
+        env, result = pickle.loads(make)(), None
+        while True:
+            _write(replies, (result, None))
+            if not requests.peek(1):  # type: ignore[attr-defined]
+                return
+            method, argument = pickle.load(requests)
+            *values, info = env.step(argument) if method == "step" else env.reset(seed=argument)
+            # The rest of `info` is never used, and may be large or impossible to send.
+            result = (*values, {"action_mask": info["action_mask"]} if "action_mask" in info else {})
+    except Exception as error:
+        _write(replies, (f"{type(error).__name__}: {error}", traceback.format_exc().rstrip()))
+    finally:
+        if env is not None:
+            env.close()
+
+
+def _outlive_no_parent(parent: int) -> None:
+    """An env that is stuck in a step would never notice that the pipe has closed."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    time.sleep(_SECONDS_TO_CLOSE)
+    os._exit(1)
+
+
+def _main() -> None:
+    # A scheduler signals all processes of a job, and the parent needs its envs until it has saved.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=_outlive_no_parent, args=(os.getppid(),), daemon=True).start()
+    with contextlib.suppress(EOFError, BrokenPipeError), open(os.dup(0), "rb") as inp, open(os.dup(1), "wb") as out:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)  # What the env prints must not get among the replies.
+        _serve(inp, out)
+
+
+if __name__ == "__main__":
+    _main()
