@@ -150,10 +150,10 @@ def _quickly_compiled_init() -> Any:
 
 @jax.jit
 def _init(agent: Agent, stored_key: Array) -> State:
-    stored_key, (weight_key, env_key) = keys.advance(stored_key, 2)
+    own_key, weight_key, env_key = jax.random.split(keys.wrap(stored_key), 3)
     state = agent.create_state(
         weight_key,
-        key=stored_key,
+        key=keys.store(own_key),
         steps=Counter.of(0),
         updates=Counter.of(0),
         collector=collection.init(agent.env, agent.env_spec, agent.num_envs, None, env_key),

@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxrl import encoding, keys, numpy_actor, sharding, spaces
+from jaxrl import encoding, keys, numpy_actor, packing, sharding, spaces
 from jaxrl.envs import batched
 from jaxrl.envs.batched import Episode
 from jaxrl.envs.host import HostEnv
@@ -41,10 +41,8 @@ class Collector(struct.PyTreeNode):
 
 
 def init(env: Env | HostEnv, spec: EnvSpec, num_envs: int, memory: Any, key: Array) -> Collector:
-    own_key, reset_key = jax.random.split(key)
-    if isinstance(env, HostEnv):
-        return Collector(keys.store(own_key), None, memory)
-    return Collector(keys.store(own_key), batched.start_many(env, spec, jax.random.split(reset_key, num_envs)), memory)
+    stored, reset_keys = keys.advance(keys.store(key), num_envs)
+    return Collector(stored, None if isinstance(env, HostEnv) else batched.start_many(env, spec, reset_keys), memory)
 
 
 def collect_in_jax(
@@ -57,19 +55,20 @@ def collect_in_jax(
     episode_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(collector.episodes))
     ahead = shape[0] * episode_bytes <= _MOST_BYTES_DRAWN_AHEAD
 
-    def step(carry: tuple[Episode, Any], drawn: tuple[Any, Array, Any]) -> tuple[tuple[Episode, Any], Rollout]:
+    def step(carry: tuple[Episode, Any], drawn: tuple[Any, Array, Any]) -> tuple[tuple[Episode, Any], Any]:
         (now, memory), (noise, step_keys, reset) = carry, drawn
         action, sample, next_memory = actor.explore(now.obs, now.mask, memory, noise)
         then, outcome = batched.advance_many(env, spec, step_keys, now, action, reset if ahead else start_many(reset))
         row = Rollout(now.obs, action, *outcome, sample=sample, mask=now.mask, memory=memory)
-        return (then, _forget(row.ended, next_memory)), row
+        return (then, _forget(row.ended, next_memory)), packing.pack(row)
 
     resets = jax.vmap(start_many)(sharding.split(reset_keys, 1)) if ahead else reset_keys
     drawn = actor.draw_noise(noise_key, shape), step_keys, resets
-    (episodes, memory), rollout = jax.lax.scan(
+    (episodes, memory), rows = jax.lax.scan(
         step, sharding.split((collector.episodes, collector.memory)), sharding.split(drawn, 1)
     )
-    return sharding.replicate((Collector(next_key, episodes, memory), rollout.replace(valid=jnp.ones(shape, bool))))
+    collector, rows = sharding.replicate((Collector(next_key, episodes, memory), rows))
+    return collector, rows.unpack().replace(valid=jnp.ones(shape, bool))
 
 
 def collect_on_host(

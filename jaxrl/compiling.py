@@ -11,6 +11,15 @@ def for_one_call() -> dict[str, Any]:
     return _supported(("xla_backend_optimization_level", 0), ("xla_cpu_use_fusion_emitters", False))
 
 
+def for_training(steps_per_update: int) -> dict[str, Any]:
+    """For a loop of updates. LLVM's first level runs them as fast as its third, and compiles a fifth sooner.
+
+    Summing in a tree takes a second kernel for each sum, and only long sums need its accuracy.
+    """
+    short_sums = [("xla_disable_hlo_passes", "tree_reduction_rewriter")] * (steps_per_update <= 4096)
+    return _supported(("xla_backend_optimization_level", 1), *short_sums)
+
+
 @functools.cache
 def _supported(*options: tuple[str, Any]) -> dict[str, Any]:
     if jax.default_backend() != "cpu":

@@ -17,7 +17,17 @@ def store(key: Array) -> Array:
     return data if data.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
 
 
+def wrap(stored: Array) -> Array:
+    """The inverse of `store`, for any leading axes."""
+    return jax.random.wrap_key_data(stored, impl="threefry2x32")
+
+
 def advance(stored: Array, count: int = 1) -> tuple[Array, Array]:
-    """The next stored key, and `count` fresh keys [count] to use now."""
-    keys = jax.random.split(jax.random.wrap_key_data(stored, impl="threefry2x32"), count + 1)
-    return jax.random.key_data(keys[0]), keys[1:]
+    """The next stored key, and `count` fresh keys [count] to use now. `stored` must have begun as a result of `split`.
+
+    The stored key counts through the 64-bit numbers from that random start. Threefry's streams are independent
+    for any distinct keys, consecutive ones included (Salmon et al. 2011), and `split` costs a CPU 16 kernels.
+    """
+    low = stored[1] + jnp.arange(count + 1, dtype=jnp.uint32)
+    words = jnp.stack([stored[0] + (low < stored[1]), low], axis=-1)
+    return words[-1], wrap(words[:-1])

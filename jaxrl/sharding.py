@@ -4,7 +4,10 @@ The state is whole on every device, and only acting, passes over a rollout and g
 statistics and minibatches are those of a single device by construction.
 """
 
+import contextlib
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,6 +22,17 @@ CPU_BLOCK_ROWS = 512
 def device_count() -> int:
     """How many devices share the work that is being traced."""
     return jax.sharding.get_abstract_mesh().shape.get(ENVS, 1)
+
+
+def memory_bytes() -> int:
+    """How much one device can hold. CPU devices share the machine's memory, or what a container may use of it."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**62]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits) // jax.local_device_count()
 
 
 def split(tree: Any, axis: int = 0) -> Any:

@@ -51,6 +51,18 @@ def add_bias(values: Array, bias: Array) -> Array:
     return values + jnp.broadcast_to(bias, values.shape)
 
 
+def multiply(rows: Array, kernel: Array) -> Array:
+    """`rows` [B, in] @ `kernel` [in, out].
+
+    A CPU fills its vector registers along a product's last axis. So for a narrow head the product is taken
+    transposed, where the kernel's gradient is [out, in], and the barriers keep XLA from turning it back.
+    """
+    if jax.default_backend() != "cpu" or len(rows) < 64 or not 1 < kernel.shape[1] <= kernel.shape[0] // 8:
+        return rows @ kernel
+    barrier = jax.lax.optimization_barrier
+    return barrier(jnp.einsum("oi,bi->ob", barrier(kernel.T), rows)).T
+
+
 class Dense(nn.Module):
     """[..., *inputs] to [..., features], over the last `rank` axes. The kernel is [*inputs, features]."""
 
@@ -66,7 +78,7 @@ class Dense(nn.Module):
         kernel_init, bias_init = starting_weights(self.scheme, self.role, fan_in)
         kernel = self.param("kernel", kernel_init, (*inputs, self.features), jnp.float32)
         bias = self.param("bias", bias_init, (self.features,), jnp.float32)
-        product = values.reshape(-1, fan_in) @ kernel.reshape(fan_in, self.features)
+        product = multiply(values.reshape(-1, fan_in), kernel.reshape(fan_in, self.features))
         return add_bias(product, bias).reshape(*batch, self.features)
 
 

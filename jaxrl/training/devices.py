@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl import checks
 from jaxrl.errors import UsageError
+from jaxrl.sharding import memory_bytes  # noqa: F401
 
 
 def use_all_cores(count: int | None = None) -> None:
@@ -63,11 +64,3 @@ def agree(*values: int) -> list[int]:
     if jax.process_count() == 1:
         return list(values)
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
-
-
-def memory_bytes() -> int:
-    """How much one device can hold. CPU devices share the machine's memory."""
-    device = jax.local_devices()[0]
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        return limit
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl import agent as agents
-from jaxrl import sharding
+from jaxrl import compiling, sharding
 from jaxrl.agent import Agent
 from jaxrl.counter import Counter
 from jaxrl.faults import Fault
@@ -70,7 +71,10 @@ def _run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tupl
     return jax.lax.while_loop(lambda carry: (carry[0] < updates) & ~carry[1].fault.found, update, (0, state, tally))[1:]
 
 
-_advance = jax.jit(_run_updates, donate_argnums=1, out_shardings=PartitionSpec())
+@functools.cache
+def _jitted(function: Callable[..., Any], steps_per_update: int, **options: Any) -> Any:
+    """`function(agent, state, ...)` compiled for training, with the state donated."""
+    return jax.jit(function, donate_argnums=1, compiler_options=compiling.for_training(steps_per_update), **options)
 
 
 class Compiled(Engine):
@@ -84,18 +88,25 @@ class Compiled(Engine):
         self.tally = devices.place(tally or Tally.empty(len(self.names)), self._mesh, PartitionSpec())
 
     def advance(self, updates: int) -> None:
+        advance = _jitted(_run_updates, self.agent.steps_per_update, out_shardings=PartitionSpec())
         with jax.set_mesh(self._mesh):
-            self.state, self.tally = _advance(self.agent, self.state, self.tally, np.int32(updates))
+            self.state, self.tally = advance(self.agent, self.state, self.tally, np.int32(updates))
 
     def clear_tally(self) -> None:
         self.tally = devices.place(Tally.empty(len(self.names)), self._mesh, PartitionSpec())
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _advance_many(mesh: Mesh, stacked: Agent, states: Any, tallies: Tally, updates: Array) -> tuple[Any, Tally]:
+def _step_many(stacked: Agent, states: Any) -> tuple[Any, agents.Metrics]:
+    """A CPU multiplies one run's matrices faster than a batch of them, so it batches only the acting."""
+    if jax.default_backend() != "cpu":
+        return jax.vmap(_step)(stacked, states)
+    return jax.lax.map(lambda run: agents.update(*run), (stacked, *jax.vmap(agents.collect)(stacked, states)))
+
+
+def _run_many(stacked: Agent, states: Any, tallies: Tally, updates: Array, mesh: Mesh) -> tuple[Any, Tally]:
     def on_one_device(stacked: Agent, states: Any, tallies: Tally, updates: Array) -> tuple[Any, Tally]:
         def update(_: Array, carry: tuple[Any, Tally]) -> tuple[Any, Tally]:
-            states, metrics = jax.vmap(_step)(stacked, carry[0])
+            states, metrics = _step_many(stacked, carry[0])
             return states, jax.vmap(Tally.add)(carry[1], metrics)
 
         return jax.lax.fori_loop(0, updates, update, (states, tallies))
@@ -119,7 +130,8 @@ class Vectorized(Engine):
 
     def advance(self, updates: int) -> None:
         states = self._place(self.state) if self._offload else self.state
-        states, self.tally = _advance_many(self._mesh, self.agent, states, self.tally, np.int32(updates))
+        advance = _jitted(_run_many, self.agent.steps_per_update, static_argnums=4)
+        states, self.tally = advance(self.agent, states, self.tally, np.int32(updates), self._mesh)
         self.state = devices.fetch(states) if self._offload else states
 
     def clear_tally(self) -> None:

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import adapt, checks, keys
+from jaxrl import adapt, checks, keys, multiagent
 from jaxrl.envs import batched, registry
 from jaxrl.envs.host import HostEnv
 from jaxrl.envs.protocol import Env, EnvSpec
 from jaxrl.errors import UsageError
-from jaxrl.policy import Policy
 
 _MOST_HOST_ENVS = 10
 
@@ -32,8 +31,8 @@ def evaluate(
     episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, minimum=0)
     env, max_steps = registry.make(env), checks.count("max_steps", max_steps)
     spec = registry.describe(env)
-    if isinstance(policy, Policy) or not spec.agents:
-        policy = adapt.fit_to_spaces(policy, spec.observation_space, spec.action_space, "the policy")
+    fit = multiagent.fit_to_agents if spec.agents else adapt.fit_to_spaces
+    policy = fit(policy, spec.observation_space, spec.action_space, "the policy")
     if isinstance(env, HostEnv):
         returns, ended = _on_host(policy, env, episodes, seed, sample, max_steps)
     else:

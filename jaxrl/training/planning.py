@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxrl import agent as agents
-from jaxrl import keys
+from jaxrl import keys, sharding
 from jaxrl.agent import Agent
 from jaxrl.errors import UsageError
-from jaxrl.training import devices, engines
+from jaxrl.training import engines
 from jaxrl.training.grid import Grid, stack
 from jaxrl.training.snapshot import Snapshot
 
@@ -46,7 +46,7 @@ def make_engine(snapshot: Snapshot) -> engines.Engine:
     stacked, state_bytes = stack(members), _bytes(agents.state_shapes(agent))
     names = sorted(jax.eval_shape(jax.jit(agents.step), rows(stacked, 0), rows(state, 0))[1])
     group = count * runs_per_device(math.ceil(size / count), state_bytes + agent.working_bytes())
-    offload = jax.default_backend() != "cpu" and size * state_bytes / count > devices.memory_bytes() / 4
+    offload = jax.default_backend() != "cpu" and size * state_bytes / count > sharding.memory_bytes() / 4
     indices = [np.minimum(np.arange(start, start + group), size - 1) for start in range(0, size, group)]
     parts = [rows((stacked, state, tally), index) for index in indices]
     return engines.Groups([engines.Vectorized(*part, names, count, offload) for part in parts], size)
@@ -54,7 +54,7 @@ def make_engine(snapshot: Snapshot) -> engines.Engine:
 
 def runs_per_device(runs: int, bytes_each: int) -> int:
     """How many of a device's `runs` go into one group, so that a group fits and the groups are even."""
-    room = _CPU_GROUP_BYTES if jax.default_backend() == "cpu" else devices.memory_bytes() // 2
+    room = _CPU_GROUP_BYTES if jax.default_backend() == "cpu" else sharding.memory_bytes() // 2
     return math.ceil(runs / math.ceil(runs / max(room // bytes_each, 1)))
 
 
