@@ -1,10 +1,12 @@
 """Spreading one run's work over devices, and on a CPU over blocks that fit the cache.
 
 The state is whole on every device, and only acting, passes over a rollout and gradients are shared out. So
-statistics and minibatches are those of a single device by construction.
+statistics and minibatches are those of a single device by construction. A function that is shared out takes its
+arrays in `whole`, since `shard_map` cannot index or differentiate one that it finds in a closure.
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -50,46 +52,50 @@ def replicate(tree: Any) -> Any:
     return tree if device_count() == 1 else jax.lax.with_sharding_constraint(tree, PartitionSpec())
 
 
-def map_steps(function: Callable[[Any], Any], steps: Any) -> Any:
-    """`function(steps)` for pytrees [T, B, ...] and a function that treats each row alone.
+def map_steps(function: Callable[[Any, Any], Any], whole: Any, steps: Any) -> Any:
+    """`function(whole, steps)` for a pytree `steps` [T, B, ...] and a function that treats each row alone.
 
     Each device takes its share of the envs, and on a CPU goes through them in blocks of time that fit the cache.
     """
 
-    def in_blocks(steps: Any) -> Any:
+    def in_blocks(whole: Any, steps: Any) -> Any:
         length, width = jax.tree.leaves(steps)[0].shape[:2]
         count = _block_count(length, width)
         if count == 1:
-            return function(steps)
-        blocks = jax.lax.map(function, jax.tree.map(lambda leaf: _cut(leaf, count), steps))
+            return function(whole, steps)
+        blocks = jax.lax.map(functools.partial(function, whole), jax.tree.map(lambda leaf: _cut(leaf, count), steps))
         return jax.tree.map(lambda leaf: leaf.reshape(length, *leaf.shape[2:]), blocks)
 
     if device_count() == 1 or jax.tree.leaves(steps)[0].shape[1] % device_count():
-        return in_blocks(steps)
-    shares = jax.tree.map(lambda leaf: _cut(leaf, device_count(), axis=1), steps)
-    results = split(jax.vmap(in_blocks, in_axes=1, out_axes=1)(split(shares, 1)), 1)
-    return replicate(jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 1, 3), results))
+        return in_blocks(whole, steps)
+    by_env = PartitionSpec(None, ENVS)
+    shared_out = jax.shard_map(in_blocks, in_specs=(PartitionSpec(), by_env), out_specs=by_env, check_vma=False)
+    return replicate(shared_out(whole, steps))
 
 
-def sum_over_rows(function: Callable[[Any], Any], rows: Any, steps_per_row: int = 1) -> Any:
-    """`function(rows)` for pytrees [n, ...] and a function whose float32 results are sums over the rows.
+def sum_over_rows(function: Callable[[Any, Any], Any], whole: Any, rows: Any, steps_per_row: int = 1) -> Any:
+    """`function(whole, rows)` for a pytree `rows` [n, ...] and a function whose float32 results are sums over them.
 
     Each device takes its share of the rows, on a CPU in blocks that fit the cache, and one exchange adds them up.
     """
 
-    def in_blocks(rows: Any) -> Any:
+    def in_blocks(whole: Any, rows: Any) -> Any:
         count = _block_count(len(jax.tree.leaves(rows)[0]), steps_per_row)
         if count == 1:
-            return function(rows)
-        once, blocks = jax.jit(function), jax.tree.map(lambda leaf: _cut(leaf, count), rows)
-        zero = jax.tree.map(jnp.zeros_like, once.eval_shape(jax.tree.map(lambda leaf: leaf[0], blocks)))
+            return function(whole, rows)
+        once, blocks = functools.partial(jax.jit(function), whole), jax.tree.map(lambda leaf: _cut(leaf, count), rows)
+        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(once, jax.tree.map(lambda leaf: leaf[0], blocks)))
         return jax.lax.scan(lambda total, block: (jax.tree.map(jnp.add, total, once(block)), None), zero, blocks)[0]
 
+    def on_one_device(whole: Any, rows: Any) -> Any:
+        flat, unflatten = ravel_pytree(in_blocks(whole, rows))
+        return unflatten(jax.lax.psum(flat, ENVS))
+
     if device_count() == 1 or len(jax.tree.leaves(rows)[0]) % device_count():
-        return in_blocks(rows)
-    by_device = jax.vmap(in_blocks)(split(jax.tree.map(lambda leaf: _cut(leaf, device_count()), rows)))
-    flat = split(jax.vmap(lambda own: ravel_pytree(own)[0])(by_device))
-    return ravel_pytree(jax.tree.map(lambda leaf: leaf[0], by_device))[1](replicate(flat.sum(0)))
+        return in_blocks(whole, rows)
+    specs = PartitionSpec(), PartitionSpec(ENVS)
+    # Unchecked, a gradient is that of the device's own rows, and the sum above is the only one.
+    return jax.shard_map(on_one_device, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)(whole, rows)
 
 
 def _block_count(length: int, rows_each: int) -> int:
@@ -100,5 +106,5 @@ def _block_count(length: int, rows_each: int) -> int:
     return max(count for count in range(1, most + 1) if length % count == 0)
 
 
-def _cut(leaf: jax.Array, count: int, axis: int = 0) -> jax.Array:
-    return leaf.reshape(*leaf.shape[:axis], count, leaf.shape[axis] // count, *leaf.shape[axis + 1 :])
+def _cut(leaf: jax.Array, count: int) -> jax.Array:
+    return leaf.reshape(count, len(leaf) // count, *leaf.shape[1:])

@@ -59,30 +59,31 @@ class Values(NamedTuple):
 def score_samples(policy: Policy, rollout: Rollout) -> Array:
     """The log-probabilities [T, B, C + K] of the rollout's samples, each from the memory that it was drawn with."""
 
-    def score(steps: tuple[Any, ...]) -> Array:
+    def score(policy: Policy, steps: tuple[Any, ...]) -> Array:
         return policy.distribution(*steps[1:])[0].log_prob_columns(steps[0])
 
-    return sharding.map_steps(score, (rollout.sample, rollout.obs, rollout.mask, rollout.memory))
+    return sharding.map_steps(score, policy, (rollout.sample, rollout.obs, rollout.mask, rollout.memory))
 
 
 def evaluate_critic(policy: Policy, rollout: Rollout, memory: Array | None) -> Values:
     """`memory` [B, M] is where a separate critic with memory stands, and None for any other critic."""
-    model, params = policy.model, policy.params
 
-    def evaluate(obs: Any, memory: Array | None, ended: Array | None = None) -> tuple[Array, Any]:
-        embedding, after = model.embed(params, "critic", policy.features(obs), memory, ended)
-        return model.values(params, embedding), after
+    def evaluate(policy: Policy, obs: Any, memory: Array | None, ended: Array | None = None) -> tuple[Array, Any]:
+        embedding, after = policy.model.embed(policy.params, "critic", policy.features(obs), memory, ended)
+        return policy.model.values(policy.params, embedding), after
 
-    def evaluate_both(steps: tuple[Any, Any, Array | None]) -> tuple[Array, Array]:
-        now, after = evaluate(steps[0], steps[2])
-        return now, evaluate(steps[1], after)[0]
+    def evaluate_both(policy: Policy, steps: tuple[Any, Any, Array | None]) -> tuple[Array, Array]:
+        now, after = evaluate(policy, steps[0], steps[2])
+        return now, evaluate(policy, steps[1], after)[0]
 
     if memory is None:
-        return Values(*sharding.map_steps(evaluate_both, (rollout.obs, rollout.next_obs, rollout.memory)), None, None)
+        steps = rollout.obs, rollout.next_obs, rollout.memory
+        return Values(*sharding.map_steps(evaluate_both, policy, steps), None, None)
     start = carried_over(rollout, memory)
-    now, after = evaluate(rollout.obs, start, rollout.breaks)
+    now, after = evaluate(policy, rollout.obs, start, rollout.breaks)
     kept = jnp.where(rollout.breaks[..., None], 0.0, after)
-    return Values(now, evaluate(rollout.next_obs, after)[0], jnp.concatenate([start[None], kept[:-1]]), kept[-1])
+    memories = jnp.concatenate([start[None], kept[:-1]])
+    return Values(now, evaluate(policy, rollout.next_obs, after)[0], memories, kept[-1])
 
 
 def trajectory_ends(rollout: Rollout, horizon: int | None) -> Array:

@@ -93,7 +93,8 @@ def run_phase(
     first_step = state.steps.as_float() + 1
     names: list[str] = []
 
-    def gradient(trained: Params, step: Array, rows: _Rows) -> tuple[Params, Array]:
+    def gradient(whole: tuple[Params, Params, Batch, Array], rows: _Rows) -> tuple[Params, Array]:
+        trained, params, batch, step = whole
         minibatch = batch.take(rows.indices).replace(advantages=rows.advantages.T)
 
         def loss(trained: Params) -> tuple[Array, Array]:
@@ -107,11 +108,11 @@ def run_phase(
 
     @jax.jit  # Traced once, though the skipping below also asks for its shapes.
     def gradient_step(progress: _Progress, rows: _Rows) -> tuple[_Progress, Array]:
-        on_rows = functools.partial(gradient, unpack(progress.packed), first_step + progress.steps)
+        whole = unpack(progress.packed), params, batch, first_step + progress.steps
         if phase.is_mean:
-            grads, metrics = sharding.sum_over_rows(on_rows, rows, len(batch.advantages))
+            grads, metrics = sharding.sum_over_rows(gradient, whole, rows, len(batch.advantages))
         else:
-            grads, metrics = sharding.replicate(on_rows(sharding.split(rows)))
+            grads, metrics = sharding.replicate(gradient(whole, sharding.split(rows)))
         packed, opt_state, norm = optimizer.step(progress.packed, grads, progress.opt_state)
         stepped = _Progress(packed, opt_state, progress.steps + 1, progress.stopped)
         if phase.max_kl is not None:
