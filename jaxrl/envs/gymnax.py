@@ -49,8 +49,7 @@ class Gymnax(foreign.Foreign):
     def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         env, params = self._made()
         obs, state, reward, terminated, _ = env.step_env(key, state, action, params)
-        # Some envs with one continuous action give these the shape [1].
-        return state, obs, *map(jax.numpy.squeeze, (reward, terminated, env.is_truncated(state, params)))
+        return state, obs, reward, terminated, env.is_truncated(state, params)
 
     def configured(self, options: Mapping[str, Any]) -> Self:
         given = {**self.options, **self.params, **foreign.flattened(options, ("options", "params"))}

@@ -112,7 +112,7 @@ class Network:
         vars(self).update(checked)
         if self.memory_size % 2:
             raise UsageError(
-                f"memory_size={self.memory_size} must be even, as it holds both LSTM states; try {self.memory_size + 1}."
+                f"memory_size={self.memory_size} must be even, to hold both LSTM states; try {self.memory_size + 1}."
             )
         if self.shared_critic and self.critic_hidden is not None:
             raise UsageError("critic_hidden needs a critic with its own body; leave it out or set shared_critic=False.")

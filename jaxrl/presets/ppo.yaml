@@ -1,8 +1,8 @@
-# Tuned with jaxrl.sweep on seeds from 100 on; docs/learning.md has the results on others.
+# Tuned on seeds from 100 on; docs/learning.md has the results on others.
 # num_minibatches divides both num_envs and rollout_length, so either of them can be set to anything.
 
 CartPole-v1:
-  <<: &classic
+  <<: &normalized
     learning_rate: {type: linear, start: 1.0e-3}
     entropy_coefficient: 0.0
     normalize_observations: true
@@ -14,23 +14,24 @@ CartPole-v1:
   num_epochs: 6
 
 Acrobot-v1:
-  <<: *classic
+  <<: *normalized
   steps: 500_000
   num_envs: 16
   rollout_length: 128
   num_minibatches: 16
+  learning_rate: {type: linear, start: 3.0e-3}
   gae_lambda: 0.94
 
 MountainCar-v0:
-  <<: *classic
+  <<: *normalized
   steps: 1_000_000
   num_envs: 16
-  rollout_length: 16
+  rollout_length: 32
   num_minibatches: 4
   gae_lambda: 0.98
 
 MountainCarContinuous-v0:
-  <<: *classic
+  <<: *normalized
   steps: 500_000
   num_envs: 16
   rollout_length: 256
@@ -39,7 +40,7 @@ MountainCarContinuous-v0:
   gae_lambda: 0.98
 
 Pendulum-v1:
-  <<: *classic
+  <<: *normalized
   steps: 300_000
   num_envs: 32
   rollout_length: 64
