@@ -63,10 +63,9 @@ class _Particles(Env):
 
 def _scatter(key: Array, movers: int, landmarks: int, reach: float = 1.0) -> World:
     """Agents at rest in [−1, 1]², and landmarks within `reach`."""
-    place_key, goal_key = jax.random.split(key)
-    places = jax.random.uniform(place_key, (movers + landmarks, 2), jnp.float32, -1, 1)
-    goal = jax.random.randint(goal_key, (), 0, landmarks, jnp.int32)
-    return World(places[:movers], jnp.zeros((movers, 2), jnp.float32), reach * places[movers:], goal)
+    draws = jax.random.uniform(key, (movers + landmarks + 1, 2), jnp.float32, -1, 1)
+    goal = jnp.clip((draws[-1, 0] + 1) / 2 * landmarks, 0, max(landmarks - 1, 0)).astype(jnp.int32)
+    return World(draws[:movers], jnp.zeros((movers, 2), jnp.float32), reach * draws[movers:-1], goal)
 
 
 def _offsets(origins: Array, others: Array) -> Array:

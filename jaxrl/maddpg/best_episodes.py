@@ -53,11 +53,14 @@ class BestEpisodes(struct.PyTreeNode):
         """
         (capacity, length), num_envs = jax.tree.leaves(self.steps)[0].shape[:2], reward.shape[1]
 
-        def count(running: Any, row: tuple[Array, Array]) -> tuple[Any, Any]:
-            totals = running[0] + row[0], jnp.minimum(running[1] + 1, length)
-            return tuple(jnp.where(row[1], 0, total) for total in totals), totals
+        def count(running: Any, row: tuple[Array, Array, Array]) -> tuple[Any, Any]:
+            earned, ended, breaks = row
+            total, kept = running[0] + earned, jnp.minimum(running[1] + 1, length)
+            # An episode that goes on after filler keeps its return, but only the steps that lie in one piece.
+            return (jnp.where(ended, 0, total), jnp.where(breaks, 0, kept)), (total, kept)
 
-        running, (returns, lengths) = jax.lax.scan(count, carried_over(rollout, self.running), (reward, rollout.breaks))
+        rows = reward, rollout.ended, rollout.breaks
+        running, (returns, lengths) = jax.lax.scan(count, carried_over(rollout, self.running), rows)
         returns = jnp.concatenate([self.returns, jnp.where(rollout.ended, returns, -jnp.inf).ravel()])
         lengths = jnp.concatenate([self.lengths, jnp.where(rollout.ended, lengths, 0).ravel()])
         returns, chosen = jax.lax.top_k(returns, capacity)  # On a tie it takes the lower index, which is the older.

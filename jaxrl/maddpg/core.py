@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import encoding, schedules, sharding, shuffle, spaces
+from jaxrl import schedules, sharding, shuffle
 from jaxrl.addons.protocol import LossTerm
-from jaxrl.agent import Agent, Learned, Metrics, State, state_shapes, static
+from jaxrl.agent import Agent, Learned, Metrics, State, static
 from jaxrl.counter import Counter
 from jaxrl.distributions import split_branches
 from jaxrl.errors import UsageError
 from jaxrl.maddpg import networks, updates
+from jaxrl.maddpg.batches import Batch, Team
 from jaxrl.maddpg.exploration import Explorer
 from jaxrl.maddpg.networks import Judge
-from jaxrl.maddpg.updates import Batch, Draws, Learner, Learners
+from jaxrl.maddpg.updates import Draws, Learner, Learners
 from jaxrl.multiagent import MultiAgentPolicy
 from jaxrl.networks.model import Model
 from jaxrl.networks.spec import Network
@@ -25,7 +26,6 @@ from jaxrl.optimize import Optimizer
 from jaxrl.policy import Policy
 from jaxrl.replay import Replay
 from jaxrl.rollout import Rollout
-from jaxrl.training import devices
 
 
 class MADDPGState(State, kw_only=True):
@@ -36,7 +36,7 @@ class MADDPGState(State, kw_only=True):
         backlog: the env steps since the last multiple of `update_period`.
         rounds: how many rounds of updates have run.
         report: the metrics of the last update that ran any round; zeros until then.
-        best: GASIL's best episodes.
+        best: GASIL's `BestEpisodes`, one for each discriminator.
     """
 
     learners: Learners
@@ -44,7 +44,7 @@ class MADDPGState(State, kw_only=True):
     backlog: Array
     rounds: Counter
     report: Metrics
-    best: Any = None
+    best: tuple[Any, ...] = ()
 
 
 class _Progress(NamedTuple):
@@ -89,9 +89,12 @@ class MADDPG(Agent):
         return tuple(kind == "maddpg" for kind in self.critics)
 
     @property
+    def team(self) -> Team:
+        return Team(self.env_spec, self.network)
+
+    @property
     def models(self) -> tuple[Model, ...]:
-        observed, acted = self.by_agent(self.env_spec.observation_space), self.by_agent(self.env_spec.action_space)
-        return tuple(Model(*pair, self.network, streams=()) for pair in zip(observed, acted, strict=True))
+        return self.team.models
 
     @property
     def actor_optimizer(self) -> Optimizer:
@@ -101,10 +104,6 @@ class MADDPG(Agent):
     def critic_optimizer(self) -> Optimizer:
         rate = self.learning_rate if self.critic_learning_rate is None else self.critic_learning_rate
         return self.actor_optimizer._replace(learning_rate=rate)
-
-    def by_agent(self, value: Any) -> list[Any]:
-        """A space, an observation, an action or a policy of the env, as a list over its agents."""
-        return [value[name] for name in self.env_spec.agents] or [value]
 
     def critic(self, index: int) -> Judge:
         """The critic of agent `index`, which is always built in, also where the actors have a body of your own."""
@@ -141,22 +140,27 @@ class MADDPG(Agent):
         return 4 * (self.batch_size * passes * per_network + self.steps_per_update * (4 * observed + 32))
 
     def check_memory(self, copies: int) -> None:
-        shapes = state_shapes(self)
-        needed = copies * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((shapes.replay, shapes.best)))
-        # The runs of a sweep are shared out among the devices.
-        room = devices.memory_bytes() * min(copies, jax.device_count())
-        if needed > room:
+        self._check_fits("buffer_size", self._row_bytes, copies)
+
+    @property
+    def _row_bytes(self) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(self.team.blank_transition)))
+
+    def _check_fits(self, setting: str, bytes_each: int, copies: int) -> None:
+        """Refuse a `setting` that counts things of `bytes_each`. A sweep's runs are shared out among the devices."""
+        count, room = getattr(self, setting), sharding.memory_bytes() * min(copies, jax.device_count())
+        if (needed := copies * count * bytes_each) > room:
             runs = f" for {copies} runs" if copies > 1 else ""
             raise UsageError(
-                f"buffer_size={self.buffer_size:,} takes {needed / 1e9:,.1f} GB{runs}, but there are {room / 1e9:,.1f} "
-                f"GB of memory; try buffer_size={self.buffer_size * room // (2 * needed)} or less."
+                f"{setting}={count:,} takes {needed / 1e9:,.1f} GB{runs}, but there are {room / 1e9:,.1f} GB of "
+                f"memory; try {setting}={count * room // (2 * needed)} or less."
             )
 
     def first_policies(self, key: Array) -> list[Policy]:
         """The policy of each actor, new or from `init_from`."""
         models = self.models[:1] if self.shared else self.models
         if self.init_from is not None:
-            return self.by_agent(self.init_from)[: len(models)]
+            return self.team.by_agent(self.init_from)[: len(models)]
         return list(map(networks.first_policy, models, jax.random.split(key, len(models))))
 
     def create_state(self, weight_key: Array, **common: Any) -> MADDPGState:
@@ -175,20 +179,11 @@ class MADDPG(Agent):
         return MADDPGState(
             **common,
             learners=Learners(tuple(actors), tuple(critics)),
-            replay=Replay.create(self.blank_transition(), self.buffer_size),
+            replay=Replay.create(self.team.blank_transition(), self.buffer_size),
             backlog=jnp.zeros((), jnp.int32),
             rounds=Counter.of(0),
             report={name: jnp.zeros((), jnp.float32) for name in names},
         )
-
-    def blank_transition(self) -> Rollout:
-        """One row of replay, as zeros."""
-        spec, flag = self.env_spec, jnp.zeros((), bool)
-        obs, action = (
-            spaces.join(space, [jnp.zeros(leaf.shape, encoding.device_dtype(leaf)) for leaf in spaces.leaves(space)])
-            for space in (spec.observation_space, spec.action_space)
-        )
-        return Rollout(obs, action, jnp.zeros(spec.reward_shape, jnp.float32), obs, flag, flag)
 
     def policy(self, state: MADDPGState) -> Policy | MultiAgentPolicy:
         policies = self.policies(state.learners.actors)
@@ -242,14 +237,17 @@ class MADDPG(Agent):
         def step(learners: Learners, key: Array) -> tuple[Learners, Metrics]:
             sample_key, order_key, gumbel_key = jax.random.split(key, 3)
             rows = sharding.split(state.replay.sample(sample_key, self.batch_size))
-            batch, reward_metrics = self.reshape_rewards(state, learners, self.batch(rows))
+            batch, reward_metrics = self.reshape_rewards(state, learners, self.team.batch(rows))
             widths = [sum(model.branches) for model in self.models]
             gumbel = sharding.split(jax.random.gumbel(gumbel_key, (self.batch_size, sum(widths)), jnp.float32))
             draws = Draws(self.draw_orders(order_key), split_branches(gumbel, widths))
-            learners, metrics = updates.gradient_step(self, learners, batch, draws, self._for_loss_terms(rows))
+            sequences = self.team.sequences(rows) if self.addons else ()
+            learners, metrics = updates.gradient_step(self, learners, batch, draws, sequences)
             means = {name: jnp.stack([value.mean() for value in values]).mean() for name, values in metrics.items()}
             return learners, means | reward_metrics
 
+        if self.gradient_steps == 1:
+            return step(learners, key)
         learners, metrics = jax.lax.scan(step, learners, jax.random.split(key, self.gradient_steps))
         return learners, jax.tree.map(jnp.mean, metrics)
 
@@ -259,28 +257,3 @@ class MADDPG(Agent):
 
     def draw_orders(self, key: Array) -> Array | None:
         return shuffle.permutations(key, self.permutations, len(self.names)) if self.permutations else None
-
-    def encode(self, obs: Any, action: Any) -> tuple[list[encoding.Features], list[Array]]:
-        """Each agent's features [B, ...] and action [B, A], from the env's."""
-        return self._features(obs), list(map(networks.encode_action, self.models, self.by_agent(action)))
-
-    def batch(self, rows: Rollout) -> Batch:
-        """`rows` [B, ...] of replay, by agent."""
-        rewards = list(rows.reward.reshape(len(rows.reward), -1).T)
-        next_obs, terminated = self._features(rows.next_obs), [rows.terminated] * len(rewards)
-        return Batch(*self.encode(rows.obs, rows.action), rewards, next_obs, terminated)
-
-    def _features(self, obs: Any) -> list[encoding.Features]:
-        return list(
-            map(encoding.encode_observation, self.by_agent(self.env_spec.observation_space), self.by_agent(obs))
-        )
-
-    def _for_loss_terms(self, rows: Rollout) -> list[Rollout]:
-        """Each agent's own part of `rows` [B, ...], as B sequences of one step."""
-        rows = jax.tree.map(lambda array: array[None], rows.replace(valid=jnp.ones_like(rows.terminated)))
-        rewards = jnp.moveaxis(rows.reward.reshape(*rows.valid.shape, -1), -1, 0)
-        parts = zip(self.models, *map(self.by_agent, (rows.obs, rows.action, rows.next_obs)), rewards, strict=True)
-        return [
-            rows.replace(obs=obs, action=action, next_obs=next_obs, reward=reward, sample=model.to_sample(action))
-            for model, obs, action, next_obs, reward in (parts if self.addons else ())
-        ]

@@ -10,10 +10,11 @@ from jax import Array
 
 from jaxrl import schedules, sharding
 from jaxrl.agent import Metrics, static
+from jaxrl.maddpg.batches import Batch, reorder
 from jaxrl.maddpg.best_episodes import BestEpisodes
 from jaxrl.maddpg.core import MADDPG, MADDPGState
 from jaxrl.maddpg.networks import Judge
-from jaxrl.maddpg.updates import Batch, Learner, Learners, reorder
+from jaxrl.maddpg.updates import Learner, Learners
 from jaxrl.optimize import Optimizer
 from jaxrl.rollout import Rollout
 
@@ -62,21 +63,30 @@ class GASIL(MADDPG):
     def discriminator_optimizer(self) -> Optimizer:
         return self.actor_optimizer._replace(learning_rate=self.discriminator_learning_rate)
 
+    def check_memory(self, copies: int) -> None:
+        super().check_memory(copies)
+        # A step that is kept is at most a row of replay, and each env's latest steps are kept as well.
+        step_bytes = len(self.discriminators) * self._row_bytes
+        self._check_fits("episode_length", (1 + self.num_envs) * step_bytes, copies)
+        self._check_fits("best_episodes", self.episode_length * step_bytes, copies)
+
     def create_state(self, weight_key: Array, **common: Any) -> MADDPGState:
-        state, blank = super().create_state(weight_key, **common), self.blank_transition()
+        state, blank = super().create_state(weight_key, **common), self.team.blank_transition()
         optimizer, judges = schedules.evaluate(self, 0).discriminator_optimizer, self.discriminators
         weights = map(Judge.init, judges, jax.random.split(_own_key(weight_key), len(judges)))
         discriminators = tuple(Learner(params, None, optimizer.init(params)) for params in weights)
+        sizes = self.best_episodes, self.episode_length, self.num_envs
         return state.replace(
             learners=state.learners._replace(discriminators=discriminators),
-            best=BestEpisodes.create((blank.obs, blank.action), self.best_episodes, self.episode_length, self.num_envs),
+            best=tuple(BestEpisodes.create((blank.obs, blank.action), *sizes) for _ in judges),
             report=state.report | {n: jnp.zeros((), jnp.float32) for n in ("discriminator_loss", "imitation_reward")},
         )
 
     def remember(self, state: MADDPGState, rollout: Rollout) -> MADDPGState:
+        """Discriminator k learns from the best episodes of agent k, so opponents do not imitate their defeats."""
         rollout = sharding.replicate(rollout)
-        first_agents = rollout.reward.reshape(*rollout.valid.shape, -1)[..., 0]
-        best = state.best.add((rollout.obs, rollout.action), first_agents, rollout)
+        steps, rewards = (rollout.obs, rollout.action), rollout.reward.reshape(*rollout.valid.shape, -1)
+        best = tuple(own.add(steps, rewards[..., k], rollout) for k, own in enumerate(state.best))
         return super().remember(state, rollout).replace(best=best)
 
     def train_networks(self, state: MADDPGState, learners: Learners, key: Array) -> tuple[Learners, Metrics]:
@@ -85,25 +95,26 @@ class GASIL(MADDPG):
         def step(discriminators: tuple[Learner, ...], key: Array) -> tuple[tuple[Learner, ...], Array]:
             replay_key, expert_key, order_key = jax.random.split(key, 3)
             rows = sharding.split(state.replay.sample(replay_key, self.batch_size))
-            expert = self.encode(*sharding.split(state.best.sample(expert_key, self.expert_batch_size)))
-            replayed, orders = self.encode(rows.obs, rows.action), self.draw_orders(order_key)
-            discriminators, losses = self.train_discriminators(discriminators, expert, replayed, orders)
+            drawn = sharding.split([best.sample(expert_key, self.expert_batch_size) for best in state.best])
+            experts, replayed = [self.team.encode(*steps) for steps in drawn], self.team.encode(rows.obs, rows.action)
+            orders = None if self.independent else self.draw_orders(order_key)
+            discriminators, losses = self.train_discriminators(discriminators, experts, replayed, orders)
             return discriminators, jnp.stack([(own["expert"] + own["replay"]).mean() for own in losses])
 
-        before = learners.discriminators
+        before, is_empty = learners.discriminators, state.best[0].is_empty
         after, losses = jax.lax.scan(step, before, jax.random.split(_own_key(key), self.discriminator_steps))
-        after = jax.tree.map(lambda old, new: jnp.where(state.best.is_empty, old, new), before, after)
+        after = jax.tree.map(lambda old, new: jnp.where(is_empty, old, new), before, after)
         learners, metrics = super().train_networks(state, learners._replace(discriminators=after), key)
-        return learners, metrics | {"discriminator_loss": jnp.where(state.best.is_empty, 0.0, losses.mean())}
+        return learners, metrics | {"discriminator_loss": jnp.where(is_empty, 0.0, losses.mean())}
 
     def train_discriminators(
-        self, discriminators: Sequence[Learner], expert: Pairs, replayed: Pairs, orders: Array | None
+        self, discriminators: Sequence[Learner], experts: Sequence[Pairs], replayed: Pairs, orders: Array | None
     ) -> tuple[tuple[Learner, ...], tuple[Metrics, ...]]:
         """A step for each of `orders` [P, N] on mean softplus(−f(expert)) + mean softplus(f(replayed))."""
 
-        def train(judge: Judge, discriminator: Learner) -> tuple[Learner, Metrics]:
+        def train(judge: Judge, discriminator: Learner, expert: Pairs) -> tuple[Learner, Metrics]:
             def step(discriminator: Learner, order: Array | None) -> tuple[Learner, Metrics]:
-                good, usual = (pairs if order is None else reorder(pairs, order) for pairs in (expert, replayed))
+                good, usual = reorder(expert, order), reorder(replayed, order)
 
                 def loss(params: Any) -> tuple[Array, Metrics]:
                     on_expert = jax.nn.softplus(-judge(params, *good)).mean()
@@ -114,15 +125,15 @@ class GASIL(MADDPG):
 
             return step(discriminator, None) if orders is None else jax.lax.scan(step, discriminator, orders)
 
-        trained, losses = zip(*map(train, self.discriminators, discriminators), strict=True)
+        trained, losses = zip(*map(train, self.discriminators, discriminators, experts), strict=True)
         return trained, losses
 
     def reshape_rewards(self, state: MADDPGState, learners: Learners, batch: Batch) -> tuple[Batch, Metrics]:
         """`reward_weight`·r + `imitation_weight`·ρ for each agent, where ρ is 0 until an episode has ended."""
         pairs = zip(self.discriminators, learners.discriminators, strict=True)
         logits = jnp.stack([judge(own.params, batch.obs, batch.action) for judge, own in pairs])
-        imitation = jnp.where(state.best.is_empty, 0.0, REWARD_SHAPES[self.reward_shape](logits))
-        weight = self.imitation_weight * (1 - 1 / (state.best.episodes.as_float() + 1) if self.dynamic else 1.0)
+        imitation = jnp.where(state.best[0].is_empty, 0.0, REWARD_SHAPES[self.reward_shape](logits))
+        weight = self.imitation_weight * (1 - 1 / (state.best[0].episodes.as_float() + 1) if self.dynamic else 1.0)
         rewards = self.reward_weight * jnp.stack(batch.reward) + weight * imitation
         return batch._replace(reward=list(rewards)), {"imitation_reward": imitation.mean()}
 

@@ -63,12 +63,6 @@ def action_size(model: Model) -> int:
     return model.continuous_size + sum(model.branches)
 
 
-def encode_action(model: Model, action: Any) -> Array:
-    """The env's `action` [B, ...] as a critic takes it, [B, A]."""
-    continuous, discrete = encoding.encode_action(model.action_space, action, model.network.output_range)
-    return jnp.concatenate([continuous, encoding.one_hot(discrete, model.branches)], axis=-1)
-
-
 def output_bounds(model: Model) -> tuple[np.ndarray, np.ndarray]:
     """The continuous outputs [1, C] past which the env's action no longer changes."""
     center, scale, low, high = encoding.action_scaling(model.action_space, model.network.output_range)

@@ -129,8 +129,9 @@ def gasil(
         dynamic: also multiply ρ by 1 − 1 / (episodes so far + 1).
         reward_shape: "signed" is ln D − ln(1 − D). "negative" is ln D, which favours short episodes, and "positive"
             is −ln(1 − D), which favours long ones. Each logarithm has 1e-3 added inside.
-        independent: a discriminator for each agent, on its own observation and action, instead of one on all.
-        best_episodes: how many are kept, by the undiscounted return of the first agent.
+        independent: each agent has a discriminator on its own observation and action, and its own best episodes.
+            Otherwise one sees all agents, and episodes are ranked by the first agent's return.
+        best_episodes: how many are kept, by their undiscounted return.
         episode_length: a longer episode keeps only its last so many steps. None is a JAX env's time limit, or 200.
         expert_batch_size: steps of the best episodes in a discriminator's minibatch, beside `batch_size` of replay.
         discriminator_steps: its minibatches in a round.

@@ -35,9 +35,10 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "gamma": _fraction,
     "tau": _fraction,
     "max_grad_norm": functools.partial(checks.number, above=True),
+    "target": functools.partial(checks.choice, choices=targets.TARGETS),
     "reward_shape": functools.partial(checks.choice, choices=REWARD_SHAPES),
 }
-_OPTIONAL = ("critic_learning_rate", "output_penalty", "max_grad_norm", "episode_length")
+_OPTIONAL = ("critic_learning_rate", "output_penalty", "max_grad_norm", "target")
 
 
 def build(kind: type[_Agent], settings: dict[str, Any]) -> _Agent:
@@ -98,9 +99,12 @@ def _network(fields: dict[str, Any]) -> Network:
     """What the user gave, then what `init_from` has, then the target's choices, then MADDPG's."""
     network, source = as_network(fields["network"]), fields["init_from"]
     if source is None:
-        scaling = encoding.action_scaling(fields["env_spec"].action_space, None)
+        spec, target = fields["env_spec"], fields["target"]
+        scaling = encoding.action_scaling(spec.action_space, None)
         squash = bool(encoding.is_bounded(scaling.low, scaling.high).all())
-        for_target = {} if fields["target"] is None else targets.network_defaults(fields["target"])
+        if (limits := targets.LIMITS.get(target)) and ("none", squash) not in limits.heads:
+            squash = not squash if spaces.continuous_size(spec.action_space) else False
+        for_target = {} if target is None else targets.network_defaults(target, spec.observation_space)
         own = {"activation": "relu", "initializer": "torch", "squash": squash}
         return network.with_defaults(**own | for_target | {"std": "none"})
     for policy in getattr(source, "policies", [source]):
@@ -141,7 +145,9 @@ def _check_network(agent: MADDPG) -> None:
         if agent.batch_size < 2:
             raise UsageError("batch_norm has no variance with batch_size=1; use at least 2.")
     if agent.target is not None:
-        for policy in jax.eval_shape(agent.first_policies, jax.random.key(0)):
+        policies, limits = jax.eval_shape(agent.first_policies, jax.random.key(0)), targets.LIMITS.get(agent.target)
+        as_team = limits is not None and limits.teams and len(policies) > 1
+        for policy in [MultiAgentPolicy(agent.names, tuple(policies))] if as_team else policies:
             targets.check(agent.target, policy)
 
 
@@ -182,5 +188,7 @@ def _check_addons(agent: MADDPG) -> None:
                     f"addons[{name!r}] carries state from step to step, such as a behaviour's memory, but MADDPG "
                     "replays single steps; use one without."
                 )
+    if agent.shared and len({tuple(agent.loss_terms(index)) for index in range(len(agent.names))}) > 1:
+        raise UsageError("shared=True has one actor, but an add-on has a policy for only some agents; give it all.")
     if unused := sorted(set(agent.addons) - used):
         raise UsageError(f"The policies in addons[{unused[0]!r}] have no agent in common; give each its own add-on.")

@@ -1,5 +1,6 @@
 """One gradient step of every critic and then of every actor, on one minibatch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jax import Array
 
 from jaxrl.agent import Metrics
 from jaxrl.encoding import Features
+from jaxrl.maddpg.batches import Batch, pick, reorder
 from jaxrl.maddpg.networks import Output, track_statistics
 from jaxrl.networks.model import Params
 from jaxrl.optimize import Optimizer
@@ -48,16 +50,6 @@ class Learners(NamedTuple):
     discriminators: tuple[Learner, ...] = ()
 
 
-class Batch(NamedTuple):
-    """B transitions. Every field has an entry for each agent: encoded observations, actions [B, A], and the rest [B]."""
-
-    obs: Sequence[Features]
-    action: Sequence[Array]
-    reward: Sequence[Array]
-    next_obs: Sequence[Features]
-    terminated: Sequence[Array]
-
-
 class Draws(NamedTuple):
     """The chance in one gradient step.
 
@@ -68,15 +60,6 @@ class Draws(NamedTuple):
 
     orders: Array | None
     gumbel: Sequence[Array]
-
-
-def reorder(fields: tuple[Sequence[Any], ...], order: Array) -> tuple[Sequence[Any], ...]:
-    """Each of `fields`, which has an entry for each agent, with that of agent `order[s]` in slot s."""
-
-    def pick(by_agent: Sequence[Any], agent: Array) -> Any:
-        return jax.tree.map(lambda *arrays: jax.lax.select_n(agent, *arrays), *by_agent)
-
-    return tuple([pick(by_agent, agent) for agent in order] for by_agent in fields)
 
 
 def gradient_step(
@@ -109,8 +92,7 @@ def _train_critic(
     judge, optimizer = agent.critic(index), agent.critic_optimizer
 
     def loss(params: Params, order: Array | None) -> tuple[Array, Metrics]:
-        fields = (*batch, next_action)
-        obs, action, reward, next_obs, terminated, then = fields if order is None else reorder(fields, order)
+        obs, action, reward, next_obs, terminated, then = reorder((*batch, next_action), order)
         target = reward[index] + agent.gamma * jnp.where(terminated[index], 0.0, judge(critic.target, next_obs, then))
         value = judge(params, obs, action)
         error = jnp.mean((value - target) ** 2)
@@ -146,7 +128,7 @@ def _train_own_actors(
             output = Output.in_training(policy, obs[index])
             actions = [*greedy[:index], output.relaxed(gumbel[index], hard=True), *greedy[index + 1 :]]
             value = agent.critic(index)(critics[index].params, obs, actions)
-            return _actor_loss(agent, index, policy, output, value, steps)
+            return _actor_loss(agent, output, value, _loss_terms(agent, index, policy, output, steps))
 
         actor, metrics = actors[index].descend(agent.actor_optimizer, loss)
         return _having_seen(agent, actor, [obs[index]]), metrics
@@ -163,39 +145,55 @@ def _train_shared_actor(
     gumbel: Sequence[Array],
     steps: Sequence[Rollout],
 ) -> tuple[tuple[Learner, ...], list[Metrics]]:
-    """One step for each slot in turn. The policy fills all slots, and only that slot's discrete choices are soft."""
-    actor, metrics = actors[0], []
-    for slot in range(len(obs)):
-        judge = agent.critic(slot)
+    """One step for each slot in turn. The policy fills all slots, and only that slot's discrete choices are soft.
 
-        def loss(params: Params, slot: int = slot, actor: Learner = actor) -> tuple[Array, Metrics]:
-            policy = Policy(agent.models[0], params, actor.normalizers)
-            outputs = [Output.in_training(policy, features) for features in obs]
-            actions = [output.greedy() for output in outputs]
-            actions[slot] = outputs[slot].relaxed(gumbel[slot], hard=False)
-            value = agent.critic(slot)(critics[0].params, obs, actions)
-            return _actor_loss(agent, slot, policy, outputs[slot], value, steps)
+    The metrics are [N].
+    """
+    slots, model = range(len(obs)), agent.models[0]
 
-        actor, own = actor.descend(agent.actor_optimizer, loss)
-        actor = _having_seen(agent, actor, [obs[k] for k in judge.seen])
-        metrics.append(own)
-    return (actor,), metrics
+    def step(actor: Learner, slot: Array) -> tuple[Learner, Metrics]:
+        own_obs = pick(obs, slot)
+
+        def loss(params: Params) -> tuple[Array, Metrics]:
+            policy = Policy(model, params, actor.normalizers)
+            output = Output.in_training(policy, own_obs)
+            action = output.relaxed(pick(gumbel, slot), hard=False)
+            if agent.centralized[0]:
+                stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *obs)
+                greedy = jax.vmap(lambda features: Output.in_training(policy, features).greedy())(stacked)
+                seen = obs, [jnp.where(slot == k, action, greedy[k]) for k in slots]
+            else:
+                seen = [own_obs], [action]
+            by_slot = [functools.partial(_loss_terms, agent, k, policy, output, steps) for k in slots]
+            terms = jax.lax.switch(slot, by_slot) if agent.addons else {}
+            return _actor_loss(agent, output, agent.critic(0)(critics[0].params, *seen), terms)
+
+        trained, metrics = actor.descend(agent.actor_optimizer, loss)
+        others = [pick(obs[k : k + 2], (slot <= k).astype(jnp.int32)) for k in slots[:-1] if agent.centralized[0]]
+        return _having_seen(agent, trained, [own_obs, *others]), metrics
+
+    actor, metrics = jax.lax.scan(step, actors[0], jnp.arange(len(obs)))
+    return (actor,), [metrics]
 
 
-def _actor_loss(
-    agent: "MADDPG", index: int, policy: Policy, output: Output, value: Array, steps: Sequence[Rollout]
-) -> tuple[Array, Metrics]:
+def _actor_loss(agent: "MADDPG", output: Output, value: Array, terms: Metrics) -> tuple[Array, Metrics]:
     loss = agent.output_penalty * jnp.mean(output.raw() ** 2) + output.overshoot() - value.mean()
-    terms = {}
-    for name, term in agent.loss_terms(index).items():
-        state = term.init(jax.random.key(0), policy.model, len(value))  # The builder has seen that it holds no arrays.
-        _, prepared = term.prepare(state, policy.model, steps[index])
-        distribution = jax.tree.map(lambda array: array[None], output.distribution)
-        terms[f"{name}/loss"] = term.loss(policy, steps[index], distribution, prepared)
     return loss + sum(terms.values()), {"actor_loss": loss, **terms}
 
 
+def _loss_terms(agent: "MADDPG", index: int, policy: Policy, output: Output, steps: Sequence[Rollout]) -> Metrics:
+    terms = {}
+    for name, term in agent.loss_terms(index).items():
+        rows = steps[index]
+        state = term.init(jax.random.key(0), policy.model, rows.valid.size)  # The builder has seen that it is empty.
+        _, prepared = term.prepare(state, policy.model, rows)
+        distribution = jax.tree.map(lambda array: array[None], output.distribution)
+        terms[f"{name}/loss"] = term.loss(policy, rows, distribution, prepared)
+    return terms
+
+
 def _having_seen(agent: "MADDPG", actor: Learner, passes: Sequence[Features]) -> Learner:
+    """`actor` with batch norm's running statistics moved by each of `passes` in turn."""
     for features in passes if agent.network.batch_norm else ():
         actor = actor.replace(normalizers=track_statistics(actor.normalizers, features))
     return actor

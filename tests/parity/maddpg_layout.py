@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import jaxrl
 from jaxrl import maddpg
-from jaxrl.maddpg.updates import Batch
+from jaxrl.maddpg.batches import Batch
 
 
 class Sized(jaxrl.Env):

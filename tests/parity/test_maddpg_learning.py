@@ -14,8 +14,9 @@ import optax
 from jaxrl import maddpg
 from jaxrl.counter import Counter
 from jaxrl.maddpg import networks, updates
+from jaxrl.maddpg.batches import Batch, encode_action
 from jaxrl.maddpg.exploration import Explorer
-from jaxrl.maddpg.updates import Batch, Draws, Learner, Learners
+from jaxrl.maddpg.updates import Draws, Learner, Learners
 from jaxrl.normalizer import Normalizer
 from jaxrl.policy import Policy
 from tests.parity import maddpg_layout as layout
@@ -44,20 +45,29 @@ def steps_of(case, name):
     return [k for k, stepped in enumerate(case.entry["steps"]) if stepped == name]
 
 
+def flat(tree):
+    return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
+
+
+@jax.jit
+def descend(optimizer, params, grads, state):
+    return optimizer.step(params, grads, optimizer.init(params) if state is None else state)
+
+
 def check_steps(case, name, before, after, losses, optimizer, head=None):
     """The losses and gradients of each recorded step of `name`, and where the real `optimizer` goes with them."""
     steps, (count, _, grads) = steps_of(case, name), jax.device_get(after.opt_state)
     assert int(count) == len(steps) == len(losses)
-    params, state, descend = before.params, jax.jit(optimizer.init)(before.params), jax.jit(optimizer.step)
+    params, state = before.params, None
     for own, k in enumerate(steps):
         ours = jax.tree.map(lambda all_, own=own: all_[own], grads)
         theirs, recorded = (layout.params(case, f"step{k}/{what}", head) for what in ("grad", "after"))
         case.check(losses[own], f"step{k}/loss")
         layout.check_tree(case, ours, theirs, f"step{k}/grad", gradient=True)
-        moved, state, norm = descend(params, ours, state)
+        moved, state, norm = descend(optimizer, flat(params), flat(ours), state)
         case.check(norm, f"step{k}/grad_norm")
-        comparable = jax.tree.map(lambda a, b, grad: np.where(abs(grad) > 1e-5, a, b), moved, recorded, theirs)
-        layout.check_tree(case, comparable, recorded, f"step{k}/after", after_adam=True)
+        comparable = abs(flat(theirs)) > 1e-5
+        case.check(np.asarray(moved)[comparable], flat(recorded)[comparable], label=f"step{k}/after", after_adam=True)
         params = recorded
 
 
@@ -77,7 +87,7 @@ def check_statistics(case, normalizers, folder):
 
 
 def after_episodes(count):
-    return SimpleNamespace(best=SimpleNamespace(is_empty=False, episodes=Counter.of(count)))
+    return SimpleNamespace(best=[SimpleNamespace(is_empty=False, episodes=Counter.of(count))])
 
 
 def first_agents_reward(batch):
@@ -148,7 +158,7 @@ def test_an_update_has_the_recorded_losses_gradients_and_weights(case):
         case.check(metrics[ours][index].reshape(case[theirs].shape), theirs)
     losses = metrics["critic_loss"][index].reshape(len(steps_of(case, critic)), -1).mean(1)
     check_steps(case, critic, before.critics[index], after.critics[index], losses, agent.critic_optimizer)
-    losses = metrics["actor_loss"] if agent.shared else [metrics["actor_loss"][index]]
+    losses = metrics["actor_loss"][index].reshape(-1)
     head = "logits" if case.config["discrete"] else "mean"
     check_steps(case, actor, before.actors[index], after.actors[index], losses, agent.actor_optimizer, head)
     if case.config["norm_in"]:
@@ -180,7 +190,7 @@ def test_the_discriminator_takes_the_recorded_step_for_each_order(case):
     real = gasil_for(case, discriminator_learning_rate=case.config["dlr"], permutations=len(case["orders"]))
     agent = real.replace(optimizer=SCRIPTED, max_grad_norm=None)
     before = scripted(case, "discriminator", layout.params(case, "discriminator"))
-    data = layout.pairs(case, "expert_"), layout.pairs(case), case["orders"].astype(np.int32)
+    data = [layout.pairs(case, "expert_")], layout.pairs(case), case["orders"].astype(np.int32)
     (after,), (losses,) = jax.device_get(jax.jit(agent.train_discriminators)([before], *data))
     case.check(losses["expert"], "loss_real")
     case.check(losses["replay"], "loss_fake")
@@ -229,12 +239,12 @@ def test_a_policy_with_batch_norm_trains_acts_and_explores_as_recorded(case):
     case.check(networks.Output.in_training(policy, (obs,)).raw(), "train_output")
     check_statistics(case, networks.track_statistics(policy.normalizers, (obs,)), "after_train")
     case.check(networks.Output(model, policy.distribution(obs)[0]).raw(), "eval_output")
-    case.check(networks.encode_action(model, policy.act(obs)[0]), "greedy_action")
+    case.check(encode_action(model, policy.act(obs)[0]), "greedy_action")
 
     explorer, nothing = Explorer((), (policy,), case.config.get("noise_scale", 1.0)), jnp.zeros((rows, 0))
     if discrete:
         action, _, _ = explorer.explore(obs, None, None, (nothing, case["gumbel"]))
-        case.check(networks.encode_action(model, action), "explore_action")
+        case.check(encode_action(model, action), "explore_action")
         return
     memory = explorer.initial_memory(rows)
     for normal, expected in zip(case["normal"], case["explore_action"], strict=True):
