@@ -86,8 +86,9 @@ def load(path: str | os.PathLike[str], source: str | None = None, **hints: Any) 
 
     Args:
         source: the target whose checkpoint it is. None recognises it.
-        hints: what the file does not say: `activation`, `action_squashing` ("tanh" or "none"), `deterministic`,
-            `observation_shapes` (as the original has them) or `reward_strength`. An error asks for any that is needed.
+        hints: what the file does not say: `activation`, `final_activation`, `action_squashing` ("tanh" or "none"),
+            `deterministic`, `observation_shapes` (as the original has them) or `reward_strength`. An error asks for
+            any that is needed.
     """
     source = None if source is None else checks.choice("source", source, targets.TARGETS)
     path = _path(path)

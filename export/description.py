@@ -1,18 +1,28 @@
 """What every export says about itself: its inputs and outputs, its spaces and its network, as JSON."""
 
+import collections
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jaxrl
-from jaxrl import records
+from jaxrl import records, spaces
 from jaxrl.errors import UsageError
 from jaxrl.networks.model import Model
 from jaxrl.policy import Policy
 
 FILE = "jaxrl.json"
 FORMAT_VERSION = 1
-MOST_LAYERS = 256
+MOST = {
+    "characters of description": 2**24,
+    "levels of nesting": 32,
+    "layers": 1024,
+    "parts of spaces": 1024,
+    "discrete branches": 1024,
+    "numbers in its spaces": 2**23,
+}
+"""What a file may declare, over all its agents. Past these, merely building the network's shapes would be slow."""
 
 Models = Model | dict[str, Model]
 """A policy without its arrays: a model, or one for each agent by name."""
@@ -43,13 +53,38 @@ def write(target: str, policy: Any, ports: tuple[Sequence[Port], Sequence[Port]]
 
 
 def read(text: str | bytes) -> Description:
+    check_counts({"characters of description": len(text)})
     data = json.loads(text)
     if data["format_version"] != FORMAT_VERSION:
         raise UsageError(
             f"it has format version {data['format_version']}, and this release reads {FORMAT_VERSION}; upgrade jaxrl"
         )
+    counts: collections.Counter[str] = collections.Counter()
+    _count(data, 0, False, counts)
+    check_counts(counts)
     models = records.decode(data["model"], {})
     for model in models.values() if isinstance(models, dict) else [models]:
-        if len(model.network.hidden) + len(model.network.critic_hidden or ()) > MOST_LAYERS:
-            raise UsageError(f"it describes more than {MOST_LAYERS} layers")
+        for space in (model.observation_space, model.action_space):
+            spaces.to_gymnasium(space)  # Gymnasium refuses bounds, sizes and dtypes that make no sense.
     return Description(data["target"], models, records.decode(data["details"], {}))
+
+
+def check_counts(counts: Mapping[str, int]) -> None:
+    for name, count in counts.items():
+        if count > MOST[name]:
+            raise UsageError(f"it has {count:,} {name}, and the limit is {MOST[name]:,}")
+
+
+def _count(data: Any, depth: int, in_actions: bool, counts: collections.Counter[str]) -> None:
+    if not isinstance(data, dict | list):
+        return
+    check_counts({"levels of nesting": depth})
+    match data:
+        case {"type": "network"}:
+            counts["layers"] += len(data["hidden"]) + len(data["critic_hidden"] or ())
+        case {"type": "box" | "discrete"}:
+            counts["parts of spaces"] += 1
+            counts["numbers in its spaces"] += int(min(math.prod(abs(float(size)) for size in data["shape"]), 1e30))
+            counts["discrete branches"] += len(data.get("sizes", ())) * in_actions
+    for key, part in data.items() if isinstance(data, dict) else enumerate(data):
+        _count(part, depth + 1, in_actions or key == "action_space", counts)

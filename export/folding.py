@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl import encoding, spaces
 from jaxrl.errors import UsageError
-from jaxrl.networks.model import EXTRINSIC, Params
+from jaxrl.networks.model import EXTRINSIC, Model, Params
 from jaxrl.networks.spec import LOG_STD_BOUNDS
 from jaxrl.normalizer import Normalizer
 from jaxrl.policy import Policy
@@ -45,8 +45,12 @@ def with_critic(policy: Policy, separate: bool = False, all_streams: bool = Fals
         params["value"] = {"kernel": np.zeros((width, 1), np.float32), "bias": np.zeros(1, np.float32)}
     streams = (model.streams or (EXTRINSIC,))[: None if all_streams else 1]
     scale = np.array([policy.value_scale] + [1.0] * (len(streams) - 1))
-    params["value"] = _scaled({name: array[..., : len(streams)] for name, array in params["value"].items()}, scale)
-    return Policy(dataclasses.replace(with_network(policy, shared_critic=shared).model, streams=streams), params, policy.normalizers)
+    params["value"] = scaled({name: array[..., : len(streams)] for name, array in params["value"].items()}, scale)
+    return Policy(
+        dataclasses.replace(with_network(policy, shared_critic=shared).model, streams=streams),
+        params,
+        policy.normalizers,
+    )
 
 
 def in_units(policy: Policy, action_range: float | None) -> Policy:
@@ -54,19 +58,24 @@ def in_units(policy: Policy, action_range: float | None) -> Policy:
     model = policy.model
     if not model.continuous_size or model.network.squash:
         return policy
-    own, theirs = (encoding.action_scaling(model.action_space, x) for x in (model.network.action_range, action_range))
-    ratio = nonzero(own.scale).astype(np.float64) / nonzero(theirs.scale)
-    shift = (own.center.astype(np.float64) - theirs.center) / nonzero(theirs.scale)
-    action = policy.params["action"] | {"mean": _scaled(policy.params["action"]["mean"], ratio, shift)}
+    ratio, shift = change_of_units(model, action_range)
+    action = policy.params["action"] | {"mean": scaled(policy.params["action"]["mean"], ratio, shift)}
     if model.network.std == "free":
         action["log_std"] = (action["log_std"] + np.log(ratio)).astype(np.float32)
     return with_network(policy, {"action": action}, action_range=action_range)
 
 
+def change_of_units(model: Model, action_range: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """The ratio and the shift [C] that turn an unsquashed output of `model` into one of another `action_range`."""
+    own, theirs = (encoding.action_scaling(model.action_space, x) for x in (model.network.action_range, action_range))
+    unit = nonzero(theirs.scale).astype(np.float64)
+    return nonzero(own.scale) / unit, (own.center.astype(np.float64) - theirs.center) / unit
+
+
 def without_temperature(policy: Policy) -> Policy:
     action = dict(policy.params["action"])
     if "logits" in action:
-        action["logits"] = _scaled(action["logits"], policy.model.network.inverse_temperature)
+        action["logits"] = scaled(action["logits"], policy.model.network.inverse_temperature)
     return with_network(policy, {"action": action}, inverse_temperature=1.0)
 
 
@@ -147,7 +156,7 @@ def on_host(policy: Any) -> Any:
     return jax.tree.map(np.array, policy)
 
 
-def _scaled(layer: Params, scale: Any, shift: Any = 0.0) -> Params:
+def scaled(layer: Params, scale: Any, shift: Any = 0.0) -> Params:
     """The layer that gives scale·output + shift."""
     kernel, bias = (layer[name].astype(np.float64) for name in ("kernel", "bias"))
     return {"kernel": (kernel * scale).astype(np.float32), "bias": (bias * scale + shift).astype(np.float32)}

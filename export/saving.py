@@ -31,22 +31,24 @@ def choose_format(policy: Any, path: Path, target: str, format: str | None) -> s
     if format == "pt2" and target != "torch":
         raise UsageError(f"Only the torch target has format='pt2'; for {target} use torchscript, onnx or checkpoint.")
     if (target, format) == ("torch", "torchscript"):
-        modules.check_scriptable(policy)
+        modules.check_scriptable(targets.exported_part(policy))
     return format
 
 
 def to_torch(policy: Any, run: Run | None, target: str) -> torch.nn.Module:
-    return TARGETS[target].module(TARGETS[target].adapt(_on_host(policy), run))
+    return TARGETS[target].module(TARGETS[target].adapt(*_on_host(policy, run)))
 
 
 def save(
     policy: Any, run: Run | None, path: Path, name: str, format: str, tolerance: float, observations: Any, masked: bool
 ) -> float:
     """The largest difference."""
-    target, policy = TARGETS[name], _on_host(policy)
+    target, (policy, run) = TARGETS[name], _on_host(policy, run)
     trials = verification.trials(policy, masked, observations)
     exported = target.adapt(policy, run)
-    text = description.write(name, exported, target.ports(exported), target.details(exported))
+    inputs, outputs = (target.ports if format == "onnx" else target.signature)(exported)
+    inputs = [port for port in inputs if masked or not port.name.startswith("mask")]
+    text = description.write(name, exported, (inputs, outputs), target.details(exported))
     match format:
         case "torchscript":
             data = torchscript.write(target.module(exported), text)
@@ -54,7 +56,7 @@ def save(
             data = program.write(target.module(exported), arguments(exported, [each[0][0] for each in trials]), text)
         case "onnx":
             graph = onnx_graph.Graph(target.opset)
-            data = graph.serialize(*target.ports(exported), target.graph(graph, exported), text)
+            data = graph.serialize(inputs, outputs, target.graph(graph, exported), text)
         case _:
             data = target.write(exported, run, text)
 
@@ -77,15 +79,18 @@ def _reloaded(path: Path, name: str, format: str, exported: Any) -> Probe:
     if format == "onnx":
         return target.probe_graph(onnx_graph.reload(path.read_bytes()), exported)
     if format == "checkpoint":
-        return target.probe(target.module(folding.on_host(loading.load(path, name, {}))), exported)
+        loaded = folding.on_host(loading.load(path, name, {}))
+        return target.probe(target.module(loaded), loaded)
     return target.probe((program if format == "pt2" else torchscript).reload(path.read_bytes()), exported)
 
 
-def _on_host(policy: Any) -> Any:
-    policy = folding.on_host(policy)
-    for member in targets.members(policy):
+def _on_host(policy: Any, run: Run | None) -> tuple[Any, Run | None]:
+    """What is exported, in NumPy. Without its critic, the rest of a run has nothing to belong to."""
+    part = targets.exported_part(policy)
+    on_host = folding.on_host(part)
+    for member in targets.members(on_host):
         _check_arrays(member)
-    return policy
+    return on_host, run if part is policy else None
 
 
 def _check_arrays(policy: Policy) -> None:

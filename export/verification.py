@@ -84,7 +84,9 @@ def largest_difference(policy: Any, exported: Any, trials: list[Trial], probe: P
         memories = [trial[0][0].memory for trial in trials]
         for step in zip(*trials, strict=True):
             step = jax.tree.map(lambda array, rows=rows: array[rows], step)
-            inputs = [each._replace(memory=m if m is None else m[rows]) for (each, _), m in zip(step, memories, strict=True)]
+            inputs = [
+                each._replace(memory=m if m is None else m[rows]) for (each, _), m in zip(step, memories, strict=True)
+            ]
             outputs = [Outputs(*(None if x is None else np.asarray(x) for x in each)) for each in probe(inputs)]
             for member, model, (each, expected), actual in zip(team, models, step, outputs, strict=True):
                 found += _differences(member.model, model, each.mask, expected, actual)
@@ -140,7 +142,9 @@ def _given(policy: Any, observations: Any) -> list[list[np.ndarray] | None]:
     if not isinstance(policy, Policy) and (not isinstance(observations, Mapping) or set(observations) != set(policy)):
         raise UsageError(f"observations must be a dict with the keys {list(policy)}.")
     given: list[list[np.ndarray] | None] = []
-    for member, obs in zip(team, [observations] if isinstance(policy, Policy) else map(observations.get, policy), strict=True):
+    for member, obs in zip(
+        team, [observations] if isinstance(policy, Policy) else map(observations.get, policy), strict=True
+    ):
         space = member.model.observation_space
         obs = spaces.map_leaves(lambda leaf, array: np.asarray(array, leaf.dtype), space, obs)
         if len(encoding.batch_shape(space, obs, "observations")) != 1:
@@ -189,7 +193,9 @@ def _differences(
     def share(name: str, got: Any, wanted: np.ndarray, scale: Any = 1.0, slack: Any = 0.0) -> tuple[float, str]:
         if np.shape(got) != wanted.shape:
             raise UsageError(f"The export's {name} has shape {np.shape(got)}, and JAX's has {wanted.shape}.")
-        gap = np.maximum(np.abs(np.asarray(got, np.float64) - wanted) - slack, 0) / np.maximum(np.abs(wanted).max(), scale)
+        gap = np.maximum(np.abs(np.asarray(got, np.float64) - wanted) - slack, 0) / np.maximum(
+            np.abs(wanted).max(), scale
+        )
         return float(np.nan_to_num(gap.max(), nan=np.inf, posinf=np.inf)), name
 
     for name in ("scores", "memory", "value"):

@@ -127,9 +127,18 @@ def members(policy: Any) -> list[Policy]:
     return [policy] if isinstance(policy, Policy) else [policy[name] for name in policy]
 
 
+def exported_part(policy: Any) -> Any:
+    """`policy` itself or, if its critic sees more than its actor, the actor alone: no file needs those entries."""
+    if not any(member.model.critic_only for member in members(policy)):
+        return policy
+    actors = tuple(member.actor_only() for member in members(policy))
+    return actors[0] if isinstance(policy, Policy) else policy.replace(policies=actors)
+
+
 def check(target: str, policy: Any) -> None:
     """Refuse a policy, or a multi-agent one, that `target` cannot hold. Its arrays may be mere shapes."""
-    target, team = checks.choice("target", target, TARGETS), members(policy)
+    target, policy = checks.choice("target", target, TARGETS), exported_part(policy)
+    team = members(policy)
     for member in team:
         if member.model.network.body is not None:
             raise UsageError(

@@ -50,9 +50,7 @@ def read(data: bytes) -> tuple[dict[Any, Any], str | None]:
             contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
-            raise UsageError(
-                f"it needs {named[1]}, and loading never runs code; save the state_dict alone"
-            ) from error
+            raise UsageError(f"it needs {named[1]}, and loading never runs code; save the state_dict alone") from error
         raise UsageError("it is damaged or is not a PyTorch checkpoint") from error
     if not isinstance(contents, Mapping):
         raise UsageError(f"it holds a {type(contents).__name__}, and a checkpoint is a dict")

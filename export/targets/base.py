@@ -47,6 +47,10 @@ class Target:
         """`probe` for a target of one agent."""
         raise NotImplementedError
 
+    def signature(self, policy: Any) -> tuple[list[Port], list[Port]]:
+        """The inputs and outputs of the module's `forward`."""
+        return self.ports(policy)
+
     def ports(self, policy: Any) -> tuple[list[Port], list[Port]]:
         """The inputs and outputs of the ONNX graph. Unless the original has one, it is that of the torch target."""
         return plain_graph.ports(policy)

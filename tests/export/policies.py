@@ -2,9 +2,11 @@
 
 import jax
 import numpy as np
+import onnxruntime
 import torch
 from gymnasium import spaces as gym
 
+import export
 from export import weights
 from jaxrl import Network, Policy, spaces
 from jaxrl.multiagent import MultiAgentPolicy
@@ -28,7 +30,9 @@ def make_policy(obs=VECTOR, action=LOPSIDED, *, clip=None, streams=("extrinsic",
 
     def normalizer(leaf):
         if clip is not None and isinstance(leaf, spaces.Box) and not leaf.is_image:
-            return weights.normalizer(random.normal(size=leaf.size), random.uniform(0.1, 4, leaf.size), 1000, 1e-8, clip)
+            return weights.normalizer(
+                random.normal(size=leaf.size), random.uniform(0.1, 4, leaf.size), 1000, 1e-8, clip
+            )
 
     normalizers = tuple(map(normalizer, spaces.leaves(model.observation_space)))
     return Policy(model, jax.tree.map(draw, weights.param_shapes(model)), normalizers, value_scale)
@@ -46,7 +50,9 @@ def observe(policy, batch=7, seed=1):
     space = policy.model.observation_space
     drawn = spaces.to_gymnasium(space)
     drawn.seed(seed)
-    return spaces.map_leaves(lambda leaf, *rows: np.array(rows, leaf.dtype), space, *(drawn.sample() for _ in range(batch)))
+    return spaces.map_leaves(
+        lambda leaf, *rows: np.array(rows, leaf.dtype), space, *(drawn.sample() for _ in range(batch))
+    )
 
 
 def tensors(tree):
@@ -60,3 +66,36 @@ def assert_close(actual, expected, tolerance=1e-5):
         got, wanted = (np.asarray(x.detach() if isinstance(x, torch.Tensor) else x, np.float64) for x in (got, wanted))
         assert got.shape == wanted.shape
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * max(1, np.abs(wanted).max(initial=0)))
+
+
+def open_onnx(path):
+    """The file as a function from inputs by name to a list of outputs, and its session."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda **feeds: session.run(None, {name: np.array(x, order="C") for name, x in feeds.items()}), session
+
+
+def reopen(policy, path):
+    """A file of the torch target, run without its verification, as `act(obs, mask, memory) -> action, memory`."""
+    model = policy.model
+
+    def act_in_onnx(obs, mask=None, memory=None):
+        given = [*spaces.split(model.observation_space, obs), memory]
+        feeds = {port.name: array for port, array in zip(session.get_inputs(), given, strict=False)}
+        outputs = run(**feeds, **({} if mask is None else {"mask": np.float32(mask)}))
+        return spaces.join(model.action_space, outputs), None if memory is None else outputs[-1]
+
+    def act_in_torch(obs, mask=None, memory=None):
+        with torch.no_grad():
+            result = module(*tensors([argument for argument in (obs, memory, mask) if argument is not None]))
+        return jax.tree.map(np.asarray, (result, None) if memory is None else result)
+
+    if path.suffix == ".onnx":
+        run, session = open_onnx(path)
+        return act_in_onnx
+    if path.suffix == ".pth":
+        module = export.to_torch(export.load(path))
+    else:
+        module = torch.export.load(path).module() if path.suffix == ".pt2" else torch.jit.load(path)
+    return act_in_torch

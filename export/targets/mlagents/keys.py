@@ -18,6 +18,9 @@ from ...weights import State
 
 VERSION = 3
 CLIP = 5.0
+ACTION_RANGE = 3.0
+DELTA = 1e-7
+FORBIDDEN = -1e8
 CONTINUOUS, DISCRETE = "action_model._continuous_distribution", "action_model._discrete_distribution"
 VALUE_HEADS = "value_heads.value_heads"
 PROCESSORS = ("observation_encoder.processors", "processors")
@@ -33,6 +36,11 @@ _CURIOSITY = {
     "forward_hidden": "forward_model_next_state_prediction.0.seq_layers.0",
     "forward_output": "forward_model_next_state_prediction.1",
 }
+
+
+def observation_shapes(model: Model) -> list[tuple[int, ...]]:
+    """Of the encoded observations, with images channels first."""
+    return [(shape[-1], *shape[:-1]) for shape in weights.feature_shapes(model)]
 
 
 def constants(model: Model) -> State:
@@ -107,6 +115,11 @@ def normalizer_from(entries: State) -> Normalizer:
     if count < 1:
         raise UsageError(f"a normaliser has 'normalization_steps' of {count}, and they start at 1")
     return weights.normalizer(entries["running_mean"], entries["running_variance"] / np.float64(count), count, 0, CLIP)
+
+
+def identity(size: int, count: int) -> Normalizer:
+    """A normaliser that only clips."""
+    return weights.normalizer(np.zeros(size), np.ones(size), count, 0, CLIP)
 
 
 def blank_statistics(size: int) -> dict[str, Any]:

@@ -22,7 +22,12 @@ class Actor(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        model, network, body, action = policy.model, policy.model.network, policy.params["actor"], policy.params["action"]
+        model, network, body, action = (
+            policy.model,
+            policy.model.network,
+            policy.params["actor"],
+            policy.params["action"],
+        )
         self.inputs = nn.ModuleList()
         for index, leaf in enumerate(spaces.leaves(model.observation_space)):
             if isinstance(leaf, spaces.Box) and leaf.is_image:
@@ -71,7 +76,7 @@ class Actor(nn.Module):
             choices = self.discrete.forward(embedding, mask, draw)
         actions: list[Tensor] = []
         for decode in self.outputs:
-            actions.append(decode.forward(numbers, choices))  # noqa: PERF401
+            actions.append(decode.forward(numbers, choices))
         return actions, memory
 
     def heads(self, obs: list[Tensor], memory: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -255,6 +260,6 @@ class Output(nn.Module):
 
 
 def fix(module: nn.Module, **arrays: np.ndarray) -> None:
-    """Tensors that move with `module` but follow from the rest, so they are named `fixed_…` and not in its state_dict."""
+    """Tensors named `fixed_…`, which move with `module` but follow from the rest, and so are not in its state_dict."""
     for name, array in arrays.items():
         module.register_buffer(f"fixed_{name}", layers.tensor(array), persistent=False)

@@ -38,13 +38,18 @@ def build(graph: Graph, policy: Any) -> list[Value]:
     values = []
     for agent, (member, own) in enumerate(zip(targets.members(policy), _ports(policy), strict=True)):
         model = member.model
-        features = [_encode(graph, x, port.name) for x, port in zip(spaces.leaves(model.observation_space), own.obs, strict=True)]
+        features = [
+            _encode(graph, x, port.name)
+            for x, port in zip(spaces.leaves(model.observation_space), own.obs, strict=True)
+        ]
         heads = onnx_network.network(graph, member, features, own.memory[0].name if own.memory else None, agent)
         choices = None
         if own.mask:
             mask = graph.constant(np.ones((1, sum(model.branches))), name=own.mask[0].name)
             mask = graph.cast(graph.cast(mask, "bool"), "float32")
-            choices = onnx_network.greedy(graph, onnx_network.masked_branches(graph, heads.scores, mask, model.branches, -1e30))
+            choices = onnx_network.greedy(
+                graph, onnx_network.masked_branches(graph, heads.scores, mask, model.branches, -1e30)
+            )
         values += _decode(graph, model, heads.mean, choices)
         if own.memory:
             values.append(graph.reshape(heads.memory, -1, model.network.memory_size))
@@ -57,7 +62,11 @@ def probe(run: Callable[..., dict[str, np.ndarray]], policy: Any) -> Probe:
     def step(team: list[Inputs]) -> list[Outputs]:
         feeds = {}
         for own, inputs in zip(all_ports, team, strict=True):
-            given = zip(own.obs + own.memory + own.mask, [*inputs.obs, *[inputs.memory] * len(own.memory), inputs.mask], strict=False)
+            given = zip(
+                own.obs + own.memory + own.mask,
+                [*inputs.obs, *[inputs.memory] * len(own.memory), inputs.mask],
+                strict=False,
+            )
             feeds |= {port.name: np.asarray(array, port.dtype) for port, array in given}
         results = run(feeds)
         return [

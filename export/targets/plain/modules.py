@@ -125,10 +125,10 @@ class RecurrentPolicy(Single):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
-        fix(self, empty=np.zeros(0, np.float32))
+        fix(self, zero=np.zeros(1, np.float32))  # It knows the device.
 
     def initial_memory(self, batch: int) -> Tensor:
-        return self.fixed_empty.new_zeros(batch, self.memory_size)
+        return self.fixed_zero.new_zeros(batch, self.memory_size)
 
     def forward(self, obs: Any, memory: Tensor | None, mask: Tensor | None = None) -> tuple[Any, Any]:
         """The deterministic action for `obs` [B, ...] and the next memory. `mask` [B, N] is nonzero for allowed."""

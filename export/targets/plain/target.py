@@ -111,7 +111,9 @@ def _actor_state(params: Params, statistics: list[Any]) -> State:
 
 
 def _critic_state(params: Params) -> State:
-    return _body_state(params.get("critic", {})) | (weights.dense("value", params["value"]) if "value" in params else {})
+    return _body_state(params.get("critic", {})) | (
+        weights.dense("value", params["value"]) if "value" in params else {}
+    )
 
 
 def _template(model: Model, details: dict[str, Any]) -> tuple[Params, list[Any]]:

@@ -1,0 +1,98 @@
+"""What passes between an ML-Agents policy and its environment: actions, masks and each agent's memory."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import layers
+from . import keys
+
+
+class ActionTuple(NamedTuple):
+    """NumPy arrays [B, C] and [B, K], which a Unity environment takes. An absent part has width 0."""
+
+    continuous: np.ndarray
+    discrete: np.ndarray
+
+
+class AgentAction(NamedTuple):
+    """An unclipped sample: [B, C], and [B, 1] for each branch."""
+
+    continuous_tensor: Tensor | None
+    discrete_list: list[Tensor] | None
+
+    def to_action_tuple(self, clip: bool = False) -> ActionTuple:
+        """With `clip`, the continuous part is clipped to ±3 and divided by 3."""
+        continuous = self.continuous_tensor
+        if clip and continuous is not None:
+            continuous = continuous.clamp(-keys.ACTION_RANGE, keys.ACTION_RANGE) / keys.ACTION_RANGE
+        return _arrays(continuous, self.discrete_list, np.int32)
+
+
+class ActionLogProbs(NamedTuple):
+    """Of an action, [B, C] and [B] for each branch, and of every choice, [B, n] for each branch."""
+
+    continuous_tensor: Tensor | None
+    discrete_list: list[Tensor] | None
+    all_discrete_list: list[Tensor] | None
+
+    def flatten(self) -> Tensor:
+        """[B, C + K], the continuous columns first."""
+        return torch.column_stack([x for x in (self.continuous_tensor, *(self.discrete_list or ())) if x is not None])
+
+    def to_log_probs_tuple(self) -> ActionTuple:
+        return _arrays(self.continuous_tensor, self.discrete_list, np.float32)
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)
+
+
+def _arrays(continuous: Any, discrete: list[Tensor] | None, discrete_dtype: type) -> ActionTuple:
+    columns: Any = torch.column_stack(discrete) if discrete else continuous[:, :0]
+    numbers = columns[:, :0] if continuous is None else continuous
+    return ActionTuple(to_numpy(numbers).astype(np.float32), to_numpy(columns).astype(discrete_dtype))
+
+
+class Deciding(layers.Exported):
+    """An actor that, like the original's policy object, keeps a memory of `m_size` numbers for each agent."""
+
+    python_only = ("memory_dict",)
+
+    def __init__(self, constants: dict[str, np.ndarray], m_size: int) -> None:
+        super().__init__()
+        for name, value in constants.items():
+            self.register_parameter(name, torch.nn.Parameter(layers.tensor(value), requires_grad=False))
+        self.m_size = m_size
+        self.memory_dict: dict[Hashable, np.ndarray] = {}
+
+    def save_memories(self, agent_ids: Sequence[Hashable], memory_matrix: np.ndarray | None) -> None:
+        """Keep the `memory_out` [B, M] of `evaluate` for these agents' next step."""
+        if memory_matrix is not None:
+            self.memory_dict.update(zip(agent_ids, np.array(memory_matrix, np.float32), strict=True))
+
+    def retrieve_memories(self, agent_ids: Sequence[Hashable]) -> np.ndarray:
+        """[B, M], zeros for a new agent."""
+        new = np.zeros(self.m_size, np.float32)
+        return np.reshape([self.memory_dict.get(agent, new) for agent in agent_ids], (len(agent_ids), self.m_size))
+
+    def remove_memories(self, agent_ids: Sequence[Hashable]) -> None:
+        """Forget agents whose episodes have ended."""
+        for agent in agent_ids:
+            self.memory_dict.pop(agent, None)
+
+    def _request(self, steps: Any, agent_ids: Sequence[Hashable]) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
+        """The observations, masks and memories for Unity's `DecisionSteps`, whose masks are true for blocked."""
+
+        def moved(array: Any) -> Tensor:
+            return layers.tensor(array).to(self.get_parameter("version_number"))
+
+        masks = None if steps.action_mask is None else 1 - moved(np.concatenate(steps.action_mask, 1))
+        return (
+            list(map(moved, steps.obs)),
+            masks,
+            moved(self.retrieve_memories(agent_ids))[None] if self.m_size else None,
+        )

@@ -1,0 +1,156 @@
+"""The spaces and the network that an ML-Agents state_dict implies, since the file has no configuration."""
+
+import itertools
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl import checks, spaces
+from jaxrl.errors import UsageError
+from jaxrl.networks.model import EXTRINSIC, Model
+from jaxrl.networks.spec import CONVOLUTIONS, Network
+
+from ... import description, weights
+from ...weights import State
+from ..base import missing_hint
+from . import keys
+
+Shape = tuple[int, ...]
+
+_UNSUPPORTED = {
+    "attention over observations of variable length": ("rsa.", "self_attn.", "x_self_encoder.", "embedding_norm"),
+    "a hypernetwork for goal signals": ("hypernet",),
+}
+
+
+class Layout(NamedTuple):
+    """Where a release keeps each part of its actor, and whether its image shapes are `channels_first`."""
+
+    vectors: str
+    images: str
+    mlp: str
+    continuous: str
+    discrete: str
+    channels_first: bool
+
+
+CURRENT = Layout("processors", "processors", "_body_endoder", keys.CONTINUOUS, keys.DISCRETE, True)
+LEGACY = Layout("vector_processors", "visual_processors", "linear_encoder", "distribution", "distribution", False)
+
+
+def model_of(actor: State, layout: Layout, streams: tuple[str, ...], shapes: Any, squashing: Any) -> Model:
+    """`shapes` and `squashing` are the hints, or None."""
+    for feature, marks in _UNSUPPORTED.items():
+        if key := next((key for key in actor for mark in marks if mark in key), None):
+            raise UsageError(f"its key {key!r} belongs to {feature}, which jaxrl's networks do not have")
+    first = f"network_body.{layout.mlp}.seq_layers.0.weight"
+    width, inputs = weights.shape_of(actor, first, 2)
+    hidden = tuple(_sizes(actor, f"network_body.{layout.mlp}.seq_layers", step=2))
+    branches = tuple(_sizes(actor, f"{layout.discrete}.branches", step=1))
+    is_continuous = not branches or any(key.startswith(f"{layout.continuous}.mu.") for key in actor)
+    size = weights.shape_of(actor, f"{layout.continuous}.mu.weight", 2)[0] if is_continuous else 0
+    remembers = bool(weights.section(actor, "network_body.lstm"))
+    conditional = bool(weights.section(actor, f"{layout.continuous}.log_sigma"))
+    if squashing is None and conditional:
+        warnings.warn(
+            "This actor has a conditional σ, which ML-Agents' PPO never builds. It is read as unsquashed; if it is "
+            "SAC's, give the hint action_squashing='tanh'.",
+            stacklevel=2,
+        )
+
+    encoders = _encoders(weights.section(actor, f"network_body.{layout.images}"))
+    if shapes is None and encoders:
+        order = "channels, height, width" if layout.channels_first else "height, width, channels"
+        raise missing_hint("how large its images are", f"observation_shapes=[({order}), (size,), ...]")
+    shapes = _vector_shapes(actor, layout, inputs) if shapes is None else _checked(shapes, layout)
+    if (images := sum(len(shape) == 3 for shape in shapes)) != len(encoders):
+        raise UsageError(f"it encodes {len(encoders)} images, and observation_shapes has {images}")
+    if (given := sum(shape[0] if len(shape) == 1 else width for shape in shapes)) != inputs:
+        raise UsageError(f"{first!r} takes {inputs} features, and its observations give {given}")
+
+    network = Network(
+        hidden=(width,) * len(hidden),
+        activation="swish",
+        memory_size=2 * weights.shape_of(actor, "network_body.lstm.lstm.weight_hh_l0", 2)[1] if remembers else 0,
+        encoder=next(iter(encoders), "simple"),
+        shared_critic=bool(streams and weights.section(actor, keys.VALUE_HEADS)),
+        std="state" if conditional else "free",
+        squash=checks.choice("action_squashing", squashing or "none", ("none", "tanh")) == "tanh" and bool(size),
+        action_range=keys.ACTION_RANGE,
+        initializer="mlagents",
+        epsilons="mlagents",
+    )
+    observed = [
+        spaces.Box(shape) if len(shape) == 1 else spaces.Box(shape, low=(0.0,), high=(1.0,)) for shape in shapes
+    ]
+    actions: list[spaces.Space] = [spaces.Box((size,), low=(-1.0,), high=(1.0,))] if size else []
+    if branches:
+        actions.append(spaces.Discrete(branches, (0,) * len(branches), (len(branches),) if len(branches) > 1 else ()))
+    description.check_counts(
+        {"layers": len(hidden), "parts of spaces": len(shapes), "discrete branches": len(branches)}
+    )
+    return Model(_one_or_tuple(observed), _one_or_tuple(actions), network, streams)
+
+
+def streams_of(actor: State, critic: State) -> tuple[str, ...]:
+    """The reward streams of a critic that a policy can keep, the environment's first."""
+    names = dict.fromkeys(key.split(".")[0] for key in weights.section(critic, keys.VALUE_HEADS))
+    if critic and not names:
+        raise UsageError(f"the key '{keys.VALUE_HEADS}.{EXTRINSIC}.weight' of its critic is missing")
+    if EXTRINSIC not in names:
+        return ()
+    shared = [key for key in critic if ".normalizer." in key and key in actor]
+    if shared and not any(np.array_equal(actor[key], critic[key]) for key in shared):
+        # As after a start from a file without a critic: the two have then seen different observations.
+        warnings.warn("The critic has observation statistics of its own, so only the actor is read.", stacklevel=2)
+        return ()
+    return (EXTRINSIC, *(name for name in names if name != EXTRINSIC))
+
+
+def _sizes(state: State, prefix: str, step: int) -> Iterator[int]:
+    """The outputs of numbered layers."""
+    for index in itertools.count(0, step):
+        if not any(f"{prefix}.{index}.{name}" in state for name in ("weight", "bias")):
+            return
+        yield weights.shape_of(state, f"{prefix}.{index}.weight", 2)[0]
+
+
+def _encoders(processors: State) -> list[str]:
+    """The kind of each image encoder."""
+    by_channels = {layers[0][0]: kind for kind, layers in CONVOLUTIONS.items() if layers and kind != "small"}
+    kinds = []
+    for index in dict.fromkeys(key.split(".")[0] for key in processors if ".normalizer." not in key):
+        own = weights.section(processors, index)
+        first = own.get("conv_layers.0.weight")
+        if weights.section(own, "sequential"):
+            kinds.append("resnet")
+        elif weights.section(own, "conv_layers"):
+            kinds.append(by_channels.get(0 if first is None or not first.ndim else len(first), "simple"))
+        else:
+            kinds.append("fully_connected")
+    return kinds
+
+
+def _vector_shapes(actor: State, layout: Layout, inputs: int) -> list[Shape]:
+    """Normalisers say how the input divides. Without any, one vector does what several side by side would."""
+    pattern = re.compile(rf"network_body\.{layout.vectors}\.(\d{{1,4}})\.normalizer\.")
+    indices = {int(found[1]) for found in map(pattern.match, actor) if found}
+    means = (f"network_body.{layout.vectors}.{k}.normalizer.running_mean" for k in range(max(indices, default=-1) + 1))
+    return [weights.shape_of(actor, key, 1) for key in means] or [(inputs,)]
+
+
+def _checked(shapes: Any, layout: Layout) -> list[Shape]:
+    """The hint's shapes, with channels last."""
+    if not isinstance(shapes, list | tuple) or not shapes or not all(isinstance(x, list | tuple) for x in shapes):
+        raise UsageError(f"observation_shapes={shapes!r} must list a shape for each observation, such as [(8,)]")
+    shapes = [tuple(checks.count("a size in observation_shapes", size) for size in shape) for shape in shapes]
+    if odd := [shape for shape in shapes if len(shape) not in (1, 3)]:
+        raise UsageError(f"observation_shapes has {odd[0]}, which is neither a vector nor an image")
+    return [(*shape[1:], shape[0]) for shape in shapes] if layout.channels_first else shapes
+
+
+def _one_or_tuple(parts: list[Any]) -> spaces.Space:
+    return parts[0] if len(parts) == 1 else spaces.Tuple(tuple(parts))

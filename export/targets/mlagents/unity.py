@@ -1,0 +1,127 @@
+"""The ONNX graphs that Unity reads, which finds every tensor by its name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl.networks.model import Model
+from jaxrl.policy import Policy
+
+from ...description import Port
+from ...formats import onnx_network
+from ...formats.onnx_graph import Graph, Value
+from . import keys, legacy_keys
+
+OPSET = 9
+_INT64 = 7
+
+
+def ports(model: Model) -> tuple[list[Port], list[Port]]:
+    """The inputs and the outputs, in the order of the current `forward`."""
+    size, branches, memory = model.continuous_size, len(model.branches), model.network.memory_size
+    inputs = [_rows(f"obs_{index}", *shape) for index, shape in enumerate(keys.observation_shapes(model))]
+    outputs = [_constant("version_number"), _constant("memory_size")]
+    if size:
+        outputs += [_rows("continuous_actions", size), _constant("continuous_action_output_shape")]
+        outputs.append(_rows("deterministic_continuous_actions", size))
+    if branches:
+        choices = Port("discrete_actions", "int64", ("batch", branches))
+        outputs += [choices, Port("discrete_action_output_shape", "float32", (1, branches))]
+        outputs.append(choices._replace(name="deterministic_discrete_actions"))
+    if memory:
+        outputs.append(_rows("recurrent_out", 1, memory))
+    return inputs + _masks_and_memory(model, "recurrent_in"), outputs
+
+
+def build(graph: Graph, policy: Policy) -> list[Value]:
+    model, constants = policy.model, keys.constants(policy.model)
+    heads = _network(graph, policy, ports(model)[0])
+    values = [graph.constant(constants[name]) for name in ("version_number", "memory_size_vector")]
+    if model.continuous_size:
+        values += [_sample(graph, model, heads), graph.constant(constants["continuous_act_size_vector"])]
+        values.append(_bounded(graph, model, heads.mean))
+    if model.branches:
+        branches = _probabilities(graph, model, heads)
+        # Multinomial takes logits. Without δ a forbidden choice gets −∞, and is never drawn.
+        draws = [graph("Multinomial", graph("Log", branch), dtype=_INT64, sample_size=1) for branch in branches]
+        values += [graph.join(draws), graph.constant(constants["discrete_act_size_vector"])]
+        values.append(onnx_network.greedy(graph, branches))
+    if model.network.memory_size:
+        values.append(graph("Transpose", heads.memory, perm=[1, 0, 2]))
+    return values
+
+
+def legacy_ports(model: Model) -> tuple[list[Port], list[Port]]:
+    """For a `legacy_keys.joined` model. As in the original, a continuous action declares [B, C] and is [B, C, 1]."""
+    shapes = keys.observation_shapes(model)
+    inputs = [_rows("vector_observation", *shape) for shape in shapes if len(shape) == 1]
+    inputs += [_rows(f"visual_observation_{k}", *shape) for k, shape in enumerate(shapes[len(inputs) :])]
+    action = _rows("action", model.continuous_size + sum(model.branches))
+    return inputs + _masks_and_memory(model, "memories"), [action, *map(_constant, legacy_keys.output_constants(model))]
+
+
+def build_legacy(graph: Graph, policy: Policy) -> list[Value]:
+    model = policy.model
+    heads = _network(graph, policy, legacy_ports(model)[0])
+
+    def log(probabilities: Value) -> Value:
+        return graph("Log", graph("Add", probabilities, keys.DELTA))
+
+    if model.continuous_size:
+        action = graph("Unsqueeze", _sample(graph, model, heads), axes=[2])
+    else:
+        action = graph.join([log(graph("Softmax", log(x), axis=1)) for x in _probabilities(graph, model, heads)])
+    return [action, *map(graph.constant, legacy_keys.output_constants(model).values())]
+
+
+def in_pytorch(port: Port) -> Port:
+    """There a memory has its batch second, and a legacy image its channels last."""
+    if port.name.startswith("visual"):
+        return port._replace(shape=("batch", *port.shape[2:], port.shape[1]))
+    return port._replace(shape=(1, "batch", port.shape[2])) if len(port.shape) == 3 else port
+
+
+def feeds(inputs: Sequence[Port], observations: list[np.ndarray], mask: Any, memory: Any) -> dict[str, np.ndarray]:
+    """Images [B, H, W, C], a mask [B, N] and a memory [B, M] as either graph takes them."""
+    arrays = [*map(channels_first, observations), mask, None if memory is None else memory[:, None]]
+    given = (np.ascontiguousarray(array, np.float32) for array in arrays if array is not None)
+    return {port.name: array for port, array in zip(inputs, given, strict=True)}
+
+
+def channels_first(features: np.ndarray) -> np.ndarray:
+    return np.moveaxis(features, -1, 1)
+
+
+def _rows(name: str, *shape: int) -> Port:
+    return Port(name, "float32", ("batch", *shape))
+
+
+def _constant(name: str) -> Port:
+    return Port(name, "float32", (1,))
+
+
+def _masks_and_memory(model: Model, memory_name: str) -> list[Port]:
+    both = [_rows("action_masks", sum(model.branches)), _rows(memory_name, 1, model.network.memory_size)]
+    return [port for port in both if port.shape[-1]]
+
+
+def _network(graph: Graph, policy: Policy, inputs: list[Port]) -> onnx_network.Heads:
+    names = [port.name for port in inputs]
+    return onnx_network.network(graph, policy, names, names[-1] if policy.model.network.memory_size else None)
+
+
+def _sample(graph: Graph, model: Model, heads: onnx_network.Heads) -> Value:
+    noise = graph("Mul", graph("RandomNormalLike", heads.mean, dtype=1), graph("Exp", heads.log_std))
+    return _bounded(graph, model, graph("Add", heads.mean, noise))
+
+
+def _bounded(graph: Graph, model: Model, draw: Value) -> Value:
+    if model.network.squash:
+        return graph("Tanh", draw)
+    return graph("Div", graph.clip(draw, -keys.ACTION_RANGE, keys.ACTION_RANGE), keys.ACTION_RANGE)
+
+
+def _probabilities(graph: Graph, model: Model, heads: onnx_network.Heads) -> list[Value]:
+    branches = onnx_network.masked_branches(graph, heads.scores, "action_masks", model.branches, keys.FORBIDDEN)
+    return [graph("Softmax", branch, axis=1) for branch in branches]
