@@ -47,9 +47,9 @@ def flag(name: str, value: Any) -> bool:
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
     """One of the lower-case `choices`, in any letter case."""
-    if not isinstance(value, str) or value.lower() not in choices:
+    if not isinstance(value, str) or value.strip().lower() not in choices:
         raise UsageError(f"Unknown {name} {value!r}; {suggest(value, choices)}")
-    return value.lower()
+    return value.strip().lower()
 
 
 def known_settings(owner: str, given: Iterable[str], known: Collection[str]) -> None:

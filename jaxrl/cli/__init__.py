@@ -1,5 +1,9 @@
 """The `jaxrl` command. Nothing here imports JAX, so that `--help` answers at once."""
 
+import gc
+import importlib
+import io
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +15,14 @@ from jaxrl.errors import NonFiniteError, UsageError
 
 __all__ = ["main"]
 
-_RUN = click.option("--run", "index", metavar="K", help="Of a sweep, take only run K, counted from 0.")
+_RUN = click.option("--run", "member", metavar="K", help="Of a sweep, take only run K, counted from 0.")
+_BEST = click.option("--best", is_flag=True, help="Take the policy that scored best under --eval-every.")
 _HINTS = click.option(
-    "--set", "hints", metavar="HINT=VALUE", multiple=True, help="What a checkpoint does not say, such as activation=relu."
+    "--set", "hints", metavar="HINT=VALUE", multiple=True, help="What a checkpoint does not say: activation=relu."
 )
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(jaxrl.__version__, "--version", message="jaxrl %(version)s")
 def _command() -> None:
     """Train reinforcement-learning agents in JAX, and ship them in PyTorch.
@@ -25,6 +30,7 @@ def _command() -> None:
     \b
       jaxrl train CartPole-v1 --out run --export policy.pt
       jaxrl eval run
+      jaxrl plot run --out curve.png
     """
 
 
@@ -41,6 +47,10 @@ def _command() -> None:
 @click.option("--no-preset", is_flag=True, help="Start from the algorithm's defaults.")
 @click.option("--resume", is_flag=True, help="Go on with the run in DIR, with its own settings.")
 @click.option("--export", metavar="FILE", help="Export the policy when training ends.")
+@click.option("--eval-every", metavar="N", help="Score the policy every N steps, and keep the best one.")
+@click.option("--log-every", metavar="N", help="Steps between rows of metrics. Default: a hundredth of the run.")
+@click.option("--checkpoint-seconds", metavar="T", help="Time between checkpoints. Default: 30.")
+@click.option("--tensorboard", is_flag=True, help="Also write the metrics to DIR for TensorBoard.")
 @click.option("--distributed", is_flag=True, help="Train together with other processes or hosts.")
 def _train(**options: Any) -> None:
     """Train an agent on ENV.
@@ -48,9 +58,7 @@ def _train(**options: Any) -> None:
     ENV is a built-in id such as CartPole-v1, or any Gymnasium id. Settings start from the tuned preset where there is
     one; the config file overrides it, and flags override both.
     """
-    from jaxrl.cli import train
-
-    train.run(train.Request(**options))
+    _run("train", options)
 
 
 @_command.command("eval")
@@ -59,13 +67,16 @@ def _train(**options: Any) -> None:
 @click.option("--episodes", metavar="N", default="20", help="Default: 20.")
 @click.option("--seed", metavar="S", default="0", help="Of the episodes. Default: 0.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each policy.")
+@click.option("--video", metavar="FILE", help="Record the first episode as .gif or .mp4.")
 @_RUN
+@_BEST
 @_HINTS
 def _eval(**options: Any) -> None:
-    """Score the deterministic policy in SOURCE, a run folder or a checkpoint."""
-    from jaxrl.cli import score
+    """Score the policy in SOURCE, a run folder or a checkpoint.
 
-    score.run(**options)
+    It acts deterministically. `--set env.NAME=VALUE` changes an option of the env.
+    """
+    _run("score", options)
 
 
 @_command.command("export")
@@ -74,12 +85,26 @@ def _eval(**options: Any) -> None:
 @click.option("--target", metavar="TARGET", help="Whose interface FILE gets. Default: the run's own target, or torch.")
 @click.option("--format", metavar="FORMAT", help="torchscript, pt2, onnx or checkpoint. Default: by FILE's suffix.")
 @_RUN
+@_BEST
 @_HINTS
 def _export(**options: Any) -> None:
-    """Write the policy in SOURCE, a run folder or a checkpoint, to FILE, and verify it."""
-    from jaxrl.cli import ship
+    """Write the policy in SOURCE to FILE, and verify it.
 
-    ship.run(**options)
+    SOURCE is a run folder or a checkpoint of any target.
+    """
+    _run("ship", options)
+
+
+@_command.command("plot")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("--out", metavar="FILE", required=True, help="A picture: .png, .svg or .pdf.")
+@click.option("--metric", metavar="NAME", default="episode_return", help="Default: episode_return.")
+def _plot(**options: Any) -> None:
+    """Draw the learning curves of run folders.
+
+    The seeds of a sweep become one curve with a band.
+    """
+    _run("draw", options)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -92,11 +117,41 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UsageError as error:
         return _fail(error, 2)
     except (NonFiniteError, OSError) as error:
+        print(*(f"{note}\n" for note in getattr(error, "__notes__", ())), sep="", end="", file=sys.stderr)
         return _fail(error, 1)
+    except MemoryError:
+        return _fail("The memory has run out; lower num_envs, rollout_length, the network's widths or --seeds.", 1)
     except click.Abort as error:
-        if isinstance(error.__cause__, EOFError):  # Click takes it for Ctrl-D, but it is how a worker's death shows.
+        if isinstance(error.__cause__, EOFError):  # Click takes it for Ctrl-D, but the command reads no input.
             raise error.__cause__ from None
         return 130
+
+
+def _run(name: str, options: dict[str, Any]) -> None:
+    if "jax" not in sys.modules:  # Otherwise this process belongs to a program that has set JAX up as it likes.
+        _take_over_process(name)
+    command = importlib.import_module(f"{__name__}.{name}")
+    with importlib.import_module(f"{__name__}.process").plain_warnings():
+        command.run(command.Request(**options))
+
+
+def _take_over_process(name: str) -> None:
+    """Import the command `name`, with JAX, as quickly as can be."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A path, or ±, may be beyond the terminal's encoding.
+            stream.reconfigure(errors="backslashreplace")
+    # Inside the import of a C extension, KeyboardInterrupt comes out as some other error. Nothing is at stake yet.
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    if on_interrupt is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Importing and tracing make millions of objects and little garbage, and looking for it takes a tenth of start-up.
+    gc.disable()
+    importlib.import_module(f"{__name__}.{name}")
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
+    importlib.import_module(f"{__name__}.process").set_up()
+    signal.signal(signal.SIGINT, on_interrupt)
 
 
 def _fail(error: object, status: int) -> int:

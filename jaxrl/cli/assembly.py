@@ -8,7 +8,7 @@ from typing import Any
 from jaxrl import builders, checks, records, schedules
 from jaxrl.addons.protocol import Addon
 from jaxrl.agent import Agent
-from jaxrl.cli import limits, scalars, sources
+from jaxrl.cli import scalars, sources
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar, interpret, is_nothing
 from jaxrl.envs import Env, registry
@@ -44,10 +44,9 @@ def make_env(section: Any) -> Any:
 
 def with_options(env: Any, options: dict[str, Any]) -> Any:
     """An id or an env, made with `options`. What those of a host env mean is its own affair."""
-    options = interpret(options)
     if isinstance(env, Env) or (isinstance(env, str) and env in registry.BUILT_IN):
-        options = {name: limits.check(f"env.{name}", value) for name, value in options.items()}
-    return registry.make(env, **options)
+        options = {name: scalars.setting(f"env.{name}", value) for name, value in options.items()}
+    return registry.make(env, **interpret(options))
 
 
 def _value(path: str, value: Any, default: Any = None) -> Any:
@@ -68,9 +67,7 @@ def _value(path: str, value: Any, default: Any = None) -> Any:
         return _record(path, {"type": "network"} | scalars.mapping(path, value), Network)
     if isinstance(value, dict):
         return interpret(value) if isinstance(default, str) else _record(path, value, schedules.Schedule)
-    if isinstance(value, list):
-        return limits.check(path, tuple(interpret(value)))
-    return limits.check(path, scalars.count(path, value, 0) if type(default) is int else interpret(value))
+    return scalars.setting(path, value, is_count=type(default) is int)
 
 
 def _record(path: str, value: Any, base: Any) -> Any:
@@ -91,7 +88,7 @@ def _policy(name: str, value: Any) -> Any:
     hints = dict(value) if isinstance(value, dict) else {"path": value}
     path = scalars.text(f"{name}.path" if isinstance(value, dict) else name, hints.pop("path", None))
     index = scalars.count(f"{name}.run", hints.pop("run"), 0) if "run" in hints else None
-    found = sources.load(path, index, hints)
+    found = sources.load(path, index, False, hints)
     if len(found) > 1:
         raise UsageError(f"{path} holds a sweep of {len(found)} runs; pick one with {{path: {path}, run: 0}}.")
     return found[0].policy

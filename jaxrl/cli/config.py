@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
 from jaxrl import checks, records
@@ -63,7 +64,7 @@ def _recognized(document: Any, path: Path, behavior: str | None, num_envs: int |
     if behavior is not None:
         raise UsageError("It is not an ML-Agents trainer file, so it has no behaviours; leave --behavior out.")
     if "settings" not in document:
-        return Config(layers.nest(document.items()))
+        return Config(_with_known_case(layers.nest(document.items())))
     checks.known_settings("A run's settings.json", document, _RUN_KEYS)
     if (version := checks.count("format", interpret(document.get("format", FORMAT_VERSION)))) > FORMAT_VERSION:
         raise UsageError(f"It has format version {version}, and this release reads {FORMAT_VERSION}; upgrade jaxrl.")
@@ -72,6 +73,15 @@ def _recognized(document: Any, path: Path, behavior: str | None, num_envs: int |
         layer = _reopened(layer, horizon)
     notice = f"{path} describes a sweep; its seeds and lists are not used."
     return Config(layer, "run", () if scalars.is_nothing(document.get("sweep")) else (notice,))
+
+
+def _with_known_case(layer: Layer) -> Layer:
+    """Like any other value in a file, an env's id may be typed in another letter case."""
+    known = [*registry.BUILT_IN, *gymnasium.registry]
+    if isinstance(typed := layers.env_id(layer), str) and typed not in known:
+        ids = {name.lower(): name for name in (*known, *(f"gymnasium:{name}" for name in gymnasium.registry))}
+        layer["env"]["id"] = ids.get(typed.strip().lower(), typed)
+    return layer
 
 
 def _refuse_imports(layer: Layer) -> None:
@@ -87,7 +97,8 @@ def _stored_env(record: Any, arrays: Arrays) -> dict[str, Any]:
     if kind == "custom" or isinstance(record.get("source"), dict):
         return {}  # It was the user's own code.
     if issubclass(cls := records.types()[kind], Env):
-        return {"id": registry.id_of(cls()), **_restored("env", record, arrays)}
+        options = _restored("env", record, arrays)
+        return options if "id" in options else {"id": registry.id_of(cls()), **options}
     env = records.build(cls, record | {"source": scalars.text("env.source", record.get("source"))})
     options = _restored("options", scalars.mapping("env.options", interpret(env.options, exactly=True)), arrays)
     return {"id": registry.id_of(env), "subprocesses": env.subprocesses, **options}

@@ -79,7 +79,9 @@ def _tidy(text: str) -> str:
     """`text` without what editors add and PyYAML refuses: tabs, unseen characters, and comments in JSON."""
     text = re.sub(r"\r+\n|\r", "\n", text).translate(_AS_TYPED)
     if text.lstrip().startswith(("{", "//", "/*")):
-        text = _STRING_OR_COMMENT.sub(lambda found: found[0] if found[0][0] == '"' else "\n" * found[0].count("\n"), text)
+        text = _STRING_OR_COMMENT.sub(
+            lambda found: found[0] if found[0][0] == '"' else "\n" * found[0].count("\n"), text
+        )
     else:
         indents = [re.match(r"[ \t]*+(?=[^#])|", line)[0] for line in text.split("\n")]  # type: ignore[index]
         with_tabs = [number for number, indent in enumerate(indents, 1) if "\t" in indent]
@@ -124,7 +126,9 @@ class _Composer:
     def _count(self, line: int, values: int, level: int) -> None:
         self._values += values
         if self._values > MOST_VALUES:
-            raise UsageError(f"By line {line} it holds over {MOST_VALUES:,} values, aliases expanded; that is the limit.")
+            raise UsageError(
+                f"By line {line} it holds over {MOST_VALUES:,} values, aliases expanded; that is the limit."
+            )
         if level > MOST_LEVELS:
             raise UsageError(f"Line {line} is nested deeper than {MOST_LEVELS} levels, which is the limit.")
 

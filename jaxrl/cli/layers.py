@@ -77,8 +77,13 @@ def env_id(layer: Layer) -> Any:
 
 def replaces_env(low: Layer, high: Layer) -> bool:
     """Whether `high` names another env, to which the options in `low` do not belong."""
-    ids = [str(found) for found in (env_id(low), env_id(high)) if found is not None]
-    return len({(name in registry.BUILT_IN, name.rpartition(":")[2]) for name in ids}) > 1
+    return len({_identity(str(found)) for found in (env_id(low), env_id(high)) if found is not None}) > 1
+
+
+def _identity(name: str) -> tuple[bool, str]:
+    """What stays of an id when a run stores it, without `gymnasium:` and the module that registered it."""
+    bare = name.rpartition(":")[2] if registry.imports_module(name) else name.removeprefix("gymnasium:")
+    return name in registry.BUILT_IN, bare
 
 
 def _union(first: Any, second: Any, path: str) -> Any:

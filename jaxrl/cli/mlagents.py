@@ -1,11 +1,10 @@
 """An ML-Agents trainer file as settings for `ppo.mlagents`, read as release 1.1 reads it."""
 
-import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from jaxrl import builders, checks
-from jaxrl.cli import layers, limits, scalars
+from jaxrl.cli import layers, scalars
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import interpret, is_nothing
 from jaxrl.errors import UsageError, suggest
@@ -31,7 +30,14 @@ _SCHEDULED = {"learning_rate": "learning_rate", "beta": "entropy_coefficient", "
 _ENCODERS = ("simple", "nature_cnn", "resnet", "match3", "fully_connected")
 
 # What concerns only Unity, or the original's own logs and checkpoints.
-_UNUSED_IN_TRAINER = ("summary_freq", "checkpoint_interval", "keep_checkpoints", "even_checkpoints", "threaded", "framework")
+_UNUSED_IN_TRAINER = (
+    "summary_freq",
+    "checkpoint_interval",
+    "keep_checkpoints",
+    "even_checkpoints",
+    "threaded",
+    "framework",
+)
 _UNUSED_IN_NETWORK = ("goal_conditioning_type", "deterministic")
 _UNUSED_SECTIONS = {
     "env_settings": "env_path env_args base_port num_envs num_areas timeout_wait seed max_lifetime_restarts "
@@ -60,7 +66,9 @@ def translate(document: dict[str, Any], behavior: str | None, num_envs: int | No
     checks.known_settings("An ML-Agents file", document, ("behaviors", _DEFAULTS_KEY, *_UNUSED_AT_TOP))
     run = {name: _section(name, document.get(name), {}, keys.split()) for name, keys in _UNUSED_SECTIONS.items()}
     if not is_nothing(run["checkpoint_settings"].get("initialize_from")):
-        raise UsageError("checkpoint_settings.initialize_from names a run of ML-Agents; give its checkpoint.pt as init_path.")
+        raise UsageError(
+            "checkpoint_settings.initialize_from names a run of ML-Agents; give its checkpoint.pt as init_path."
+        )
 
     given = scalars.mapping("behaviors", document.get("behaviors"))
     defaults = scalars.mapping(_DEFAULTS_KEY, document.get(_DEFAULTS_KEY))
@@ -69,9 +77,10 @@ def translate(document: dict[str, Any], behavior: str | None, num_envs: int | No
     name = _chosen(behavior, list(trainers), bool(base))
     layer = _settings(name, trainers.get(name, base), num_envs)
     if (seed := interpret(run["env_settings"].get("seed", -1))) != -1:
-        layer["seed"] = checks.count("env_settings.seed", seed, minimum=0)
-    unused = [*_unused(trainers.get(name, base)), *(key for key in document if key in _UNUSED_AT_TOP)]
-    return layer, unused
+        layer["seed"] = scalars.count("env_settings.seed", seed, minimum=0)
+    at_top = [key for key in document if key in _UNUSED_AT_TOP and key != "env_settings"]
+    of_env = [f"env_settings.{key}" for key in run["env_settings"] if key != "seed"]
+    return layer, [*_unused(trainers.get(name, base)), *of_env, *at_top]
 
 
 def _chosen(behavior: str | None, names: list[str], has_defaults: bool) -> str:
@@ -82,7 +91,9 @@ def _chosen(behavior: str | None, names: list[str], has_defaults: bool) -> str:
     if behavior is None and len(names) > 1:
         raise UsageError(f"It has {len(names)} behaviours ({', '.join(names)}); pick one with --behavior.")
     if behavior is not None and behavior not in names:
-        raise UsageError(f"It has no behaviour {behavior!r}; {suggest(behavior, names + [_DEFAULTS_KEY] * has_defaults)}")
+        raise UsageError(
+            f"It has no behaviour {behavior!r}; {suggest(behavior, names + [_DEFAULTS_KEY] * has_defaults)}"
+        )
     return behavior or names[0]
 
 
@@ -131,28 +142,35 @@ def _refuse_what_we_lack(name: str, trainer: dict[str, Any]) -> None:
     lacking = [key for key in ("self_play", "behavioral_cloning") if not is_nothing(trainer[key])]
     lacking += [f"the reward signal {kind}" for kind in trainer["reward_signals"] if kind not in _SIGNALS]
     if lacking:
-        raise UsageError(f"{name} uses {' and '.join(lacking)}, which jaxrl does not have; remove that to train without.")
+        raise UsageError(
+            f"{name} uses {' and '.join(lacking)}, which jaxrl does not have; remove that to train without."
+        )
     if not trainer["reward_signals"]:
         raise UsageError(f"{name}.reward_signals is empty; list extrinsic, curiosity or both.")
 
 
 def _get(section: dict[str, Any], key: str, check: Callable[..., Any] = checks.number, **bounds: Any) -> Any:
-    return check(key, section[key] if check is scalars.count else interpret(section[key]), **bounds)
+    return check(key, scalars.setting(key, section[key]), **bounds)
 
 
-_count = functools.partial(_get, check=scalars.count)
+def _count(section: dict[str, Any], key: str, minimum: int = 1) -> int:
+    return scalars.count(key, section[key], minimum)
 
 
 def _body(network: dict[str, Any]) -> tuple[int, int, str, bool]:
     """The width, the depth, the image encoder and `normalize`. The original builds one layer where it is told none."""
-    depth = max(limits.check("num_layers", _count(network, "num_layers", minimum=0)), 1)
+    depth = max(_count(network, "num_layers", minimum=0), 1)
     encoder = _get(network, "vis_encode_type", checks.choice, choices=_ENCODERS)
     return _count(network, "hidden_units"), depth, encoder, _get(network, "normalize", checks.flag)
 
 
 def _settings(name: str, trainer: dict[str, Any], num_envs: int | None) -> Layer:
     _refuse_what_we_lack(name, trainer)
-    hyper, signals, memory = trainer["hyperparameters"], trainer["reward_signals"], trainer["network_settings"]["memory"]
+    hyper, signals, memory = (
+        trainer["hyperparameters"],
+        trainer["reward_signals"],
+        trainer["network_settings"]["memory"],
+    )
     width, depth, encoder, normalize = _body(trainer["network_settings"])
     extrinsic = signals.get("extrinsic", _SIGNAL | {"strength": 0.0})
     layer = {

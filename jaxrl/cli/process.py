@@ -24,31 +24,37 @@ _CLUSTER = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 _CACHE_TROUBLE = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '([\w.-]+)'")
 
 
-def use_devices(distributed: bool) -> None:
-    """Take all cores, unless the user has set their number, and join the other processes."""
-    chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if not chosen:
-        with contextlib.suppress(UsageError):  # The program that calls `main` has started JAX already.
-            devices.use_all_cores()
-    if distributed:
-        _join_cluster()
+def set_up() -> None:
+    """Take all cores, unless the user has set their number, and turn the compile cache on."""
+    if "JAX_NUM_CPU_DEVICES" not in os.environ and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
+        devices.use_all_cores()
+    _use_compile_cache()
 
 
-def _join_cluster() -> None:
+def join_cluster() -> None:
+    """Find the other processes of a `--distributed` run."""
     address = os.environ.get(_CLUSTER[0])
     count, index = (
-        scalars.count(name, Scalar(os.environ[name]), minimum=0) if name in os.environ else None for name in _CLUSTER[1:]
+        scalars.count(name, Scalar(os.environ[name]), minimum=0) if name in os.environ else None
+        for name in _CLUSTER[1:]
     )
     method = None if None in (address, count, index) else "deactivate"
     if address is not None and not re.fullmatch(r".+:[0-9]+", address):
         raise UsageError(f"{_CLUSTER[0]}={address!r} must be HOST:PORT.")
+    if None not in (count, index) and not index < count:  # type: ignore[operator]
+        raise UsageError(f"{_CLUSTER[2]}={index} must be below {_CLUSTER[1]}={count}; it counts from 0.")
+    # JAX would listen on all interfaces, even for processes on one machine.
+    bind = address if address is not None and address.startswith(("127.", "localhost:", "[::1]:")) else None
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     try:
-        jax.distributed.initialize(address, count, index, cluster_detection_method=method)
+        jax.distributed.initialize(
+            address, count, index, cluster_detection_method=method, coordinator_bind_address=bind
+        )
     except ValueError as error:
         raise UsageError(f"--distributed needs SLURM, Open MPI, or all of {', '.join(_CLUSTER)}: {error}") from error
 
 
-def use_compile_cache() -> None:
+def _use_compile_cache() -> None:
     """Keep compiled programs between starts. JAX's own variables move the cache or turn it off."""
     if not jax.config.jax_enable_compilation_cache:
         return

@@ -1,10 +1,11 @@
-"""Values as people type them. A scalar stays text until its setting is known, so that a folder named 007 is no number."""
+"""Values as people type them. A scalar stays text until its setting is known: a folder named 007 is no number."""
 
 import math
 import re
 from typing import Any
 
 from jaxrl import checks
+from jaxrl.cli import limits
 from jaxrl.errors import UsageError
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
@@ -57,18 +58,33 @@ def is_nothing(value: Any) -> bool:
 
 
 def count(name: str, value: Any, minimum: int = 1) -> int:
-    """A whole number. One that is written with a thousands separator is never taken for a smaller one."""
+    """A whole number within its limit. One with a thousands separator is never taken for a smaller one."""
     if isinstance(value, Scalar) and re.fullmatch(r"[1-9][0-9]{0,2}([.,' ][0-9]{3})+", value.strip()):
         digits = re.sub(r"\D", "", value)
         raise UsageError(f"{name}={value} has a separator that may be a decimal mark; write it like {digits}.")
-    return checks.count(name, interpret(value), minimum)
+    return limits.check(name, checks.count(name, interpret(value), minimum))
 
 
-def text(name: str, value: Any) -> str:
+def setting(name: str, value: Any, is_count: bool = False) -> Any:
+    """The scalar or the list that the setting `name` holds. One that has a limit of its own is a count."""
+    if isinstance(value, list):
+        limits.check_length(name, value)
+        return tuple(setting(name, item) for item in value)
+    if is_nothing(value) or isinstance(value, dict):
+        return interpret(value)
+    if is_count or name.rpartition(".")[2] in limits.LARGEST:
+        read = interpret(value)  # One below zero is left to the setting's own check, which knows its least value.
+        return read if isinstance(read, int) and read < 0 else count(name, value, minimum=0)
+    if isinstance(value, Scalar) and re.fullmatch(r"[-+]?[0-9]+,[0-9]+(e[-+]?[0-9]+)?", value.strip().lower()):
+        raise UsageError(f"{name}={value} has a comma; write a number with a point, as in {value.replace(',', '.')}.")
+    return interpret(value)
+
+
+def text(name: str, value: Any, strip: bool = True) -> str:
     """A name or a path, as it was typed."""
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise UsageError(f"{name}={interpret(value)!r} must be a name or a path.")
-    return str(value).strip()
+    return str(value).strip() if strip else str(value)
 
 
 def mapping(name: str, value: Any) -> dict[str, Any]:

@@ -1,41 +1,65 @@
 """`jaxrl eval`."""
 
 import json
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 import jaxrl
-from jaxrl.cli import assembly, layers, limits, process, scalars, sources
+from jaxrl.cli import assembly, layers, paths, scalars, sources
 from jaxrl.cli.scalars import Scalar
 from jaxrl.envs import registry
+from jaxrl.envs.protocol import EnvSpec
 from jaxrl.errors import NonFiniteError, UsageError
 
 
-def run(source: str, env: str | None, episodes: str, seed: str, as_json: bool, index: str | None, hints: list[str]) -> None:
-    with process.plain_warnings():
-        process.use_compile_cache()
-        count = limits.check("episodes", scalars.count("episodes", Scalar(episodes)))
-        first_seed = scalars.count("seed", Scalar(seed), minimum=0)
-        of_env = [hint for hint in hints if hint.lstrip().startswith("env.")]
-        options = layers.nest(map(layers.assignment, of_env)).get("env", {})
-        named = None if env is None else assembly.make_env(options | {"id": env})
-        for found in sources.from_flags(source, index, [hint for hint in hints if hint not in of_env]):
-            if named is None and found.agent is None:
-                raise UsageError(f"{source} does not hold its env; name one with --env.")
-            chosen = assembly.with_options(found.agent.env, options) if named is None else named
-            returns = jaxrl.evaluate(found.policy, chosen, count, first_seed).astype(np.float64)
-            if not np.isfinite(returns).all():
-                raise NonFiniteError(f"The return of episode {np.isfinite(returns).argmin()} is not finite.")
-            print(_report(found, registry.describe(chosen), returns, as_json))
+class Request(NamedTuple):
+    """The command line, as text."""
+
+    source: str
+    env: str | None
+    episodes: str
+    seed: str
+    as_json: bool
+    video: str | None
+    member: str | None
+    best: bool
+    hints: tuple[str, ...]
 
 
-def _report(source: sources.Source, spec: Any, returns: np.ndarray, as_json: bool) -> str:
-    if as_json:
-        facts = {"env": spec.name, "episodes": len(returns), "mean": returns.mean(), "std": returns.std()}
-        member = {} if source.member is None else {"run": source.member}
-        return json.dumps(member | facts | {"returns": returns.tolist()})
+def run(request: Request) -> None:
+    episodes = scalars.count("episodes", Scalar(request.episodes))
+    seed = scalars.count("seed", Scalar(request.seed), minimum=0)
+    video = None if request.video is None else paths.to_write("--video", request.video)
+    hints = layers.nest(map(layers.assignment, request.hints))
+    options = scalars.mapping("env", hints.pop("env", None))
+    named = None if request.env is None else assembly.make_env(options | {"id": request.env})
+    for found in sources.from_flags(request.source, request.member, request.best, hints):
+        if named is None and found.agent is None:
+            raise UsageError(f"{request.source} does not hold its env; name one with --env.")
+        env = assembly.with_options(found.agent.env, options) if named is None else named
+        file = video and paths.labelled(video, found.member)
+        returns = jaxrl.evaluate(found.policy, env, episodes, seed, **({"video": file} if file else {})).astype(
+            np.float64
+        )
+        if not np.isfinite(returns).all():
+            raise NonFiniteError(f"The return of episode {np.isfinite(returns).argmin()} is not finite.")
+        print((_as_json if request.as_json else _as_text)(found, registry.describe(env), returns))
+        if file and not request.as_json:
+            print(f"Wrote {file}.")
+
+
+def _as_json(source: sources.Source, spec: EnvSpec, returns: np.ndarray) -> str:
+    member = {} if source.member is None else {"run": source.member}
+    facts = {"env": spec.name, "episodes": len(returns), "mean": returns.mean(), "std": returns.std()}
+    return json.dumps(member | facts | {"returns": returns.tolist()})
+
+
+def _as_text(source: sources.Source, spec: EnvSpec, returns: np.ndarray) -> str:
+    kind = "team return" if len(spec.agents) > 1 else "return"
+    if len(returns) == 1:
+        return f"{source.label}{spec.name}: {kind} {returns[0]:.2f} in one episode."
     return (
-        f"{source.label}{spec.name}: {'team ' * (len(spec.agents) > 1)}return {returns.mean():.2f} ± {returns.std():.2f} over "
-        f"{len(returns)} episodes (from {returns.min():.2f} to {returns.max():.2f})."
+        f"{source.label}{spec.name}: {kind} {returns.mean():.2f} ± {returns.std():.2f} over {len(returns)} episodes "
+        f"(from {returns.min():.2f} to {returns.max():.2f})."
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jaxrl
-from jaxrl.cli import layers, scalars
+from jaxrl.cli import paths, scalars
 from jaxrl.cli.scalars import Scalar, interpret
 from jaxrl.errors import UsageError
 from jaxrl.records import CustomPartError
@@ -19,11 +19,18 @@ from jaxrl.training.run import Run, Sweep
 
 
 class Source(NamedTuple):
-    """A policy, its `run` if it came from a folder, and its number as a `member` of a sweep that is taken whole."""
+    """A policy, and where it is from.
+
+    Attributes:
+        run: if it came from a folder.
+        member: its number in a sweep that is taken whole.
+        is_last: whether it is the run's last policy, to which the run's optimiser belongs.
+    """
 
     policy: Any
     run: Run | None = None
     member: int | None = None
+    is_last: bool = True
 
     @property
     def agent(self) -> Any:
@@ -54,37 +61,45 @@ def export_package() -> Any:
     return module
 
 
-def from_flags(source: str, index: str | None, hints: list[str]) -> list[Source]:
-    """`load`, for SOURCE, `--run` and `--set`."""
-    number = None if index is None else scalars.count("run", Scalar(index), minimum=0)
-    return load(scalars.text("SOURCE", source), number, layers.nest(map(layers.assignment, hints)))
+def from_flags(source: str, member: str | None, best: bool, hints: dict[str, Any]) -> list[Source]:
+    """`load`, for SOURCE, `--run`, `--best` and `--set`."""
+    number = None if member is None else scalars.count("run", Scalar(member), minimum=0)
+    return load(source, number, best, hints)
 
 
-def load(source: str, index: int | None, hints: dict[str, Any]) -> list[Source]:
+def load(source: str, index: int | None, best: bool, hints: dict[str, Any]) -> list[Source]:
     """One policy, or those of a sweep unless `index` picks one of its runs."""
-    path = Path(os.path.expanduser(source))
+    path = paths.of("SOURCE", source)
     if not os.path.exists(path):
         raise UsageError(f"{path} does not exist; give a run folder or a checkpoint file.")
     folder = path if path.is_dir() else path.parent if path.name == Folder(path.parent).latest.name else None
     if folder is not None and hints:
         raise UsageError(f"{path} is a run, which says all that it needs; leave out {', '.join(hints)}.")
+    if folder is None and best:
+        raise UsageError(f"{path} holds one policy, and --best picks from a run folder; leave it out.")
     loaded = jaxrl.load(folder) if folder else export_package().load(path, **_hints(hints))
     if isinstance(loaded, Sweep) and index is None:
-        return members(loaded)
+        return members(loaded, best)
     if isinstance(loaded, Sweep) and index is not None and index < len(loaded):
         loaded = loaded[index]
     elif index is not None:
         holds = f"runs 0 to {len(loaded) - 1}" if isinstance(loaded, Sweep) else "no sweep"
         raise UsageError(f"There is no run {index} to pick: {path} holds {holds}.")
-    return [Source(loaded.policy, loaded) if folder else Source(loaded)]
+    return [of_run(loaded, best) if folder else Source(loaded)]
 
 
-def members(sweep: Sweep) -> list[Source]:
+def of_run(run: Run, best: bool = False, member: int | None = None) -> Source:
+    if best and "eval_return" not in run.metrics:
+        raise UsageError("The run has no best policy, since it was trained without --eval-every; leave --best out.")
+    return Source(run.best_policy if best else run.policy, run, member, not best)
+
+
+def members(sweep: Sweep, best: bool = False) -> list[Source]:
     """The runs of `sweep` that have stayed finite."""
     found = []
     for index, run in enumerate(sweep):
         try:
-            found.append(Source(run.policy, run, index))
+            found.append(of_run(run, best, index))
         except jaxrl.NonFiniteError as error:
             print(f"Run {index} is left out. {error}", file=sys.stderr)
     if not found:

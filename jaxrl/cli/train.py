@@ -1,6 +1,5 @@
 """`jaxrl train`. Everything that can be refused is refused before a folder is made or a program compiled."""
 
-import dataclasses
 import sys
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import jaxrl
 from jaxrl import agent as agents
 from jaxrl import builders, checks, presets, records
 from jaxrl.agent import Agent
-from jaxrl.cli import assembly, config, layers, limits, mlagents, process, scalars, ship, sources
+from jaxrl.cli import assembly, config, layers, limits, mlagents, paths, process, scalars, ship, sources
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar
 from jaxrl.errors import UsageError
@@ -22,8 +21,7 @@ from jaxrl.training.folder import Folder
 DEFAULT_STEPS = 1_000_000
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """The command line, as text."""
 
     env: str | None = None
@@ -38,6 +36,10 @@ class Request:
     no_preset: bool = False
     resume: bool = False
     export: str | None = None
+    eval_every: str | None = None
+    log_every: str | None = None
+    checkpoint_seconds: str | None = None
+    tensorboard: bool = False
     distributed: bool = False
 
 
@@ -48,58 +50,69 @@ class Plan(NamedTuple):
     steps: int
     seed: int | None
     sweep: dict[str, Any] | None
+    options: dict[str, Any]
     notices: list[str]
 
 
 def run(request: Request) -> None:
-    with process.plain_warnings():
-        process.use_devices(request.distributed)
-        process.use_compile_cache()
-        agent, steps, seed, sweep, notices = plan(request)
-        if devices.is_writer():
-            print(*(f"{notice}\n" for notice in notices), sep="", end="", file=sys.stderr)
-        result: Any
-        if sweep is None:
-            result = jaxrl.train(agent, steps, seed, request.out, request.resume)
-        else:
-            result = jaxrl.sweep(agent, steps, out=request.out, resume=request.resume, **sweep)
-        if devices.is_writer():
-            trained = [sources.Source(result.policy, result)] if sweep is None else sources.members(result)
-            for source in trained:
-                print(_summary(source))
-            if request.out is not None:
-                print(f"Saved in {request.out}.")
-            if request.export is not None:
-                ship.save(trained, request.export)
+    if request.distributed:
+        process.join_cluster()
+    agent, steps, seed, sweep, options, notices = plan(request)
+    if devices.is_writer():
+        for notice in notices:
+            print(notice, file=sys.stderr)
+    result: Any
+    if sweep is None:
+        result = jaxrl.train(agent, steps, seed, request.out, request.resume, **options)
+    else:
+        result = jaxrl.sweep(agent, steps, out=request.out, resume=request.resume, **options, **sweep)
+    if devices.is_writer():
+        trained = [sources.of_run(result)] if sweep is None else sources.members(result)
+        for source in trained:
+            print(_summary(source))
+        if request.out is not None:
+            print(f"Saved in {request.out}.")
+        if request.export is not None:
+            ship.save(trained, paths.of("--export", request.export))
 
 
 def plan(request: Request) -> Plan:
     """The checked agent and length of the run. It writes nothing."""
-    stored = _stored(request)
+    options, stored = _options(request), _stored(request)
     algorithm, settings, notices = _settings(request, stored)
-    steps = limits.check("steps", scalars.count("steps", settings.get("steps", DEFAULT_STEPS)))
+    steps = scalars.count("steps", settings.get("steps", DEFAULT_STEPS))
     seed = scalars.count("seed", settings["seed"], minimum=0) if "seed" in settings else None
     sweep = _sweep(request, seed, stored)
     agent = assembly.make_agent(algorithm, settings)
     limits.check_memory(agent, 1 if sweep is None else len(sweep["seeds"]))
     if request.export is not None:
-        policy = jax.eval_shape(agent.policy, agents.state_shapes(agent))
-        ship.check(policy, request.export, getattr(agent, "target", None))
-        if request.out is not None and Folder(request.out).path.resolve().is_relative_to(ship.path_of(request.export).resolve()):
-            raise UsageError(f"--export {request.export} is also the folder of --out; name another file.")
+        file = paths.to_write("--export", request.export)
+        if request.out is not None and paths.of("--out", request.out).resolve().is_relative_to(file.resolve()):
+            raise UsageError(f"--export {file} is also the folder of --out; name another file.")
+        ship.check(jax.eval_shape(agent.policy, agents.state_shapes(agent)), agent, file)
     elif request.out is None:
         notices.append("Nothing will be saved; give --out DIR or --export FILE to keep the result.")
-    return Plan(agent, steps, seed, sweep, notices)
+    return Plan(agent, steps, seed, sweep, options, notices)
+
+
+def _options(request: Request) -> dict[str, Any]:
+    """The keywords of `train` that change what is shown and stored, but not what is learned."""
+    if request.out is None and (request.resume or request.tensorboard):
+        raise UsageError(f"{'--resume' if request.resume else '--tensorboard'} needs the run's folder; give --out DIR.")
+    counts = {"eval_every": request.eval_every, "log_every": request.log_every}
+    options: dict[str, Any] = {name: scalars.count(name, Scalar(n)) for name, n in counts.items() if n is not None}
+    if request.checkpoint_seconds is not None:
+        seconds = scalars.setting("checkpoint_seconds", Scalar(request.checkpoint_seconds))
+        options["checkpoint_seconds"] = checks.number("checkpoint_seconds", seconds)
+    return options | {"tensorboard": True} if request.tensorboard else options
 
 
 def _stored(request: Request) -> Checkpoint | None:
     """The run to resume, if there is one."""
     if request.out is None:
-        if request.resume:
-            raise UsageError("--resume needs the run's folder; give --out DIR.")
         return None
-    folder = Folder(ship.path_of(request.out, "--out"))
-    ship.check_writable(folder.path, f"--out {folder.path}")
+    folder = Folder(paths.of("--out", request.out))
+    paths.check_writable(folder.path, f"--out {folder.path}")
     if request.resume and folder.has_checkpoint:
         return folder.read()
     if request.resume and request.env is None and request.config is None:
@@ -146,7 +159,7 @@ def _file(request: Request, flags: Layer) -> config.Config:
             raise UsageError("--behavior picks from an ML-Agents trainer file; give it with --config.")
         return config.Config({})
     num_envs = scalars.count("num_envs", flags["num_envs"]) if "num_envs" in flags else None
-    return config.read(ship.path_of(request.config, "--config"), request.behavior, num_envs)
+    return config.read(paths.of("--config", request.config), request.behavior, num_envs)
 
 
 def _sweep(request: Request, seed: int | None, stored: Checkpoint | None) -> dict[str, Any] | None:
@@ -157,7 +170,7 @@ def _sweep(request: Request, seed: int | None, stored: Checkpoint | None) -> dic
         raise UsageError(f"{request.out} holds a single run; leave --seeds out to resume it.")
     seeds, lists = ((0,), {}) if grid is None else (grid.seeds, dict(grid.lists))
     if request.seeds is not None or seed is not None:
-        count = limits.check("seeds", scalars.count("seeds", Scalar(request.seeds or len(seeds))))
+        count = len(seeds) if request.seeds is None else scalars.count("seeds", Scalar(request.seeds))
         first = seeds[0] if seed is None else seed
         seeds = range(first, first + count)
     return {"seeds": seeds, **lists}

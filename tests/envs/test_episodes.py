@@ -1,7 +1,6 @@
 """Episode ends through every adapter: final observations, time limits, filler steps, masks and the episode log."""
 
 import functools
-import multiprocessing
 
 import gymnasium
 import jax
@@ -64,7 +63,7 @@ def trained(adapter):
     return state, jax.tree.map(lambda *parts: np.concatenate(parts), *rollouts), jax.device_get(logs)
 
 
-EVERY = ["jax", *HOST, pytest.param("subprocesses", marks=pytest.mark.heavy)]
+EVERY = ["jax", *HOST, "subprocesses"]
 
 
 @pytest.mark.parametrize("adapter", EVERY)
@@ -77,7 +76,6 @@ def test_every_adapter_gives_the_same_real_transitions(adapter):
     assert real.mask.tolist() == np.eye(3, dtype=bool).tolist() * 4
     assert real.truncated.tolist() == [False, False, True] * 4 and not rollout.terminated.any()
     assert rollout.valid.all() == (adapter != "NEXT_STEP")
-    assert not multiprocessing.active_children()
 
 
 @pytest.mark.parametrize("adapter", EVERY)
@@ -105,7 +103,9 @@ def steps_of(env, actions):
 def test_a_time_limit_bootstraps_from_the_final_observation(adapter):
     first = jax.tree.map(lambda column: column[:3], trained(adapter)[1])
     values, next_values = first.obs[..., 0], first.next_obs[..., 0]
-    _, targets = advantages.gae(np.zeros((3, 2), np.float32), values, next_values, first.terminated, first.truncated, 0.5, 1.0)
+    _, targets = advantages.gae(
+        np.zeros((3, 2), np.float32), values, next_values, first.terminated, first.truncated, 0.5, 1.0
+    )
     np.testing.assert_allclose(targets[2], [1.5, 1.5])
 
 

@@ -31,7 +31,9 @@ def test_a_space_survives_json(name):
     assert spaces.to_gymnasium(restored) == SPACES[name]
 
 
-@pytest.mark.parametrize("name", ["vector", "matrix64", "whole", "flags", "choice", "choices", "bit_grid", "named", "ordered"])
+@pytest.mark.parametrize(
+    "name", ["vector", "matrix64", "whole", "flags", "choice", "choices", "bit_grid", "named", "ordered"]
+)
 def test_features_are_what_gymnasium_flattens(name):
     space = SPACES[name]
     obs = first_of(space)
@@ -74,7 +76,9 @@ def test_an_action_range_is_stretched_over_the_bounds_and_back():
     continuous, choice = action = encoding.decode_action(record, sample, 3.0)
     np.testing.assert_allclose(continuous, [[0, 2.5]], atol=1e-6)
     assert choice.tolist() == [1]
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), encoding.encode_action(record, action, 3.0), sample)
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, atol=1e-6), encoding.encode_action(record, action, 3.0), sample
+    )
 
 
 @pytest.mark.parametrize(
@@ -124,7 +128,9 @@ def vector_env(space):
 
 
 @pytest.mark.parametrize(
-    "make", [JaxEcho, lambda: functools.partial(Echo, EVERYTHING), lambda: vector_env(EVERYTHING)], ids=["jax", "host", "vector"]
+    "make",
+    [JaxEcho, lambda: functools.partial(Echo, EVERYTHING), lambda: vector_env(EVERYTHING)],
+    ids=["jax", "host", "vector"],
 )
 def test_every_space_is_collected_as_observation_and_as_action(make):
     network = jaxrl.Network(hidden=(4,), initial_log_std=2.0, initializer="torch", encoder="fully_connected")
@@ -151,5 +157,3 @@ def test_a_host_env_gets_each_space_in_the_form_that_it_accepts(name, vectorized
     session.reset(0)
     for _ in range(4):
         jax.tree.map(np.testing.assert_array_equal, session.step(action)[1].next_obs, action)
-
-

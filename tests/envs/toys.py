@@ -1,5 +1,8 @@
 """Envs whose every transition is known beforehand, in JAX and on the host. Worker processes import this module."""
 
+import os
+import signal
+
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
@@ -71,3 +74,33 @@ class Clock(gymnasium.Env):
 
     def info(self):
         return {"action_mask": np.int8(np.arange(3) == self.obs[0] % 3)} if self.masked else {}
+
+
+class Fragile(Clock):
+    """Calls `fail` in its step number `at`. It leaves a file in `folder` when it is closed."""
+
+    def __init__(self, at=None, fail=None, folder=None):
+        super().__init__(masked=False)
+        self.left, self.fail, self.folder = at, fail, folder
+
+    def step(self, action):
+        print("An env may print.")
+        if self.left is not None:
+            self.left -= 1
+            if not self.left:
+                self.fail()
+        obs, reward, terminated, truncated, _ = super().step(action)
+        return obs, reward, terminated, truncated, {"cannot be sent": (line for line in ())}
+
+    def close(self):
+        if self.folder is not None:
+            (self.folder / f"closed {os.getpid()} {id(self)}").touch()
+
+
+def fragile_if_asked():
+    """The failure comes from a variable, so that one compiled agent serves for all kinds and for the resume."""
+    failures = {"raise": lambda: int("x"), "exit": lambda: os._exit(3), "kill": lambda: signal.raise_signal(9)}
+    return Fragile(7, failures[os.environ["FAILURE"]]) if "FAILURE" in os.environ else Fragile()
+
+
+gymnasium.register("Clock-v0", Clock)

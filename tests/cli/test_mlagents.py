@@ -1,0 +1,116 @@
+"""ML-Agents trainer files. The expected values are those that release 1.1 gives the same text."""
+
+import random
+
+import pytest
+
+from jaxrl.cli import train
+from tests.cli.harness import TRAINER, read, refusal
+
+
+def schedule(found):
+    return (found["start"], found["end"]) if isinstance(found, dict) else found
+
+
+def test_a_behaviour_inherits_the_default_settings_key_by_key(tmp_path):
+    found = read(tmp_path / "a.yaml", TRAINER, "Walker")
+    expected = {"steps": 500_000, "batch_size": 128, "num_epochs": 5, "gae_lambda": 0.9, "gamma": 0.995}
+    expected |= {"reward_strength": 2, "time_horizon": 128, "sequence_length": 16, "normalize_observations": True}
+    assert {name: found[name] for name in expected} == expected
+    assert found["num_envs"] * found["rollout_length"] == 2048
+    schedules = [schedule(found[name]) for name in ("learning_rate", "entropy_coefficient", "clip_range")]
+    assert schedules == [(3e-4, 1e-10), (1e-3, 1e-5), 0.25]
+    assert [found["network"][name] for name in ("hidden", "memory_size", "activation")] == [[32, 32], 8, "swish"]
+    curiosity = found["addons"]["curiosity"]
+    assert [curiosity[name] for name in ("gamma", "strength", "learning_rate", "feature_size")] == [0.9, 0.02, 1e-3, 16]
+
+
+def test_one_behaviour_takes_nothing_from_another(tmp_path):
+    found = read(tmp_path / "a.yaml", TRAINER, "Crawler")
+    assert (found["steps"], found["gamma"], found["addons"], found["network"]["memory_size"]) == (20_000, 0.99, {}, 0)
+
+
+def test_what_is_left_out_has_the_originals_default(tmp_path):
+    found = read(tmp_path / "a.yaml", "behaviors:\n  3DBall:\n    trainer_type: ppo")
+    expected = {"steps": 500_000, "batch_size": 1024, "num_epochs": 3, "gae_lambda": 0.95, "time_horizon": 64}
+    assert {name: found[name] for name in expected} == expected
+    assert found["num_envs"] * found["rollout_length"] == 10_240 and found["network"]["hidden"] == [128, 128]
+    assert (schedule(found["clip_range"]), schedule(found["entropy_coefficient"])) == ((0.2, 0.1), (5e-3, 1e-5))
+
+
+def test_the_other_schedules_follow_the_learning_rates(tmp_path):
+    found = read(tmp_path / "a.yaml", "behaviors: {A: {hyperparameters: {learning_rate_schedule: constant}}}")
+    assert (found["learning_rate"], found["clip_range"], found["entropy_coefficient"]) == (3e-4, 0.2, 5e-3)
+
+
+def test_only_the_listed_signals_count_and_curiosity_has_its_own_network(tmp_path):
+    text = "behaviors: {A: {network_settings: {hidden_units: 8}, reward_signals: {curiosity: %s}}}"
+    found = read(tmp_path / "a.yaml", text % "{}")
+    assert (found["reward_strength"], found["addons"]["curiosity"]["feature_size"]) == (0, 128)
+    assert read(tmp_path / "a.yaml", text % "{encoding_size: 24}")["addons"]["curiosity"]["feature_size"] == 24
+
+
+def test_behaviours_share_settings_through_anchors(tmp_path):
+    text = "behaviors:\n  A: &a\n    max_steps: 7\n    time_horizon: 9\n  B:\n    <<: *a\n    max_steps: 8\n"
+    found = read(tmp_path / "a.yaml", text, "B")
+    assert (found["steps"], found["time_horizon"]) == (8, 9)
+
+
+def test_keys_for_unity_get_one_notice_and_flags_override_the_file(tmp_path):
+    (tmp_path / "a.yaml").write_text(TRAINER + "env_settings: {seed: 7, base_port: 5005}")
+    flags = {"assignments": ("num_envs=2", "gamma=0.5"), "steps": "100", "out": "run"}
+    plan = train.plan(train.Request("CartPole-v1", config="a.yaml", behavior="Crawler", **flags))
+    (notice,) = plan.notices
+    assert notice.endswith("summary_freq, env_settings.base_port, engine_settings.")
+    assert (plan.agent.algorithm, plan.agent.rollout_length, plan.agent.gamma) == ("ppo-mlagents", 1024, 0.5)
+    assert (plan.steps, plan.seed) == (100, 7)
+
+
+def test_any_sizes_that_the_original_takes_are_taken(tmp_path):
+    generator = random.Random(0)
+    for _ in range(40):
+        length, horizon = generator.choice([1, 8, 50, 64]), generator.choice([3, 64, 1000, 5000])
+        batch = max(generator.choice([10, 100, 128, 2024]), length)
+        buffer = generator.choice([batch, 10 * batch, 12_000, 20_011])
+        memory = generator.choice(["null", f"{{sequence_length: {length}, memory_size: 2}}"])
+        sizes = f"hyperparameters: {{batch_size: {batch}, buffer_size: {buffer}}}, time_horizon: {horizon}"
+        found = read(tmp_path / "a.yaml", f"behaviors: {{A: {{{sizes}, network_settings: {{memory: {memory}}}}}}}")
+        assert 0 <= found["num_envs"] * found["rollout_length"] - buffer < found["num_envs"] * length
+
+
+@pytest.mark.parametrize(
+    ("trainer", "words"),
+    [
+        ("trainer_type: sac, hyperparameters: {tau: 0.005}", "trainer_type 'sac', and only ppo"),
+        ("trainer_type: poca", "'poca'"),
+        ("self_play: {window: 10}", "uses self_play"),
+        ("behavioral_cloning: {demo_path: a.demo}", "uses behavioral_cloning"),
+        ("reward_signals: {extrinsic: {}, gail: {demo_path: a.demo}}", "the reward signal gail"),
+        ("reward_signals: {rnd: {}}", "the reward signal rnd"),
+        ("reward_signals: {curiousity: {}}", "did you mean 'curiosity'"),
+        ("hyperparameters: {num_epochs: 3}", "did you mean 'num_epoch'"),
+        ("hyperparameters: {lambd: 1.5}", "lambd=1.5"),
+        (
+            "hyperparameters: {batch_size: 32}, network_settings: {memory: {}}",
+            "sequence_length=64 is above batch_size=32",
+        ),
+        ("network_settings: {memory: {memory_size: 7}}", "must be even"),
+        ("init_path: absent.pt", "absent.pt does not exist"),
+    ],
+)
+def test_what_we_lack_or_the_original_refuses_is_refused(tmp_path, trainer, words):
+    (tmp_path / "a.yaml").write_text(f"behaviors: {{A: {{{trainer}}}}}")
+    assert words in refusal("train", "CartPole-v1", "--config", "a.yaml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "2 behaviours (Walker, Crawler); pick one with --behavior"),
+        (["--behavior", "walkr"], "did you mean 'Walker'"),
+        (["--behavior", "Walker", "--algo", "maddpg"], "leave --algo out"),
+    ],
+)
+def test_a_choice_that_the_file_does_not_offer_is_refused(tmp_path, flags, words):
+    (tmp_path / "a.yaml").write_text(TRAINER)
+    assert words in refusal("train", "CartPole-v1", "--config", "a.yaml", *flags)

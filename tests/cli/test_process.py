@@ -1,0 +1,131 @@
+"""The command as a process: signals, the compile cache, workers and other hosts."""
+
+import os
+import signal
+import socket
+import warnings
+
+import psutil
+import pytest
+
+import jaxrl
+from jaxrl.cli import process
+from tests.cli.harness import TINY, start
+from tests.envs.waiting import are_gone, wait_until
+
+IN_WORKERS = ["tests.envs.toys:Clock-v0", *TINY, "--set", "env.subprocesses=true"]
+ENDLESS = ["--steps", "1e12", "--log-every", 32, "--out", "run"]
+
+
+@pytest.fixture
+def launch(tmp_path):
+    started = []
+
+    def launch(*arguments, folder=tmp_path, **variables):
+        started.append(start(folder, *arguments, **variables))
+        return started[-1]
+
+    yield launch
+    for command in started:
+        command.kill()
+        command.wait()
+
+
+def logged_steps(folder):
+    file = folder / "run" / "metrics.csv"
+    header, *rows = [line.split(",") for line in file.read_text().split("\n")[:-1]] if file.exists() else [[]]
+    return [int(row[header.index("steps")]) for row in rows]
+
+
+@pytest.mark.heavy
+def test_whatever_stops_training_leaves_a_run_that_resumes_and_no_process(tmp_path, launch):
+    def ctrl_c(command, workers):
+        os.killpg(command.pid, signal.SIGINT)
+
+    def end_of_a_job(command, workers):
+        for each in (*workers, command):
+            each.terminate()
+
+    stops = [
+        (ctrl_c, 130, "can be resumed"),
+        (end_of_a_job, 143, "can be resumed"),
+        (lambda command, workers: workers[1].kill(), 1, "of Clock-v0 was killed by signal 9"),
+        (lambda command, workers: command.kill(), -9, ""),
+    ]
+    logged = 0
+    for stop, status, words in stops:
+        command = launch("train", *IN_WORKERS, *ENDLESS, "--resume", "--checkpoint-seconds", 0)
+        wait_until(lambda logged=logged: len(logged_steps(tmp_path)) > logged + 2, command)
+        workers = psutil.Process(command.pid).children(recursive=True)
+        assert len(workers) == 2
+        stop(command, workers)
+        assert command.wait(300) == status
+        wait_until(lambda workers=workers: are_gone(workers))
+        log, steps = (tmp_path / "log").read_text(), jaxrl.load("run").metrics["steps"].tolist()
+        assert words in log and "Traceback" not in log and "Warning" not in log
+        assert len(steps) > logged and steps == list(range(32, 32 * len(steps) + 1, 32))
+        assert status == -9 or steps == logged_steps(tmp_path)
+        logged = len(logged_steps(tmp_path))
+
+
+@pytest.mark.heavy
+def test_a_second_start_compiles_nothing_and_a_torn_entry_is_replaced(tmp_path, launch):
+    def entries():
+        assert launch("train", "CartPole-v1", *TINY, "--steps", 32, "--seed", len(seen)).wait(300) == 0
+        assert "Warning" not in (tmp_path / "log").read_text()
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "cache" / "jaxrl").rglob("*-cache")}
+
+    seen = []
+    seen.append(entries())
+    assert seen[0] and entries() == seen[0]
+    largest = max(seen[0], key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:100])
+    seen.append(entries())
+    assert not largest.exists() or largest.stat().st_size > 100
+
+
+@pytest.mark.heavy
+def test_two_processes_train_one_run(tmp_path, launch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
+    flags = ["train", "CartPole-v1", *TINY, "--steps", 64, "--out", tmp_path / "run", "--distributed"]
+    commands = []
+    for index in "01":
+        (tmp_path / index).mkdir()
+        variables = cluster | {"JAX_PROCESS_ID": index, "JAX_NUM_CPU_DEVICES": "1"}
+        commands.append(launch(*flags, folder=tmp_path / index, **variables))
+    statuses = [command.wait(300) for command in commands]
+    logs = [(tmp_path / index / "log").read_text() for index in "01"]
+    assert statuses == [0, 0], logs
+    assert ["Trained for 64 steps" in log for log in logs] == [True, False] and logged_steps(tmp_path) == [32, 64]
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"JAX_COORDINATOR_ADDRESS": "localhost"}, "HOST:PORT"),
+        ({"JAX_NUM_PROCESSES": "two"}, "JAX_NUM_PROCESSES='two'"),
+        ({"JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": "2"}, "counts from 0"),
+    ],
+)
+def test_a_cluster_that_is_described_wrongly_is_refused(monkeypatch, variables, words):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(jaxrl.UsageError, match=words):
+        process.join_cluster()
+
+
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
+    for name, used in [("old", 1), ("new", 3), ("middle", 2)]:
+        (tmp_path / name).write_bytes(bytes(10))
+        os.utime(tmp_path / name, (used, 0))
+    process.trim(tmp_path, 25)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["middle", "new"]
+
+
+def test_a_warning_is_shown_once_and_in_one_line(capsys):
+    with process.plain_warnings():
+        warnings.simplefilter("always")
+        for _ in range(2):
+            warnings.warn("Look\n  here.", stacklevel=1)
+    assert capsys.readouterr().err == "Warning: Look here.\n"
