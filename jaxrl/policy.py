@@ -106,7 +106,8 @@ class Policy(struct.PyTreeNode):
 
     def draw_noise(self, key: Array, batch: tuple[int, ...]) -> tuple[Array, Array]:
         """Standard normal [*batch, C] and Gumbel [*batch, N] noise for `explore`."""
-        normal_key, gumbel_key = jax.random.split(key)
+        is_hybrid = self.model.continuous_size and self.model.branches
+        normal_key, gumbel_key = jax.random.split(key) if is_hybrid else (key, key)
         normal = jax.random.normal(normal_key, (*batch, self.model.continuous_size), jnp.float32)
         gumbel = jax.random.gumbel(gumbel_key, (*batch, sum(self.model.branches)), jnp.float32)
         return jnp.zeros_like(normal) if self.model.network.std == "none" else normal, gumbel

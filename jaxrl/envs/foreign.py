@@ -1,11 +1,13 @@
 """What the adapters of other JAX libraries' envs share. An adapter is an id and plain options, so a run can hold it."""
 
+import functools
 import importlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
+import jax
 import numpy as np
 from flax import struct
 from flax.core import FrozenDict
@@ -14,6 +16,8 @@ from jaxrl import checks
 from jaxrl.envs.protocol import Env
 from jaxrl.errors import UsageError
 from jaxrl.records import CustomPartError
+
+_Result = TypeVar("_Result")
 
 
 class MissingLibraryError(CustomPartError):
@@ -51,6 +55,17 @@ def library(module: str, advice: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise MissingLibraryError(f"{module} cannot be imported ({error}); {advice}.") from error
+
+
+def broadcasting(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """`function` with implicit rank promotion, which other libraries rely on and a user may have switched off."""
+
+    @functools.wraps(function)
+    def allowed(*args: Any) -> _Result:
+        with jax.numpy_rank_promotion("allow"):
+            return function(*args)
+
+    return allowed
 
 
 def flattened(options: Mapping[str, Any], groups: tuple[str, ...]) -> dict[str, Any]:

@@ -41,11 +41,13 @@ class Gymnax(foreign.Foreign):
         env, params = self._made()
         return _gymnax().environments.spaces.gymnax_space_to_gym_space(env.action_space(params))
 
+    @foreign.broadcasting
     def reset(self, key: Array) -> tuple[Any, Any]:
         env, params = self._made()
         obs, state = env.reset_env(key, params)
         return state, obs
 
+    @foreign.broadcasting
     def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         env, params = self._made()
         obs, state, reward, terminated, _ = env.step_env(key, state, action, params)

@@ -44,11 +44,13 @@ class Playground(foreign.Foreign):
         config = _config(self.name, self.options)
         return -(-config.episode_length // config.action_repeat)
 
+    @foreign.broadcasting
     def reset(self, key: Array) -> tuple[Any, Any]:
         # The env keeps its key in its state, and a checkpoint holds only plain arrays.
         state = _load(self.name, self.options).reset(jax.random.bits(key, (2,), jnp.uint32))
         return state, state.obs
 
+    @foreign.broadcasting
     def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         env = _load(self.name, self.options)
 
@@ -84,7 +86,10 @@ def _config(name: str, options: Mapping[str, Any]) -> Any:
     if name not in known:
         raise UsageError(f"MuJoCo Playground has no env {name!r}; {suggest(name, known)}")
     config = registry.get_default_config(name)
-    config.update_from_flattened_dict({"impl": "jax", **options})
+    try:
+        config.update_from_flattened_dict({"impl": "jax", **options})
+    except (TypeError, KeyError) as error:
+        raise UsageError(f"{name} cannot take the options {dict(options)}: {str(error).splitlines()[0]}") from error
     if config.impl != "jax" or config.get("vision"):
         raise UsageError(
             "Playground's impl='warp' and its vision share arrays between envs, which cannot be reset one by one; "
@@ -96,6 +101,7 @@ def _config(name: str, options: Mapping[str, Any]) -> Any:
 
 
 @functools.cache
+@foreign.broadcasting
 def _load(name: str, options: Mapping[str, Any]) -> Any:
     # The env is kept, so its model must not belong to a trace that happens to be running.
     with jax.ensure_compile_time_eval():
@@ -103,6 +109,7 @@ def _load(name: str, options: Mapping[str, Any]) -> Any:
 
 
 @functools.cache
+@foreign.broadcasting
 def _observation_size(name: str, options: Mapping[str, Any]) -> Any:
     """Playground traces a whole reset to find it."""
     return _load(name, options).observation_size

@@ -1,11 +1,24 @@
 """Tuned settings that `jaxrl train` starts from: one YAML file for each algorithm, keyed by env id."""
 
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-__all__ = ["find"]
+from jaxrl import builders, checks, maddpg, ppo, records  # noqa: F401  # Importing an algorithm registers its builders.
+from jaxrl.agent import Agent
+from jaxrl.envs import registry
+from jaxrl.errors import UsageError, suggest
+from jaxrl.networks import Network
+
+__all__ = ["Preset", "find", "load"]
+
+
+class Preset(NamedTuple):
+    """An agent and the steps that it was tuned for, in the order that `train` takes them."""
+
+    agent: Agent
+    steps: int
 
 
 def find(algorithm: str, env_id: str) -> dict[str, Any]:
@@ -14,6 +27,24 @@ def find(algorithm: str, env_id: str) -> dict[str, Any]:
     >>> find("ppo", "gymnasium:CartPole-v1") == find("ppo", "CartPole-v1") != {}
     True
     """
+    return _table(algorithm).get(env_id.removeprefix("gymnasium:"), {})
+
+
+def load(algorithm: str, env_id: str, **changes: Any) -> Preset:
+    """What `jaxrl train` would train. `changes` are arguments of the builder that replace the preset's.
+
+    >>> load("ppo", "CartPole-v1", num_envs=8)
+    Preset(agent=Agent(ppo on CartPole-v1, 8 envs × 32 steps), steps=100000)
+    """
+    algorithm = checks.choice("algorithm", algorithm, builders.BUILDERS)
+    settings = dict(records.decode(find(algorithm, str(env_id)), {}))
+    if not settings:
+        raise UsageError(f"There is no {algorithm} preset for {env_id!r}; {suggest(env_id, _table(algorithm))}")
+    steps, env = settings.pop("steps"), registry.make(env_id, **settings.pop("env", {}))
+    settings |= {name: Network(**value) for name, value in settings.items() if name.endswith("network")}
+    return Preset(builders.BUILDERS[algorithm](env, **settings | changes), steps)
+
+
+def _table(algorithm: str) -> dict[str, Any]:
     file = resources.files(__name__) / f"{algorithm}.yaml"
-    table = yaml.safe_load(file.read_text("utf-8")) if file.is_file() else {}
-    return table.get(env_id.removeprefix("gymnasium:"), {})
+    return yaml.safe_load(file.read_text("utf-8")) if file.is_file() else {}
