@@ -48,3 +48,26 @@ Pendulum-v1:
   num_epochs: 6
   gamma: 0.97
   network: {action_range: 1.0}
+
+HalfCheetah-v5:
+  <<: &mujoco
+    <<: *normalized
+    steps: 1_000_000
+    num_envs: 16
+    rollout_length: 128
+    num_minibatches: 16
+    num_epochs: 10
+    learning_rate: {type: linear, start: 4.0e-4}
+    network: {initial_log_std: -1.0}
+  learning_rate: {type: linear, start: 5.0e-4}
+  gamma: 0.98
+  gae_lambda: 0.92
+
+gymnax:Breakout-MinAtar:
+  steps: 10_000_000
+  num_envs: 64
+  rollout_length: 128
+  num_minibatches: 16
+  num_epochs: 2
+  learning_rate: {type: linear, start: 4.0e-3}
+  network: {activation: relu, encoder: fully_connected}
