@@ -38,11 +38,18 @@ def read(file: zipfile.ZipFile) -> tuple[Saved, bytes | None]:
     return _read(file, set(file.namelist()), "", [archive.MOST_BYTES]), text
 
 
-def _write(file: zipfile.ZipFile, folder: str, saved: Saved) -> None:
-    methods = {name: method for name, (method, _) in saved.attributes.items()}
+def _write(file: zipfile.ZipFile, folder: str, saved: Saved | list[Saved]) -> None:
+    def config(name: str, methods: dict[str, str], primitives: dict[str, Any]) -> None:
+        entries = {"type": Foreign(name), "save_attributes": methods, "primitive_dictionary": primitives}
+        file.writestr(zipfile.ZipInfo(f"{folder}config"), pickles.dumps(entries))
+
+    if isinstance(saved, list):
+        config("builtins.list", {}, {"len": len(saved)})
+        for index, item in enumerate(saved):
+            _write(file, f"{folder}{index}/", item)
+        return
     primitives = {name: value for name, (method, value) in saved.attributes.items() if method == "primitive"}
-    config = {"type": Foreign(saved.name), "save_attributes": methods, "primitive_dictionary": primitives}
-    file.writestr(zipfile.ZipInfo(f"{folder}config"), pickles.dumps(config))
+    config(saved.name, {name: method for name, (method, _) in saved.attributes.items()}, primitives)
     encoders = {"pickle": pickles.dumps, "torch": checkpoint.dumps, "numpy": _npy}
     for name, (method, value) in saved.attributes.items():
         if method == "mushroom":
@@ -55,6 +62,17 @@ def _npy(array: np.ndarray) -> bytes:
     file = io.BytesIO()
     np.save(file, array)
     return file.getvalue()
+
+
+def _from_npy(data: bytes) -> np.ndarray | None:
+    """Numbers, of which there are as many as the header says. An array of objects would be a pickle, and is None."""
+    file = io.BytesIO(data)
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, by_column, dtype = header(file)
+    if dtype.kind not in "fiub":
+        return None
+    return np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if by_column else "C")
 
 
 def _read(file: zipfile.ZipFile, unread: set[str], folder: str, room: list[int]) -> Any:
@@ -74,6 +92,8 @@ def _read(file: zipfile.ZipFile, unread: set[str], folder: str, room: list[int])
             attributes[name] = _read(file, unread, f"{entry}/", room)
         elif entry in unread and entry.endswith(".pickle"):
             attributes[name] = pickles.loads(file.read(entry))
+        elif entry in unread and entry.endswith(".numpy"):
+            attributes[name] = _from_npy(file.read(entry))
         elif entry in unread and entry.endswith(".torch"):
             inner = archive.open_zip(file.read(entry))
             room[0] -= sum(each.file_size for each in inner.infolist())

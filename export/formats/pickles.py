@@ -90,6 +90,9 @@ _ALLOWED: dict[str, Any] = {
     "numpy.array": lambda values: Array(np.array([float(value) for value in values])),
     "numpy.dtype": _Dtype,
     "numpy.core.multiarray._reconstruct": lambda *_: Array(),
+    "numpy.core.numeric._frombuffer": lambda data, dtype, shape, order: Array(
+        np.frombuffer(data, dtype.numeric).reshape(shape, order=order)
+    ),
     "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype.numeric).item(),
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_parameter": _first,

@@ -1,0 +1,154 @@
+"""A team, or one agent, as networks that each start with a batch norm."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrl import checks, spaces, targets
+from jaxrl.errors import UsageError
+from jaxrl.maddpg.core import MADDPG
+from jaxrl.maddpg.networks import BATCH_NORM_EPSILON
+from jaxrl.multiagent import MultiAgentPolicy
+from jaxrl.networks.model import Model, Params
+from jaxrl.networks.spec import Network
+from jaxrl.policy import Policy
+from jaxrl.training.run import Run
+
+from ... import folding, layers, weights
+from ...description import Description, Port, check_counts
+from ...formats import checkpoint
+from ...verification import Inputs, Outputs, Probe, in_env_units
+from ...weights import State
+from .. import vector
+from ..base import Target
+from . import modules, save_file
+from .save_file import COUNT, STATISTICS
+
+
+class Maddpg(Target):
+    def adapt(self, policy: Any, run: Run | None) -> Any:
+        team = list(map(_adapted, targets.members(policy)))
+        if run is not None and isinstance(run.agent, MADDPG):
+            actors = folding.on_host(run.state.learners.actors)
+            lagging = run.agent.policies([actor.replace(params=actor.target) for actor in actors])
+            pairs = zip(team, map(_adapted, lagging), strict=True)
+            team = [own.replace(params=own.params | {"target": target.params}) for own, target in pairs]
+        return team[0] if isinstance(policy, Policy) else policy.replace(policies=tuple(team))
+
+    def module(self, policy: Any) -> layers.Exported:
+        team, state = targets.members(policy), {}
+        states = list(map(save_file.actor_state, team))
+        for index, member in enumerate(team):
+            state |= weights.under(f"agents.{index}.policy", states[index])
+            state |= weights.under(f"agents.{index}.target_policy", save_file.actor_state(member, target=True))
+        return layers.filled(lambda: modules.MADDPG(states, bool(team[0].model.branches)), state)
+
+    def signature(self, policy: Any) -> tuple[list[Port], list[Port]]:
+        models = [member.model for member in targets.members(policy)]
+        inputs = [vector.port(f"observations.{k}", vector.observation_size(model)) for k, model in enumerate(models)]
+        return inputs, [vector.port(f"actions.{k}", vector.output_size(model)) for k, model in enumerate(models)]
+
+    def probe(self, module: Any, policy: Any) -> Probe:
+        def outputs(agent: Any, member: Policy, inputs: Inputs, action: Any) -> Outputs:
+            if not member.model.branches:
+                return Outputs(in_env_units(member.model, action, 1.0))
+            scores = agent.policy(vector.observed(inputs))
+            return Outputs(choices=vector.choices(scores, action.argmax(-1), inputs.mask), scores=scores)
+
+        def step(team: list[Inputs]) -> list[Outputs]:
+            actions = module.step(list(map(vector.observed, team)))
+            return list(map(outputs, module.agents.children(), targets.members(policy), team, actions))
+
+        return step
+
+    def contents(self, policy: Any, run: Run | None) -> Mapping[str, Any]:
+        return save_file.contents(targets.members(policy), run)
+
+    def recognises(self, contents: Any) -> bool:
+        return isinstance(contents, dict) and "agent_params" in contents
+
+    def infer(self, contents: Any, **_: Any) -> dict[str, Model]:
+        settings, states = _entry(contents, "init_dict", dict, "the file"), _states(contents)
+        discrete = _entry(settings, "discrete_action", bool, "'init_dict'")
+        hidden = checks.count("hidden_dim", _entry(settings, "hidden_dim", int, "'init_dict'"))
+        batch_norm = not all(map(_is_unnormalized, states))
+        network = Network((hidden, hidden), "relu", batch_norm=batch_norm, std="none", squash=True, initializer="torch")
+
+        def model(sizes: Any) -> Model:
+            observed, outputs = (
+                checks.count(name, _entry(sizes, name, int, "'agent_init_params'"))
+                for name in ("num_in_pol", "num_out_pol")
+            )
+            actions = vector.one_choice(outputs) if discrete else vector.unit_box(outputs)
+            return Model(spaces.Box((observed,)), actions, network, ())
+
+        all_sizes = _entry(settings, "agent_init_params", list, "'init_dict'")
+        check_counts({"layers": 2 * len(all_sizes)})
+        return {f"agent_{index}": model(sizes) for index, sizes in enumerate(all_sizes)}
+
+    def read(self, contents: Any, description: Description) -> Any:
+        models, states = description.models, _states(contents)
+        team = [models] if isinstance(models, Model) else list(models.values())
+        if len(states) != len(team):
+            raise UsageError(f"it is for {len(team)} agents, but 'agent_params' has {len(states)}")
+        policies = tuple(map(_policy, team, states, range(len(team))))
+        return policies[0] if isinstance(models, Model) else MultiAgentPolicy(tuple(models), policies)
+
+
+def _adapted(policy: Policy) -> Policy:
+    """With any normaliser as a batch norm, whose scale makes up for its other epsilon."""
+    policy = folding.without_temperature(folding.without_critic(policy))
+    if (normalizer := policy.normalizers[0]) is None:
+        return policy
+    body, tracked = policy.params["actor"], normalizer.replace(epsilon=BATCH_NORM_EPSILON)
+    scale = body.get("input_scale", 1.0) * (folding.std_of(tracked) / folding.std_of(normalizer))
+    norm = {
+        "input_scale": scale.astype(np.float32),
+        "input_shift": body.get("input_shift", np.zeros_like(tracked.mean)),
+    }
+    return folding.with_network(policy.replace(normalizers=(tracked,)), {"actor": body | norm}, batch_norm=True)
+
+
+def _entry(tree: Any, key: str, kind: type, owner: str) -> Any:
+    if not isinstance(tree, dict) or not isinstance(tree.get(key), kind):
+        raise UsageError(f"{key!r} in {owner} is missing or is not of type {kind.__name__}")
+    return tree[key]
+
+
+def _states(contents: Any) -> list[State]:
+    agents = _entry(contents, "agent_params", list, "the file")
+    if not agents:
+        raise UsageError("'agent_params' has no agents")
+    return [
+        checkpoint.state_dict(_entry(agent, "policy", dict, f"agent_params[{index}]"), f"agent_params[{index}].policy")
+        for index, agent in enumerate(agents)
+    ]
+
+
+def _is_unnormalized(state: State) -> bool:
+    """Whether it has no batch norm, or the one that stands for none."""
+    norm = {key: array for key, array in state.items() if key.startswith("in_fn.")}
+    identity = save_file.identity_norm(norm.get("in_fn.weight", np.zeros(0)).size)
+    return not norm or (norm.keys() == identity.keys() and all(np.array_equal(norm[k], identity[k]) for k in norm))
+
+
+def _policy(model: Model, state: State, index: int) -> Policy:
+    prefix, size = f"agent_params[{index}].policy", vector.observation_size(model)
+    if not model.network.batch_norm and _is_unnormalized(state):
+        state = weights.under(prefix, {key: array for key, array in state.items() if not key.startswith("in_fn.")})
+        params = weights.gather(
+            lambda params: weights.under(prefix, save_file.actor_parameters(params)), weights.param_shapes(model), state
+        )
+        return Policy(model, params, (None,))
+
+    def arrange(tree: tuple[Params, list[np.ndarray]]) -> State:
+        return weights.under(prefix, save_file.actor_parameters(tree[0]) | dict(zip(STATISTICS, tree[1], strict=False)))
+
+    model, state = dataclasses.replace(model, network=dataclasses.replace(model.network, batch_norm=True)), dict(state)
+    count = state.pop(COUNT, 0)  # PyTorch 0.3, which the original was written for, does not count.
+    template = weights.param_shapes(model), [weights.blank(size)] * 2
+    params, (mean, variance) = weights.gather(arrange, template, weights.under(prefix, state))
+    return Policy(model, params, (weights.normalizer(mean, variance, int(count), BATCH_NORM_EPSILON, math.inf),))

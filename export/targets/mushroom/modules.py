@@ -1,0 +1,169 @@
+"""`GaussianTorchPolicy` and `BoltzmannTorchPolicy`, as modules. Methods that end in `_t` take and give tensors.
+
+TorchScript keeps those of them that return no distribution, and there `forward` takes only the states.
+"""
+
+import math
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributions, nn
+
+from jaxrl.errors import UsageError
+from jaxrl.networks.model import Params
+from jaxrl.policy import Policy
+
+from ... import layers
+from .. import vector
+from ..plain.actor import Normalize
+
+
+def mlp(body: Params, last: Params, activation: str) -> nn.Sequential:
+    return layers.mlp(body, activation).append(layers.linear(last))
+
+
+class TorchPolicy(layers.Exported):
+    """`network` gives the mean or the logits, and `critic` the value. Both take what any `normalizer` gives."""
+
+    scripted: Any = ("draw_action_t", "log_prob_t", "entropy_t", "value_t", "_output")
+    python_only = ("use_cuda", "_mu", "_logits")
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        params, activation = policy.params, policy.model.network.activation
+        self.normalizer = None if policy.normalizers[0] is None else Normalize(policy.normalizers[0])
+        self.network = mlp(params["actor"], vector.head(params), activation)
+        self.critic = mlp(params["critic"], params["value"], activation)
+
+    def forward(self, state: Any, action: Any = None) -> Any:
+        """The density of one NumPy pair. With only states [B, O], the mean or the scaled logits [B, A]."""
+        if action is None:
+            return self._output(state if isinstance(state, Tensor) else self._tensor(state))
+        return math.exp(self.log_prob_t(*(self._tensor(np.atleast_2d(each)) for each in (state, action))).item())
+
+    def script_source(self) -> str:
+        return "def forward(self, state: Tensor):\n    return self._output(state)\n"
+
+    def draw_action(self, state: np.ndarray) -> np.ndarray:
+        """A sample for one state [O]: float32 [A], or int64 [1]."""
+        return self.draw_action_t(self._tensor(np.atleast_2d(state))).squeeze(0).cpu().numpy()
+
+    def distribution(self, state: np.ndarray) -> distributions.Distribution:
+        return self.distribution_t(self._tensor(state))
+
+    def entropy(self, state: np.ndarray | None = None) -> float:
+        return self.entropy_t(None if state is None else self._tensor(state)).item()
+
+    def value_t(self, state: Tensor) -> Tensor:
+        """[B, 1], as the agent's critic gives it."""
+        return self.critic(self._normalized(state))
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """Those of the network, and then any log σ. The critic is no part of the original's policy."""
+        if recurse:
+            yield from self.network.parameters()
+        yield from super().parameters(recurse=False)
+
+    def get_weights(self) -> np.ndarray:
+        """All `parameters` as one float32 vector."""
+        return torch.cat([parameter.detach().flatten() for parameter in self.parameters()]).cpu().numpy()
+
+    def set_weights(self, weights: np.ndarray) -> None:
+        sizes = [parameter.numel() for parameter in self.parameters()]
+        if np.shape(weights) != (sum(sizes),):
+            raise UsageError(f"weights has shape {np.shape(weights)}, but {(sum(sizes),)} is needed.")
+        with torch.no_grad():
+            for parameter, part in zip(self.parameters(), self._tensor(weights).split(sizes), strict=True):
+                parameter.copy_(part.view_as(parameter))
+
+    def reset(self) -> None:
+        """There is no memory to clear."""
+
+    @property
+    def use_cuda(self) -> bool:
+        return next(self.parameters()).is_cuda
+
+    @property
+    def _mu(self) -> SimpleNamespace:
+        """The path by which code that was written for the original finds the network."""
+        return SimpleNamespace(model=SimpleNamespace(network=self.network))
+
+    _logits = _mu
+
+    def _normalized(self, state: Tensor) -> Tensor:
+        if self.normalizer is not None:
+            state = self.normalizer(state)
+        return state
+
+    def _tensor(self, array: Any) -> Tensor:
+        return layers.tensor(array).to(next(self.parameters()))
+
+
+class GaussianTorchPolicy(TorchPolicy):
+    scripted = (*TorchPolicy.scripted, "get_mean_and_chol")
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        self._log_sigma = nn.Parameter(torch.zeros(policy.model.continuous_size))
+
+    def get_mean_and_chol(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, A] and [A, A]."""
+        return self._output(state), torch.diag(self._log_sigma.exp())
+
+    def distribution_t(self, state: Tensor) -> distributions.Distribution:
+        mean, chol = self.get_mean_and_chol(state)
+        return distributions.MultivariateNormal(mean, scale_tril=chol, validate_args=False)
+
+    def draw_action_t(self, state: Tensor) -> Tensor:
+        mean = self._output(state)
+        return (mean + self._log_sigma.exp() * torch.randn_like(mean)).detach()
+
+    def log_prob_t(self, state: Tensor, action: Tensor) -> Tensor:
+        standardized = (action - self._output(state)) * (-self._log_sigma).exp()
+        return layers.normal_log_density(standardized, self._log_sigma).sum(-1, keepdim=True)
+
+    def entropy_t(self, state: Tensor | None = None) -> Tensor:
+        return (self._log_sigma + 0.5 * math.log(2 * math.pi * math.e)).sum()
+
+    def _output(self, state: Tensor) -> Tensor:
+        return self.network(self._normalized(state))
+
+
+class BoltzmannTorchPolicy(TorchPolicy):
+    scripted = (*TorchPolicy.scripted, "set_beta")
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        self.beta = policy.model.network.inverse_temperature
+
+    def set_beta(self, beta: float) -> None:
+        self.beta = float(beta)
+
+    def distribution_t(self, state: Tensor) -> distributions.Distribution:
+        return ColumnCategorical(logits=self._output(state))
+
+    def draw_action_t(self, state: Tensor) -> Tensor:
+        """int64 [B, 1], where the original gives [1, B]."""
+        return torch.multinomial(self._output(state).softmax(-1), 1, True)
+
+    def log_prob_t(self, state: Tensor, action: Tensor) -> Tensor:
+        return self._output(state).log_softmax(-1).gather(-1, action.long().reshape(-1, 1))
+
+    def entropy_t(self, state: Tensor | None) -> Tensor:
+        if state is None:
+            raise ValueError("A Boltzmann policy's entropy depends on the states; pass them.")
+        log_probs = self._output(state).log_softmax(-1)
+        return -(log_probs.exp() * log_probs).sum(-1).mean()
+
+    def _output(self, state: Tensor) -> Tensor:
+        return self.beta * self.network(self._normalized(state))
+
+
+class ColumnCategorical(distributions.Categorical):
+    """It also scores choices [B, 1], as MushroomRL stores them."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return super().log_prob(value.squeeze(-1) if value.shape == (*self.batch_shape, 1) else value)

@@ -1,0 +1,216 @@
+"""A PPO agent as MushroomRL saves one. Its networks are stock PyTorch layers, so loading needs no code of ours."""
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from jaxrl import schedules, spaces
+from jaxrl.networks.model import Model, Params
+from jaxrl.normalizer import Normalizer
+from jaxrl.policy import Policy
+from jaxrl.ppo.core import PPO
+from jaxrl.ppo.mushroom_recipe import MushroomPPO
+from jaxrl.training.run import Run
+
+from ... import adam, layers, weights
+from ...adam import Adam
+from ...formats import checkpoint
+from ...formats.msh import Saved
+from ...formats.pickles import Foreign
+from ...weights import State
+from .. import vector
+from . import modules
+
+_DEFAULTS = {"_n_epochs_policy": 4, "_batch_size": 64, "_eps_ppo": 0.2, "_ent_coeff": 0.0, "_lambda": 0.95}
+_LEARNING_RATE, _GAMMA, _CRITIC_EPOCHS = 3e-4, 0.99, 10
+
+
+def actor_state(params: Params) -> State:
+    state = _sequential(params["actor"], vector.head(params))
+    return state | ({"_log_sigma": params["action"]["log_std"]} if "log_std" in params["action"] else {})
+
+
+def critic_state(params: Params) -> State:
+    return _sequential(params.get("critic", params.get("actor")), params["value"])
+
+
+def agent(policy: Policy, run: Run | None) -> Saved:
+    """Without a PPO run, the optimisers are new and the settings are the defaults of `ppo.mushroom`."""
+    model, params, ppo = policy.model, policy.params, run if run and isinstance(run.agent, PPO) else None
+    actor = _network(policy, params["actor"], vector.head(params))
+    critic = _network(policy, params["critic"], params["value"])
+    parameters, size = list(actor.parameters()), vector.output_size(model)
+    common = {"_use_cuda": ("primitive", False), "_action_dim": ("primitive", size), "_predict_params": ("pickle", {})}
+    if model.branches:
+        beta = _parameter(model.network.inverse_temperature)
+        kind, own = "Boltzmann", {"_beta": ("mushroom", beta), "_logits": ("mushroom", _regressor(model, actor))}
+    else:
+        parameters.append(nn.Parameter(layers.tensor(params["action"]["log_std"])))
+        kind, own = "Gaussian", {"_mu": ("mushroom", _regressor(model, actor)), "_log_sigma": ("torch", parameters[-1])}
+
+    fit, batch_size = _critic_settings(ppo)
+    critic_adam = _optimizer(ppo, "value", critic_state, params, list(critic.parameters()))
+    attributes = {
+        "_critic_fit_params": ("pickle", fit),
+        **{name: ("mushroom", value) for name, value in _settings(ppo).items()},
+        "_optimizer": ("torch", _optimizer(ppo, "action", actor_state, params, parameters)),
+        "_V": ("mushroom", _regressor(model, critic, critic_adam, batch_size)),
+        "_iter": ("primitive", int(ppo.state.updates) + 1 if ppo else 1),
+        "mdp_info": ("pickle", _mdp_info(model, run)),
+        "policy": ("mushroom", Saved(f"mushroom_rl.policy.torch_policy.{kind}TorchPolicy", common | own)),
+        "phi": ("pickle", None),
+        "next_action": ("numpy", None),
+        "_preprocessors": ("mushroom", []),
+        "_logger": ("none", None),
+    }
+    return Saved("mushroom_rl.algorithms.actor_critic.deep_actor_critic.ppo.PPO", attributes)
+
+
+def _sequential(body: Params, last: Params) -> State:
+    """The state_dict of `modules.mlp` under the name "network"."""
+    places = sum(2 if name.startswith("dense_") else 1 for name in body if name.startswith(("dense_", "norm_")))
+    return weights.mlp("network", body) | weights.dense(f"network.{places}", last)
+
+
+def _network(policy: Policy, body: Params, last: Params) -> nn.Sequential:
+    state = weights.section(_sequential(body, last), "network")
+    mlp = layers.filled(lambda: modules.mlp(body, last, policy.model.network.activation), state)
+    normalizer = policy.normalizers[0]
+    return mlp if normalizer is None else nn.Sequential(*_fixed_statistics(normalizer), *mlp).eval()
+
+
+def _fixed_statistics(normalizer: Normalizer) -> list[nn.Module]:
+    """The normaliser as layers, since MushroomRL's preprocessors never stop learning and only its run loop calls them.
+
+    One batch norm would compute x/σ − μ/σ, which is inexact where σ is tiny. So the first only subtracts.
+    """
+
+    def batch_norm(mean: Any, variance: Any, epsilon: float) -> nn.Module:
+        size = len(normalizer.mean)
+        state = {
+            "running_mean": np.broadcast_to(np.float32(mean), size),
+            "running_var": np.broadcast_to(np.float32(variance), size),
+            "num_batches_tracked": np.array(min(int(normalizer.count), 2**63 - 1)),
+        }
+        return layers.filled(lambda: nn.BatchNorm1d(size, epsilon, momentum=0.0, affine=False), state)
+
+    stages = [batch_norm(normalizer.mean, 0.75, 0.25), batch_norm(0, normalizer.variance, normalizer.epsilon or 1e-30)]
+    return stages + ([] if math.isinf(normalizer.clip) else [nn.Hardtanh(-normalizer.clip, normalizer.clip)])
+
+
+def _regressor(model: Model, network: Any, optimizer: Any = None, batch_size: int = 0) -> Saved:
+    flags = {"_reinitialize": False, "_use_cuda": False, "_dropout": False, "_quiet": True, "_n_fit_targets": 1}
+    approximator = _primitives(_batch_size=batch_size, **flags) | {
+        "network": ("torch", network),
+        "_optimizer": ("torch", optimizer),
+        "_loss": ("pickle", None if optimizer is None else Foreign("torch.nn.functional.mse_loss")),
+        "_last_loss": ("none", None),
+    }
+    package = "mushroom_rl.approximators"
+    inner = {"model": ("mushroom", Saved(f"{package}.parametric.torch_approximator.TorchApproximator", approximator))}
+    generic = Saved(f"{package}._implementations.generic_regressor.GenericRegressor", _primitives(_n_inputs=1) | inner)
+    shapes = {"_input_shape": (vector.observation_size(model),), "_output_shape": (network[-1].out_features,)}
+    rest = {"_impl": ("mushroom", generic), "_logger": ("none", None)}
+    return Saved(f"{package}.regressor.Regressor", _primitives(**shapes, n_actions=None, _n_models=None) | rest)
+
+
+def _optimizer(
+    run: Run | None, part: str, arrange: Callable[[Params], State], params: Params, parameters: list[nn.Parameter]
+) -> torch.optim.Adam:
+    """The Adam that trains `part`. It is put together as unpickling does, since PyTorch's constructor takes seconds."""
+    source = Adam(_LEARNING_RATE)
+    for name, trainee in run.agent.trainees().items() if run else ():
+        if run and part in trainee.parts:
+            own = trainee.select(run.state.params)
+            source = Adam.of(trainee.optimizer, run.state.phases[name].opt_state, own, run.steps)
+    stored = checkpoint.with_tensors(source.state_dict(arrange(params), arrange))
+    defaults = {name: value for name, value in stored["param_groups"][0].items() if name != "params"}
+    optimizer = torch.optim.Adam.__new__(torch.optim.Adam)
+    optimizer.defaults, optimizer.param_groups = defaults, [defaults | {"params": parameters}]
+    optimizer.state = collections.defaultdict(dict, {parameters[k]: moments for k, moments in stored["state"].items()})
+    return optimizer
+
+
+def _settings(run: Run | None) -> dict[str, Saved]:
+    """`ppo.mushroom` has the original's clocks, so its schedules go on. Others stay at their present value."""
+    if run is None:
+        return {name: _parameter(value) for name, value in _DEFAULTS.items()}
+    agent, phase, updates = run.agent, run.state.phases["policy"], int(run.state.updates)
+    clocked = {
+        "_eps_ppo": (agent.clip_range, int(phase.steps)),
+        "_ent_coeff": (agent.entropy_coefficient, int(phase.steps)),
+        "_lambda": (agent.gae_lambda, updates),
+    }
+    if not isinstance(agent, MushroomPPO):
+        clocked = {name: (adam.value_at(value, run.steps), reads) for name, (value, reads) in clocked.items()}
+    # The original's own schedules give fractions, which it cannot use as sizes.
+    epochs, batch_size = int(adam.value_at(agent.num_epochs, updates + 1)), _batch_size(run)
+    sizes = {"_n_epochs_policy": (epochs, updates), "_batch_size": (batch_size, int(phase.epochs))}
+    return {name: _parameter(*pair) for name, pair in (sizes | clocked).items()}
+
+
+def _batch_size(run: Run) -> int:
+    agent = run.agent
+    if agent.num_minibatches is not None:
+        return agent.steps_per_update // agent.num_minibatches
+    return int(adam.value_at(agent.batch_size, int(run.state.phases["policy"].epochs) + 1))
+
+
+def _critic_settings(run: Run | None) -> tuple[dict[str, Any], int]:
+    """The arguments of the critic's `fit`, and its batch size, where 0 is all at once."""
+    if run is None:
+        return {"n_epochs": _CRITIC_EPOCHS}, 0
+    agent = run.agent
+    if not isinstance(agent, MushroomPPO):
+        return {"n_epochs": agent.num_epochs}, _batch_size(run)
+    fit = {"n_epochs": agent.critic_epochs, "validation_split": agent.critic_validation_split}
+    if agent.critic_tolerance is not None:
+        fit |= {"epsilon": adam.value_at(agent.critic_tolerance, 0), "patience": agent.critic_patience}
+    return fit, agent.critic_batch_size or 0
+
+
+def _parameter(value: Any, reads: int = 0) -> Saved:
+    """A number or a schedule, which has been read so many times."""
+    kind, own = "Parameter", {"_min_value": None, "_max_value": None}
+    if isinstance(value, schedules.Schedule):
+        start, end = (adam.value_at(side, 0) for side in (value.start, value.end))
+        if isinstance(value, schedules.Power):
+            kind, own = "ExponentialParameter", own | {"_min_value": end, "_exp": float(value.exponent)}
+        else:
+            bound = {"_max_value" if end >= start else "_min_value": end}
+            kind, own = "LinearParameter", own | bound | {"_coeff": (end - start) / float(value.horizon)}
+        value = start
+    count = Saved("mushroom_rl.utils.table.Table", {"table": ("numpy", np.array([float(reads)]))})
+    value = value if isinstance(value, int | float) else adam.value_at(value, 0)
+    attributes = _primitives(_initial_value=value, **own) | {"_n_updates": ("mushroom", count)}
+    return Saved(f"mushroom_rl.utils.parameters.{kind}", attributes)
+
+
+def _mdp_info(model: Model, run: Run | None) -> Foreign:
+    def stored(name: str, methods: dict[str, str], **state: Any) -> Foreign:
+        return Foreign(f"mushroom_rl.{name}", state | {"_save_attributes": methods})
+
+    def space(own: spaces.Space) -> Foreign:
+        if sizes := spaces.branches(own):
+            methods = {"n": "primitive", "values": "numpy"}
+            return stored("utils.spaces.Discrete", methods, n=sizes[0], values=np.arange(sizes[0]))
+        low, high = map(np.concatenate, zip(*(leaf.bounds() for leaf in spaces.leaves(own)), strict=True))  # type: ignore[union-attr]
+        return stored("utils.spaces.Box", {"_low": "numpy", "_high": "numpy"}, _low=low, _high=high, _shape=low.shape)
+
+    both = {"observation_space": space(model.observation_space), "action_space": space(model.action_space)}
+    numbers = {
+        "gamma": adam.value_at(run.agent.gamma, run.steps) if run else _GAMMA,
+        "horizon": (run and getattr(run.agent.env, "max_episode_steps", None)) or math.inf,
+        "dt": 0.1,
+    }
+    methods = dict.fromkeys(both, "mushroom") | dict.fromkeys(numbers, "primitive")
+    return stored("core.environment.MDPInfo", methods, **both, **numbers)
+
+
+def _primitives(**values: Any) -> dict[str, tuple[str, Any]]:
+    return {name: ("primitive", value) for name, value in values.items()}

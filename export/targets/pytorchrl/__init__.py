@@ -1,0 +1,1 @@
+"""The on-policy and the off-policy actors of PyTorchRL 3.2."""

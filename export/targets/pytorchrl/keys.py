@@ -1,0 +1,121 @@
+"""The actors' state_dict, and what it tells of the network that wrote it."""
+
+import dataclasses
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrl import encoding, spaces
+from jaxrl.errors import UsageError
+from jaxrl.networks.model import EXTRINSIC, Model, Params
+from jaxrl.networks.spec import Network
+
+from ... import description, weights
+from ...weights import State
+from .. import vector
+
+_DIST = "policy_net.dist"
+_INDEX = re.compile(r"(?<=extractor\.)\d+(?=\.)")
+
+
+class Layout(NamedTuple):
+    """Where the layers are. With `dropout`, all but the last of an MLP have one more place in its Sequential."""
+
+    off_policy: bool
+    dropout: bool = False
+
+    @classmethod
+    def of(cls, state: State) -> "Layout":
+        layout = cls(any(re.match(r"policy_net\.common_feature_extractor\.|q\d+\.", key) for key in state))
+        # After the first linear layer comes a layer norm at 1 or a linear layer at 2, and dropout moves either by one.
+        second = list(_indices(state, layout.mlp("policy_net")).items())[1:2]
+        return layout._replace(dropout=any(index == 1 + weight.ndim for index, weight in second))
+
+    def mlp(self, owner: str) -> str:
+        return f"{owner}.{'common_' * self.off_policy}feature_extractor.feature_extractor"
+
+    def actor(self, params: Params) -> State:
+        """The policy, and any state-value critic."""
+        action, state = params["action"], self._body("policy_net", params["actor"])
+        names = {"logits": "linear", "mean": "mean" if "log_std" in action else "action_output", "log_std": "log_std"}
+        for name, part in action.items():
+            key = f"{_DIST}.{names[name]}"
+            state |= weights.dense(key, part) if isinstance(part, dict) else {key: part[None]}
+        if "value" in params:
+            state |= self.critic("value_net1", {"body": params.get("critic", {}), "value": params["value"]})
+        return state
+
+    def critic(self, name: str, params: Params) -> State:
+        return self._body(name, params["body"]) | weights.dense(f"{name}.predictor", params["value"])
+
+    def _body(self, owner: str, body: Params) -> State:
+        period = 3 if "norm_0" in body else 2
+
+        def shifted(index: re.Match[str]) -> str:
+            layer, place = divmod(int(index[0]), period)
+            return str(int(index[0]) + self.dropout * (layer + bool(place)))
+
+        return {_INDEX.sub(shifted, key): array for key, array in weights.mlp(self.mlp(owner), body).items()}
+
+
+def bounds(model: Model) -> State:
+    """The buffers that map [−1, 1] to the env's actions. An axis that lacks a bound keeps [−1, 1]."""
+    if not model.continuous_size:
+        return {}
+    _, _, low, high = encoding.action_scaling(model.action_space, None)
+    bounded = encoding.is_bounded(low, high)
+    sides = {"low": np.where(bounded, low, np.float32(-1)), "high": np.where(bounded, high, np.float32(1))}
+    return weights.under("scale", sides) | weights.under("unscale", sides)
+
+
+def q_shapes(model: Model) -> Params:
+    """Of a Q network, which has the policy's MLP. For discrete actions it has an output for each, and no input."""
+    inputs = spaces.Box((vector.observation_size(model) + model.continuous_size,))
+    shapes = weights.param_shapes(dataclasses.replace(model, observation_space=inputs, streams=()))
+    features, outputs = vector.head(shapes)["kernel"].shape[0], sum(model.branches) or 1
+    return {
+        "body": shapes["actor"],
+        "value": {"kernel": weights.blank(features, outputs), "bias": weights.blank(outputs)},
+    }
+
+
+def infer(state: State, activation: str) -> Model:
+    if found := next((key for key in state if re.search(r"memory_net|(obs|act)_feature_extractor", key)), None):
+        raise UsageError(f"it has {found!r}, and only actors with one MLP and no memory can be read")
+    layout = Layout.of(state)
+    prefix = layout.mlp("policy_net")
+    found_layers = _indices(state, prefix)
+    linear = [weights.shape_of(state, f"{prefix}.{k}.weight", 2) for k, x in found_layers.items() if x.ndim != 1]
+    description.check_counts({"layers": len(linear)})
+
+    def has(name: str) -> bool:
+        return any(key.startswith(name) for key in state)
+
+    head = next((name for name in ("linear", "action_output") if has(f"{_DIST}.{name}.")), "mean")
+    size, features = weights.shape_of(state, f"{_DIST}.{head}.weight", 2)
+    std = "none" if head == "action_output" else "state" if has(f"{_DIST}.log_std.") else "free"
+    network = Network(
+        tuple(outputs for outputs, _ in linear),
+        activation,
+        shared_critic=not has("value_net1.feature_extractor.") if has("value_net1.") else None,
+        layer_norm=len(linear) < len(found_layers),
+        std=std,
+        squash=std != "free",
+        action_range=1.0,
+    )
+    if head == "linear":
+        actions: spaces.Space = vector.one_choice(size)
+    else:
+        for side in ("low", "high"):
+            if (shape := weights.shape_of(state, f"unscale.{side}", 1)) != (size,):
+                raise UsageError(f"'unscale.{side}' has shape {shape}, but '{_DIST}.{head}.weight' needs {(size,)}")
+        actions = vector.bounded_box(state["unscale.low"], state["unscale.high"])
+    observed = spaces.Box((linear[0][1] if linear else features,))
+    return Model(observed, actions, network, (EXTRINSIC,) if has("value_net1.") else ())
+
+
+def _indices(state: State, prefix: str) -> dict[int, np.ndarray]:
+    """The weights in the Sequential `prefix`, by their place in it."""
+    named = ((key.removesuffix(".weight"), array) for key, array in weights.section(state, prefix).items())
+    return dict(sorted({int(name): array for name, array in named if name.isdecimal()}.items()))

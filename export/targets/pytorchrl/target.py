@@ -1,0 +1,142 @@
+"""Categorical and Gaussian policies become an on-policy actor, and squashed ones an off-policy actor."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrl import checks, encoding
+from jaxrl.errors import UsageError
+from jaxrl.networks.model import Model, Params
+from jaxrl.policy import Policy
+from jaxrl.training.run import Run
+
+from ... import folding, layers, weights
+from ...description import Description, Port
+from ...formats import checkpoint
+from ...verification import Inputs, Outputs, in_env_units
+from ...weights import State
+from .. import vector
+from ..base import Target, missing_hint
+from . import keys
+from .keys import Layout
+from .modules import OffPolicyActor, OnPolicyActor
+
+_BESIDE_THE_ACTOR = ("ivalue_net", "rnd_target_net.", "rnd_predictor_net.", "reward_predictor.", "error_threshold")
+
+
+class PyTorchRL(Target):
+    hints = ("activation", "final_activation")
+
+    def adapt(self, policy: Policy, run: Run | None) -> Policy:
+        policy = folding.without_temperature(folding.without_input_layers(policy))
+        if not _is_off_policy(policy.model):
+            return folding.with_critic(folding.in_units(policy, 1.0))
+        policy = folding.with_state_std(folding.without_critic(policy))
+        learners = vector.q_learners(run, "pytorchrl", batch_norm=False)
+        if not (learners and learners.critics):
+            return policy
+        critic = _taking_env_units(folding.on_host(learners.critics[0].params), policy.model)
+        return policy.replace(params=policy.params | {"q": critic})
+
+    def details(self, policy: Policy) -> dict[str, Any]:
+        return {"activation": policy.model.network.activation, "final_activation": True}
+
+    def module(self, policy: Policy) -> layers.Exported:
+        model, layout = policy.model, Layout(_is_off_policy(policy.model))
+        state = keys.bounds(model) | layout.actor(policy.params)
+        if not layout.off_policy:
+            return layers.filled(lambda: OnPolicyActor(policy), state)
+        if "q" in policy.params:
+            state |= layout.critic("q1", policy.params["q"]) | layout.critic("q2", policy.params["q"])
+        return layers.filled(lambda: OffPolicyActor(policy, keys.q_shapes(model)), state, fresh=("q1.", "q2."))
+
+    def signature(self, policy: Policy) -> tuple[list[Port], list[Port]]:
+        model = policy.model
+        action = vector.port("action", 1, "int64") if model.branches else vector.port("action", model.continuous_size)
+        return [vector.port("obs", vector.observation_size(model))], [action]
+
+    def outputs(self, module: Any, policy: Policy, inputs: Inputs) -> Outputs:
+        obs = vector.observed(inputs)
+        action, parameters = module(obs), module._act(obs, True, None)[-1]
+        value = None if _is_off_policy(policy.model) else module.get_value(*module.actor_initial_states(obs))
+        outputs = Outputs(value=value and value["value_net1"][:, 0])
+        if (scores := parameters.get("logits")) is not None:
+            return outputs._replace(choices=vector.choices(scores, action[:, 0], inputs.mask), scores=scores)
+        action = in_env_units(policy.model, action, None)
+        return outputs._replace(action=action, mean=parameters.get("mean"), log_std=parameters.get("log_std"))
+
+    def contents(self, policy: Policy, run: Run | None) -> Mapping[str, Any]:
+        return {key: tensor.numpy() for key, tensor in self.module(policy).state_dict().items()}
+
+    def recognises(self, contents: Any) -> bool:
+        return isinstance(contents, dict) and any(str(key).startswith("policy_net.") for key in contents)
+
+    def infer(self, contents: Any, activation: Any = None, **_: Any) -> Model:
+        model = keys.infer(_state(contents), "relu" if activation is None else activation)
+        if activation is None and model.network.hidden:
+            raise missing_hint("which activation its MLP has", "activation='relu', the MLP's default,", "another")
+        return model
+
+    def read(self, contents: Any, description: Description) -> Policy:
+        model: Any = description.models
+        state = _state(contents)
+        layout, bounds = Layout.of(state), keys.bounds(model)
+        critics = sorted({key.partition(".")[0] for key in state if re.match(r"q\d+\.", key)})
+
+        def arrange(tree: tuple[Params, list[Params], State]) -> State:
+            return weights.merge(layout.actor(tree[0]), *map(layout.critic, critics, tree[1]), tree[2])
+
+        template = weights.param_shapes(model), [keys.q_shapes(model) for _ in critics], bounds
+        params, _, stored = weights.gather(arrange, template, state)
+        for key, wanted in bounds.items():
+            if not np.array_equal(stored[key], wanted):
+                raise UsageError(
+                    f"{key!r} is {stored[key].tolist()[:8]}, but its action space needs {wanted.tolist()[:8]}"
+                )
+        policy = Policy(model, params, (None,))
+        final_activation = checks.flag("final_activation", description.details.get("final_activation", True))
+        return policy if final_activation or not model.network.hidden else _without_last_layer(policy)
+
+
+def _is_off_policy(model: Model) -> bool:
+    return bool(model.continuous_size and model.network.squash)
+
+
+def _state(contents: Any) -> State:
+    """Without the networks that RND and the reward predictors keep in an actor, which have no part in acting."""
+    state = checkpoint.state_dict(contents, "the state_dict")
+    return {key: array for key, array in state.items() if not key.startswith(_BESIDE_THE_ACTOR)}
+
+
+def _taking_env_units(critic: Params, model: Model) -> Params:
+    """`critic`, whose last inputs were actions in [−1, 1]."""
+    center, scale, _, _ = encoding.action_scaling(model.action_space, 1.0)
+    observed = vector.observation_size(model)
+    factor = np.concatenate([np.ones(observed), 1 / folding.nonzero(scale).astype(np.float64)])
+    before = {"kernel": np.diag(factor), "bias": -factor * np.concatenate([np.zeros(observed), center])}
+    if "dense_0" not in critic["body"]:
+        return critic | {"value": _joined(before, critic["value"])}
+    return critic | {"body": critic["body"] | {"dense_0": _joined(before, critic["body"]["dense_0"])}}
+
+
+def _without_last_layer(policy: Policy) -> Policy:
+    """With each MLP's last layer, which has no activation, multiplied into the heads that follow it."""
+    network, params = policy.model.network, dict(policy.params)
+    if network.layer_norm:
+        raise UsageError("no jaxrl.Network has layer norms together with final_activation=False")
+    name = f"dense_{len(network.hidden) - 1}"
+    last = {part: params[part][name] for part in ("actor", "critic") if part in params}
+    params |= {part: {key: layer for key, layer in params[part].items() if key != name} for part in last}
+    params["action"] = {k: _joined(last["actor"], x) if isinstance(x, dict) else x for k, x in params["action"].items()}
+    if "value" in params:
+        params["value"] = _joined(last.get("critic", last["actor"]), params["value"])
+    return folding.with_network(policy, params, hidden=network.hidden[:-1])
+
+
+def _joined(first: Params, second: Params) -> Params:
+    """The one layer that does both."""
+    kernel = second["kernel"].astype(np.float64)
+    joined = {"kernel": first["kernel"] @ kernel, "bias": first["bias"] @ kernel + second["bias"]}
+    return {name: array.astype(np.float32) for name, array in joined.items()}

@@ -1,0 +1,95 @@
+"""What the targets share whose originals take one vector: ports, choices without a mask, and networks from sizes."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from jaxrl import spaces
+from jaxrl.errors import UsageError
+from jaxrl.maddpg.core import MADDPG
+from jaxrl.networks.model import Model, Params
+from jaxrl.training.run import Run
+
+from .. import layers, weights
+from ..description import Port
+from ..verification import Inputs
+from ..weights import State
+
+
+class Perceptron(nn.Module):
+    """Any `in_fn`, then `fc1`, ReLU, `fc2`, ReLU and `fc3`, as large as in `state`, which `perceptron` made."""
+
+    def __init__(self, state: State, in_fn: nn.Module | None = None, squash: bool = False) -> None:
+        super().__init__()
+        self.in_fn, self.squash = in_fn, squash
+        self.fc1, self.fc2, self.fc3 = (nn.Linear(*state[f"fc{k}.weight"].shape[::-1]) for k in (1, 2, 3))
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.in_fn is not None:
+            values = self.in_fn(values)
+        values = self.fc3(self.fc2(self.fc1(values).relu()).relu())
+        return values.tanh() if self.squash else values
+
+
+def perceptron(body: Params, last: Params) -> State:
+    """Two hidden layers and the `last` one, under the names of `Perceptron`."""
+    return weights.merge(*map(weights.dense, ("fc1", "fc2", "fc3"), (body["dense_0"], body["dense_1"], last)))
+
+
+def head(params: Params) -> Params:
+    """The layer that gives the mean or the logits."""
+    return params["action"].get("mean") or params["action"]["logits"]
+
+
+def unit_box(size: int) -> spaces.Box:
+    return spaces.Box((size,), low=(-1.0,), high=(1.0,))
+
+
+def bounded_box(low: np.ndarray, high: np.ndarray) -> spaces.Box:
+    """The float32 Box with a file's bounds [A]."""
+    if low.ndim != 1 or low.shape != high.shape or not low.size or not (low <= high).all():
+        raise UsageError(f"its action bounds, {str(low.tolist())[:60]} to {str(high.tolist())[:60]}, make no Box")
+    with np.errstate(over="ignore"):
+        sides = [side.astype(np.float32).tolist() for side in (low, high)]
+    return spaces.Box(low.shape, "float32", *(tuple(side[:1] if len(set(side)) == 1 else side) for side in sides))
+
+
+def one_choice(size: int) -> spaces.Discrete:
+    return spaces.Discrete((size,), (0,))
+
+
+def observation_size(model: Model) -> int:
+    return weights.feature_shapes(model)[0][0]
+
+
+def output_size(model: Model) -> int:
+    return model.continuous_size + sum(model.branches)
+
+
+def port(name: str, size: int, dtype: str = "float32") -> Port:
+    return Port(name, dtype, ("batch", size))
+
+
+def observed(inputs: Inputs) -> Tensor:
+    return layers.tensor(inputs.features[0])
+
+
+def choices(scores: Tensor, chosen: Tensor, mask: Any) -> np.ndarray:
+    """[B, 1]. These originals take no mask, so where `mask` forbids what was `chosen` [B], the best of the rest."""
+    allowed = np.ones(scores.shape, bool) if mask is None else mask
+    best, own = np.where(allowed, scores.numpy(), -np.inf).argmax(-1), chosen.numpy()
+    return np.where(allowed[np.arange(len(own)), own], own, best)[:, None]
+
+
+def q_learners(run: Run | None, target: str, batch_norm: bool) -> Any:
+    """The networks of a MADDPG run, with its critics only if `target`, which may have `batch_norm`, can hold them."""
+    if run is None or not isinstance(run.agent, MADDPG):
+        return None
+    learners, network = run.state.learners, run.agent.network
+    if network.critic_hidden in (None, network.hidden) and (batch_norm or not network.batch_norm):
+        return learners
+    setting = "batch_norm=True" if network.batch_norm and not batch_norm else f"critic_hidden={network.critic_hidden}"
+    warnings.warn(f"The {target} target has no room for critics with {setting}, so it gets new ones.", stacklevel=2)
+    return learners._replace(critics=(), discriminators=())
