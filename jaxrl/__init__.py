@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from jaxrl.training.api import sweep, train
     from jaxrl.training.devices import use_all_cores
     from jaxrl.training.evaluation import evaluate
-    from jaxrl.training.run import Run, Sweep, load
+    from jaxrl.training.run import Run, Sweep, load, plot
 
 __version__ = "0.1.0"
 
@@ -40,6 +40,7 @@ __all__ = [
     "losses",
     "maddpg",
     "normalizer",
+    "plot",
     "ppo",
     "schedules",
     "step",
@@ -60,7 +61,7 @@ _HOMES = {
     **dict.fromkeys(("NonFiniteError", "UsageError"), "errors"),
     **dict.fromkeys(("collect", "init", "step", "update"), "agent"),
     **dict.fromkeys(("sweep", "train"), "training.api"),
-    **dict.fromkeys(("Run", "Sweep", "load"), "training.run"),
+    **dict.fromkeys(("Run", "Sweep", "load", "plot"), "training.run"),
 }
 
 if not TYPE_CHECKING:

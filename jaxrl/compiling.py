@@ -1,6 +1,10 @@
-"""Options for XLA's CPU compiler. They come and go between releases, so each is tried before it is used."""
+"""Options for XLA's CPU compiler. They come and go between releases, so each is tried before it is used.
+
+One that is set in XLA_FLAGS is left as it is there.
+"""
 
 import functools
+import os
 from typing import Any
 
 import jax
@@ -24,6 +28,7 @@ def for_training(steps_per_update: int) -> dict[str, Any]:
 def _supported(*options: tuple[str, Any]) -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         return {}
+    options = tuple(option for option in options if option[0] not in os.environ.get("XLA_FLAGS", ""))
     try:
         jax.jit(lambda: None).lower().compile(dict(options))
     except jax.errors.JaxRuntimeError:

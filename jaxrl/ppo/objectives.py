@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import losses
+from jaxrl import checks, losses
 from jaxrl.agent import Metrics
 from jaxrl.losses import masked_mean
 from jaxrl.policy import Policy
@@ -36,6 +36,8 @@ def actor_loss(agent: "PPO", policy: Policy, batch: Batch, embedding: Array | No
         f"{name}/loss": term.loss(policy, steps, distribution, batch.prepared[name])
         for name, term in agent.loss_terms.items()
     }
+    for name in agent.loss_terms:
+        checks.shape(f"The loss of {name!r}", terms[f"{name}/loss"], ())
     log_ratio = log_prob - batch.old_log_prob
     ratio = losses.probability_ratio(log_ratio)
     metrics = {

@@ -1,7 +1,6 @@
 """`train` and `sweep`."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,11 +14,10 @@ from jaxrl.errors import UsageError
 from jaxrl.training import devices, planning
 from jaxrl.training.folder import Folder
 from jaxrl.training.grid import Grid
-from jaxrl.training.loop import Loop, Options
-from jaxrl.training.run import Run, Sweep
+from jaxrl.training.loop import Loop
+from jaxrl.training.options import Options
+from jaxrl.training.run import Path, Run, Sweep
 from jaxrl.training.snapshot import Snapshot
-
-Path = str | os.PathLike[str]
 
 
 def train(
@@ -31,7 +29,9 @@ def train(
     *,
     progress: bool = True,
     log_every: int | None = None,
+    eval_every: int | None = None,
     checkpoint_seconds: float | None = None,
+    tensorboard: bool = False,
     callback: Callable[[dict[str, Any]], Any] | None = None,
 ) -> Run:
     """Train `agent` until it has learned from `steps` env transitions in all, rounded up to whole updates.
@@ -44,9 +44,12 @@ def train(
         out: a folder for the settings, `metrics.csv` and the checkpoint.
         resume: go on with the run in `out`, or start it if there is none yet. For a JAX env on the same devices
             the result is bit for bit that of a run that never stopped.
-        progress: show a bar.
+        progress: show a bar, and in a notebook a live curve.
         log_every: env steps between log points, rounded up to whole updates. The default gives at most 100.
+        eval_every: env steps between evaluations of 10 deterministic episodes, each at the next log point. They give
+            the metric `eval_return` and `run.best_policy`.
         checkpoint_seconds: between checkpoints. The default is 30, or more if saving would take over 1% of the time.
+        tensorboard: also write the metrics as event files in `out`/tensorboard.
         callback: called at each log point with a dict of its metrics.
 
     Raises:
@@ -63,7 +66,7 @@ def train(
         if None not in (seed, stored.seed) and seed != stored.seed:
             raise UsageError(f"The run in {out} has seed={stored.seed}, not {seed}; leave the seed out to resume it.")
 
-    options = Options(progress, log_every, checkpoint_seconds, callback)
+    options = Options(progress, log_every, eval_every, checkpoint_seconds, tensorboard, callback)
     return Run._of(_drive(agent, steps, out, resume, options, start, check_stored))
 
 
@@ -76,7 +79,9 @@ def sweep(
     *,
     progress: bool = True,
     log_every: int | None = None,
+    eval_every: int | None = None,
     checkpoint_seconds: float | None = None,
+    tensorboard: bool = False,
     callback: Callable[[dict[str, Any]], Any] | None = None,
     **lists: Iterable[Any],
 ) -> Sweep:
@@ -110,7 +115,7 @@ def sweep(
         if was != now:
             raise UsageError(f"The sweep in {out} has seeds and lists {was}, not {now}; give the same to resume it.")
 
-    options = Options(progress, log_every, checkpoint_seconds, callback)
+    options = Options(progress, log_every, eval_every, checkpoint_seconds, tensorboard, callback)
     return Sweep(_drive(agent, steps, out, resume, options, start, check_stored))
 
 
@@ -124,6 +129,7 @@ def _drive(
     check_stored: Callable[[Snapshot], None],
 ) -> Snapshot:
     agents.check_is_agent(agent)
+    options.check(agent, out is not None)
     steps = None if steps is None else checks.count("steps", steps)
     if resume and out is None:
         raise UsageError("There is nothing to resume without a folder; give `out`.")

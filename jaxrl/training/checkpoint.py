@@ -1,8 +1,9 @@
 """The checkpoint file: safetensors with a JSON description and a checksum. It holds no pickle and no code."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,18 @@ import safetensors.numpy
 from jaxrl.errors import UsageError
 
 FORMAT_VERSION = 1
+MOST_DESCRIPTION_BYTES = 4 * 2**20
+_FIELDS: dict[str, Any] = {
+    "algorithm": str,
+    "seed": int | None,
+    "sweep": dict | None,
+    "settings": dict,
+    "policy": dict,
+    "goal": int | None,
+    "horizon": int | None,
+    "seconds": float,
+    "versions": dict,
+}
 
 
 class DamagedCheckpointError(UsageError):
@@ -49,7 +62,7 @@ def read(path: Path) -> Checkpoint:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             version = metadata.get("jaxrl_format", "")
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            arrays = {key: file.get_tensor(key) for key in file.keys()} if version else {}  # noqa: SIM118
     except (safetensors.SafetensorError, TypeError, ValueError, AttributeError) as error:
         raise DamagedCheckpointError(f"{path} is damaged or is not a checkpoint ({error}).") from error
     if version.isdecimal() and int(version) > FORMAT_VERSION:
@@ -59,7 +72,26 @@ def read(path: Path) -> Checkpoint:
     text = metadata.get("description", "")
     if version != str(FORMAT_VERSION) or metadata.get("sha256") != _checksum(text, arrays):
         raise DamagedCheckpointError(f"{path} is damaged or is not a checkpoint (its checksum does not match).")
-    return Checkpoint(json.loads(text), arrays)
+    if len(text) > MOST_DESCRIPTION_BYTES:
+        raise UsageError(f"{path} describes its run in {len(text):,} bytes; the limit is {MOST_DESCRIPTION_BYTES:,}.")
+    with interpreting():
+        description = json.loads(text)
+        for name, kind in _FIELDS.items():
+            if not isinstance(description[name], kind):
+                raise TypeError(f"{name} is a {type(description[name]).__name__}")
+    return Checkpoint(description, arrays)
+
+
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """Refuse in one line a file that has the right checksum, but was put together by something else."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+        problem = f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
+        raise UsageError(f"The checkpoint is not a run as jaxrl writes it ({problem}); use another copy.") from error
 
 
 def flatten(tree: Any, prefix: str) -> dict[str, np.ndarray]:

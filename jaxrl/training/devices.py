@@ -10,7 +10,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl import checks
 from jaxrl.errors import UsageError
-from jaxrl.sharding import memory_bytes  # noqa: F401
 
 
 def use_all_cores(count: int | None = None) -> None:
@@ -32,24 +31,29 @@ def mesh(count: int, axis: str) -> Mesh:
 
 
 def place(tree: Any, on: Mesh, spec: PartitionSpec) -> Any:
-    """Put `tree`, which every process holds whole, on the devices. The result shares no buffer with it."""
+    """Put `tree`, which every process holds whole, on the devices.
+
+    The result takes over the buffers of large JAX arrays, so that a replay buffer is never there twice.
+    """
     sharding = NamedSharding(on, spec)
 
     def put(leaf: Any) -> jax.Array:
         if jax.process_count() == 1:
-            return jax.device_put(leaf.copy() if isinstance(leaf, np.ndarray) else leaf, sharding, may_alias=False)
+            if isinstance(leaf, jax.Array):
+                return jax.device_put(leaf, sharding, may_alias=leaf.nbytes > 2**20)
+            return jax.device_put(np.array(leaf), sharding)
         return jax.make_array_from_callback(np.shape(leaf), sharding, lambda index: np.array(leaf[index]))
 
     return jax.tree.map(put, tree)
 
 
-def fetch(tree: Any) -> Any:
-    """`tree` whole in this process, as copies that later donation cannot touch."""
+def fetch(tree: Any, copy: bool = True) -> Any:
+    """`tree` whole in this process. Without `copy` it may be views, which keep the originals from being donated."""
 
     def get(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
             return multihost_utils.process_allgather(leaf, tiled=True)
-        return np.array(leaf)
+        return np.array(leaf) if copy else np.asarray(leaf)
 
     return jax.tree.map(get, tree)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
@@ -32,7 +33,7 @@ class Reading(NamedTuple):
 
 
 class Engine:
-    """Holds a state and a tally, which `advance` replaces. Their buffers may be donated, so it lends none out."""
+    """Takes over a state and a tally, whose buffers `advance` reuses for the next ones."""
 
     agent: Any
     state: Any
@@ -47,8 +48,8 @@ class Engine:
         """Wait for the updates."""
         return devices.fetch(Reading(self.state.steps, self.state.updates, self.state.fault, self.tally))
 
-    def fetch_state(self) -> Any:
-        return devices.fetch(self.state)
+    def fetch_state(self, copy: bool) -> Any:
+        return devices.fetch(self.state, copy)
 
     def clear_tally(self) -> None:
         self.tally = Tally.empty(len(self.names), np.shape(self.tally.updates))
@@ -62,7 +63,7 @@ def _canonical(agent: Agent) -> Agent:
     return jax.tree.map(lambda leaf: np.asarray(leaf, jax.dtypes.result_type(leaf)), agent)
 
 
-def _run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tuple[Any, Tally]:
+def run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tuple[Any, Tally]:
     def update(carry: tuple[Array, Any, Tally]) -> tuple[Array, Any, Tally]:
         state, metrics = _step(agent, carry[1])
         return carry[0] + 1, sharding.replicate(state), sharding.replicate(carry[2].add(metrics))
@@ -88,7 +89,7 @@ class Compiled(Engine):
         self.tally = devices.place(tally or Tally.empty(len(self.names)), self._mesh, PartitionSpec())
 
     def advance(self, updates: int) -> None:
-        advance = _jitted(_run_updates, self.agent.steps_per_update, out_shardings=PartitionSpec())
+        advance = _jitted(run_updates, self.agent.steps_per_update, out_shardings=PartitionSpec())
         with jax.set_mesh(self._mesh):
             self.state, self.tally = advance(self.agent, self.state, self.tally, np.int32(updates))
 
@@ -152,7 +153,7 @@ class OnHost(Engine):
 
     def __init__(self, agent: Any, state: Any, tally: Tally | None) -> None:
         self.agent = jax.device_put(_canonical(agent)).replace(env=dataclasses.replace(agent.env))
-        self.state = jax.tree.map(jax.numpy.array, state)
+        self.state = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jnp.array(leaf), state)
         rollout = agents.blank_rollout(self.agent, self.state)
         self.names = sorted(jax.eval_shape(agents.update, self.agent, self.state, rollout)[1])
         self.tally = tally or Tally.empty(len(self.names))
@@ -184,8 +185,8 @@ class Groups(Engine):
     def read(self) -> Reading:
         return self._joined([engine.read() for engine in self._engines])
 
-    def fetch_state(self) -> Any:
-        return self._joined([engine.fetch_state() for engine in self._engines])
+    def fetch_state(self, copy: bool) -> Any:
+        return self._joined([engine.fetch_state(copy=False) for engine in self._engines])
 
     def clear_tally(self) -> None:
         for engine in self._engines:

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,13 +15,22 @@ from jaxrl import adapt, checks, keys, multiagent
 from jaxrl.envs import batched, registry
 from jaxrl.envs.host import HostEnv
 from jaxrl.envs.protocol import Env, EnvSpec
+from jaxrl.envs.sessions import Session
 from jaxrl.errors import UsageError
+from jaxrl.training import video as videos
 
 _MOST_HOST_ENVS = 10
 
 
 def evaluate(
-    policy: Any, env: Any, episodes: int = 20, seed: int = 0, *, sample: bool = False, max_steps: int = 100_000
+    policy: Any,
+    env: Any,
+    episodes: int = 20,
+    seed: int = 0,
+    *,
+    sample: bool = False,
+    max_steps: int = 100_000,
+    video: str | os.PathLike[str] | None = None,
 ) -> np.ndarray:
     """The raw, undiscounted returns [episodes] of `policy` in `env`; with several agents, the team's sums.
 
@@ -27,12 +38,17 @@ def evaluate(
         env: anything that `jaxrl.envs.make` takes. Episode k of a host env is reset with `seed + k`.
         sample: draw actions instead of taking the deterministic ones.
         max_steps: an episode that has not ended by then is an error.
+        video: an .mp4 or .gif file for one further episode, of at most 2,000 steps. A built-in env is drawn by its
+            original in Gymnasium or mpe2.
     """
     episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, minimum=0)
     env, max_steps = registry.make(env), checks.count("max_steps", max_steps)
     spec = registry.describe(env)
     fit = multiagent.fit_to_agents if spec.agents else adapt.fit_to_spaces
     policy = fit(policy, spec.observation_space, spec.action_space, "the policy")
+    if video is not None:
+        with videos.filming(env, video) as (session, shoot):
+            _play(policy, session, 1, seed, sample, videos.MOST_FRAMES, shoot)
     if isinstance(env, HostEnv):
         returns, ended = _on_host(policy, env, episodes, seed, sample, max_steps)
     else:
@@ -64,23 +80,32 @@ def _in_jax(
 def _on_host(policy: Any, env: HostEnv, episodes: int, seed: int, sample: bool, max_steps: int) -> tuple[Any, Any]:
     """Each env plays one episode a round. Taking the first episodes to end would favour the short ones."""
     count = env.source.num_envs if env.is_prebuilt else min(episodes, _MOST_HOST_ENVS)
-    returns, ended = np.zeros((-(-episodes // count), count)), np.zeros(count, bool)
+    rounds, ended = [], np.ones(count, bool)
     with contextlib.closing(env.open(count)) as session:
-        for index, totals in enumerate(returns):
-            view, memory, ended = (
-                session.reset(seed + index * count),
-                policy.initial_memory(count),
-                np.zeros(count, bool),
-            )
-            round_key = keys.from_seed(seed + index * count)
-            for time in range(max_steps):
-                key = jax.random.fold_in(round_key, time) if sample else None
-                action, memory = policy.act(view.obs, key, view.mask, memory)
-                view, outcome, _ = session.step(action)
-                totals += np.where(ended, 0.0, outcome.reward.reshape(count, -1).sum(-1))
-                ended |= outcome.terminated | outcome.truncated
-                if ended.all():
-                    break
-            if not ended.all():
-                break
-    return returns.ravel()[:episodes], ended
+        while len(rounds) * count < episodes and ended.all():
+            returns, ended = _play(policy, session, count, seed + len(rounds) * count, sample, max_steps)
+            rounds.append(returns)
+    return np.concatenate(rounds)[:episodes], ended
+
+
+def _play(
+    policy: Any,
+    session: Session,
+    count: int,
+    seed: int,
+    sample: bool,
+    max_steps: int,
+    before_step: Callable[[], None] = lambda: None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """One episode in each of the session's `count` envs: the returns [count], and which episodes ended."""
+    view, memory, key = session.reset(seed), policy.initial_memory(count), keys.from_seed(seed)
+    returns, ended = np.zeros(count), np.zeros(count, bool)
+    for time in range(max_steps):
+        before_step()
+        action, memory = policy.act(view.obs, jax.random.fold_in(key, time) if sample else None, view.mask, memory)
+        view, outcome, _ = session.step(action)
+        returns += np.where(ended, 0.0, outcome.reward.reshape(count, -1).sum(-1))
+        ended |= outcome.terminated | outcome.truncated
+        if ended.all():
+            break
+    return returns, ended

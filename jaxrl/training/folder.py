@@ -27,8 +27,10 @@ class Folder:
         self.previous = self.path / "checkpoint.previous.safetensors"
         self.settings = self.path / "settings.json"
         self.metrics = self.path / "metrics.csv"
+        self.tensorboard = self.path / "tensorboard"
         self._latest_is_damaged = False
         self._rows_written = 0
+        self._names_written: list[str] = []
 
     @property
     def has_checkpoint(self) -> bool:
@@ -37,7 +39,7 @@ class Folder:
     def refuse_if_used(self, way_out: str) -> None:
         if self.has_checkpoint:
             raise UsageError(f"{self.path} already holds a run; {way_out}, or choose another folder.")
-        for path in (self.settings, self.metrics):
+        for path in (self.settings, self.metrics, self.tensorboard):
             if path.exists():
                 raise UsageError(f"{path} exists and would be overwritten; move it, or choose another folder.")
 
@@ -80,9 +82,9 @@ class Folder:
 
     def write_metrics(self, history: History) -> None:
         """Bring `metrics.csv` up to date. The first call drops any rows that a killed run wrote past its checkpoint."""
-        if not self._rows_written:
+        if not self._rows_written or self._names_written != history.names():
             files.write_text(self.metrics, history.to_csv())
         elif self._rows_written < len(history.rows):
             with self.metrics.open("a", encoding="utf-8", newline="") as file:
                 file.write(history.to_csv(self._rows_written))
-        self._rows_written = len(history.rows)
+        self._rows_written, self._names_written = len(history.rows), history.names()

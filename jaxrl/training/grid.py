@@ -15,6 +15,8 @@ from jaxrl.envs import registry
 from jaxrl.envs.host import HostEnv
 from jaxrl.errors import UsageError
 from jaxrl.parts import Part
+from jaxrl.training import checkpoint as checkpoints
+from jaxrl.training.checkpoint import Checkpoint
 
 
 @records.register("grid")
@@ -29,6 +31,15 @@ class Grid:
     lists: tuple[tuple[str, tuple[Any, ...]], ...]
     horizon: int
     _agents: list[Agent] = dataclasses.field(default_factory=list, init=False, compare=False, repr=False)
+
+    @staticmethod
+    def from_checkpoint(checkpoint: Checkpoint) -> "Grid | None":
+        """The grid of a stored sweep. Its size is held against the state's before any run is listed."""
+        with checkpoints.interpreting():
+            grid = records.decode(checkpoint.description["sweep"], checkpoint.arrays)
+            if checkpoint.arrays["state/key"].shape[:-1] != (() if grid is None else (len(grid),)):
+                raise ValueError("the sweep and the state differ in size")
+            return grid
 
     def __len__(self) -> int:
         return len(self.seeds) * math.prod(len(values) for _, values in self.lists)

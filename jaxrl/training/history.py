@@ -66,11 +66,17 @@ class History:
         """Each metric as [points] or [points, runs]."""
         if not self.rows:
             return {"steps": np.zeros(0, np.int64), "episode_return": np.zeros(0, np.float32)}
-        return {name: np.array([row[name] for row in self.rows]) for name in self._names()}
+        return {name: np.array([_cell(row, name) for row in self.rows]) for name in self.names()}
+
+    def of_run(self, index: int) -> "History":
+        """The history of one run of a sweep."""
+        history = History()
+        history.rows = [{name: values[index] for name, values in row.items()} for row in self.rows]
+        return history
 
     def to_csv(self, start: int = 0) -> str:
         """The rows from `start` on, below a header if that is 0. A sweep has a line for each run, numbered in `run`."""
-        text, names = io.StringIO(), self._names() if self.rows else list(_FIRST[:2])
+        text, names = io.StringIO(), self.names()
         writer = csv.writer(text, lineterminator="\n")
         is_sweep = bool(self.rows) and np.ndim(self.rows[0]["steps"]) > 0
         if start == 0:
@@ -78,9 +84,15 @@ class History:
                 ["run"] * is_sweep + [f"'{name}" if name.startswith(tuple("=+-@")) else name for name in names]
             )
         for row in self.rows[start:]:
-            cells = [np.atleast_1d(row[name]).astype(str) for name in names]
+            cells = [np.atleast_1d(_cell(row, name)).astype(str) for name in names]
             writer.writerows([run] * is_sweep + list(line) for run, line in enumerate(zip(*cells, strict=True)))
         return text.getvalue()
 
-    def _names(self) -> list[str]:
-        return [name for name in _FIRST if name in self.rows[0]] + sorted(set(self.rows[0]) - set(_FIRST))
+    def names(self) -> list[str]:
+        """The first row has all metrics of earlier starts of training, and the last has any that this one adds."""
+        names = {*self.rows[0], *self.rows[-1]} if self.rows else set(_FIRST[:2])
+        return [name for name in _FIRST if name in names] + sorted(names - set(_FIRST))
+
+
+def _cell(row: Mapping[str, np.ndarray], name: str) -> np.ndarray:
+    return row[name] if name in row else np.full(np.shape(row["steps"]), np.nan, np.float32)

@@ -1,129 +1,130 @@
-"""The loop around compiled chunks: log points, checkpoints, faults and signals."""
+"""The loop around compiled chunks: log points, evaluation, checkpoints, faults and signals."""
 
 import contextlib
 import dataclasses
-import math
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl import checks
-from jaxrl.errors import NonFiniteError, UsageError
-from jaxrl.training import devices, planning, signals
+from jaxrl.errors import NonFiniteError
+from jaxrl.training import best, devices, planning, signals
 from jaxrl.training.engines import Engine, Reading
 from jaxrl.training.folder import Folder
+from jaxrl.training.options import Options
 from jaxrl.training.progress import Progress
 from jaxrl.training.snapshot import Snapshot
+from jaxrl.training.tensorboard import Events
 
-_LOG_POINTS = 100
 _CHUNK_SECONDS = 0.5
 _MOST_SAVING_SHARE = 0.01
-_MOST_BYTES_KEPT = 16 * 2**20
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The arguments of `train` that change what is shown and stored, but never what is learned."""
-
-    progress: bool
-    log_every: int | None
-    checkpoint_seconds: float | None
-    callback: Callable[[dict[str, Any]], Any] | None
-
-    def __post_init__(self) -> None:
-        if self.log_every is not None:
-            checks.count("log_every", self.log_every)
-        if self.checkpoint_seconds is not None:
-            checks.number("checkpoint_seconds", self.checkpoint_seconds)
-        if self.callback is not None and not callable(self.callback):
-            raise UsageError(f"callback={self.callback!r} must be a function of a dict of metrics.")
 
 
 class Loop:
-    """Takes a snapshot to its goal. Chunks are sized by the clock, which has no effect on any result."""
+    """Takes a snapshot to its goal. Chunks are sized by the clock, which has no effect on any result.
+
+    A small state is copied after every chunk, so that it can be saved whatever goes wrong in the next. A large one,
+    such as a replay buffer, exists only once: the snapshot borrows it from the engine between chunks.
+    """
 
     def __init__(self, snapshot: Snapshot, folder: Folder | None, options: Options) -> None:
         self._snapshot, self._folder, self._options = snapshot, folder, options
         self._goal, self._per_update = snapshot.goal or 0, snapshot.agent.steps_per_update
-        every = self._goal / _LOG_POINTS if options.log_every is None else options.log_every
-        self._updates_per_point = max(math.ceil(every / self._per_update), 1)
-        self._is_small = sum(leaf.nbytes for leaf in jax.tree.leaves(snapshot.state)) <= _MOST_BYTES_KEPT
-        self._saved_at, self._saving_took = time.monotonic(), 0.0
+        self._updates_per_point = options.updates_per_point(self._goal, self._per_update)
+        self._is_small = planning.is_small(snapshot.state)
+        self._saved_at, self._saving_took, self._is_saved = time.monotonic(), 0.0, False
         self._failed: set[int] = set()
+        self._events: Events | None = None
 
     def run(self) -> Snapshot:
-        snapshot = self._snapshot
+        snapshot, options = self._snapshot, self._options
         start = int(_counts(snapshot.state.steps).min())
-        self._save(snapshot)
-        if start >= self._goal:
-            return snapshot
-        progress = Progress(
-            snapshot.agent.env_spec.name, start, self._goal, self._options.progress and devices.is_writer()
-        )
-        with contextlib.closing(progress):
-            progress.compiling()
-            with contextlib.closing(planning.make_engine(snapshot)) as engine:
-                if not self._is_small:
-                    snapshot.state = None  # The engine has its own copy, and a replay buffer is too large for two.
-                engine.advance(0)
-                progress.compiled()
-                with signals.deferred() as received:
+        self._save()
+        with contextlib.ExitStack() as stack:
+            if self._folder and options.tensorboard and devices.is_writer():
+                events = Events(self._folder.tensorboard, snapshot.grid and len(snapshot.grid))
+                self._events = stack.enter_context(contextlib.closing(events))
+                events.write(snapshot.history)
+            if start >= self._goal:
+                return snapshot
+            shown = options.progress and devices.is_writer()
+            progress = Progress(snapshot.agent.env_spec.name, start, self._goal, snapshot.history, shown)
+            stack.callback(progress.close)
+            engine = stack.enter_context(contextlib.closing(self._start_engine()))
+            engine.advance(0)
+            progress.compiled()
+            with signals.deferred() as received:
+                try:
                     number = self._train(engine, progress, received)
-                    self._save(self._snapshot)
+                finally:
+                    if snapshot.state is not None and not self._is_saved:
+                        self._save()
         if number:
-            steps = int(_counts(self._snapshot.state.steps).min())
             saved = f" The run is saved in {self._folder.path}, and can be resumed." if self._folder else ""
-            signals.pass_on(number, f"Stopped after {steps:,} steps.{saved}")
-        return self._snapshot
+            signals.pass_on(number, f"Stopped after {int(_counts(snapshot.state.steps).min()):,} steps.{saved}")
+        return snapshot
+
+    def _start_engine(self) -> Engine:
+        given = dataclasses.replace(self._snapshot)
+        self._snapshot.state = devices.fetch(given.state) if self._is_small else None
+        return planning.make_engine(given)
 
     def _train(self, engine: Engine, progress: Progress, received: list[int]) -> int:
-        """Chunk after chunk, until the goal or a signal, whose number is the result. It leaves a fresh snapshot."""
-        history, seconds, reading = self._snapshot.history, self._snapshot.seconds, engine.read()
-        chunk, number = 1, 0
-        mark = (_counts(reading.steps), seconds)
+        """Chunk after chunk, until the goal or a signal, whose number is the result."""
+        snapshot, reading, chunk, number = self._snapshot, engine.read(), 1, 0
+        mark = _counts(reading.steps), snapshot.seconds
         while (left := self._updates_left(reading)) and not number:
-            updates = min(
-                chunk, left, self._updates_per_point - int(_counts(reading.updates).max()) % self._updates_per_point
-            )
+            updates = min(chunk, left, self._updates_per_point - self._updates_past_point(reading))
+            if not self._is_small:
+                snapshot.state = None
             began = time.monotonic()
-            try:
-                engine.advance(updates)
-                reading = engine.read()
-                self._check(reading)
-            except Exception:
-                if self._is_small:
-                    self._save(self._snapshot)
-                raise
-            took = time.monotonic() - began
-            seconds, steps, row = seconds + took, _counts(reading.steps), None
-            if not self._updates_left(reading) or _counts(reading.updates).max() % self._updates_per_point == 0:
-                row = reading.tally.summary(engine.names) | {"steps": steps, "seconds": np.full(steps.shape, seconds)}
-                row["steps_per_second"] = np.float32((steps - mark[0]) / (seconds - mark[1]))
-                history.rows.append(row)
-                engine.clear_tally()
-                mark = (steps, seconds)
-            progress.show(int(steps.min()), row)
+            engine.advance(updates)
+            reading = engine.read()
+            self._check(reading)
+            took, steps = time.monotonic() - began, _counts(reading.steps)
             fitting = min(max(int(updates * _CHUNK_SECONDS / took), 1), 4 * chunk, 2**30)
             chunk, is_due, number = devices.agree(fitting, self._is_due(), max(received, default=0))
-            if self._is_small or is_due or number or not self._updates_left(reading):
-                self._snapshot = dataclasses.replace(
-                    self._snapshot,
-                    state=engine.fetch_state(),
-                    tally=None if row else reading.tally,
-                    seconds=seconds,
-                )
+            is_last = not self._updates_left(reading)
+            is_point = is_last or not self._updates_past_point(reading)
+            is_judged = is_point and self._is_judged(steps, is_last)
+            is_needed = self._is_small or is_due or number or is_last or is_judged
+            state = engine.fetch_state(copy=self._is_small) if is_needed else None
+            seconds, rows, winner = snapshot.seconds + took, [], snapshot.best
+            if is_point:
+                rows.append(reading.tally.summary(engine.names))
+                speed = np.float32((steps - mark[0]) / (seconds - mark[1]))
+                rows[0] |= {"steps": steps, "seconds": np.full(steps.shape, seconds), "steps_per_second": speed}
+                if self._options.eval_every:
+                    rows[0]["eval_return"] = np.full(steps.shape, np.nan, np.float32)
+                if is_judged:
+                    rows[0]["eval_return"], winner = best.contest(snapshot.agents(), state, winner)
+                engine.clear_tally()
+                mark = steps, seconds
+            # Nothing above has touched the snapshot, so an error there leaves it as it was after the last chunk.
+            snapshot.state, snapshot.seconds, snapshot.best, state = state, seconds, winner, None
+            snapshot.tally, self._is_saved = None if is_point else reading.tally, False
+            snapshot.history.rows += rows
+            progress.show(int(steps.min()))
             if is_due:
-                self._save(self._snapshot)
-            if row:
-                self._report(row)
+                self._save()
+            if is_point and devices.is_writer():
+                self._report()
         return number
 
     def _updates_left(self, reading: Reading) -> int:
         return max(-(-(self._goal - int(_counts(reading.steps).min())) // self._per_update), 0)
+
+    def _updates_past_point(self, reading: Reading) -> int:
+        return int(_counts(reading.updates).max()) % self._updates_per_point
+
+    def _is_judged(self, steps: np.ndarray, is_last: bool) -> bool:
+        """Whether this log point is the last, or the first at or past a multiple of `eval_every`."""
+        every, rows = self._options.eval_every, self._snapshot.history.rows
+        return every is not None and (
+            is_last or steps.min() // every > (np.min(rows[-1]["steps"]) // every if rows else 0)
+        )
 
     def _check(self, reading: Reading) -> None:
         """Raise for a run that is no longer finite. A sweep goes on while any of its runs is."""
@@ -146,20 +147,23 @@ class Loop:
         interval = max(30.0, self._saving_took / _MOST_SAVING_SHARE) if interval is None else interval
         return self._folder is not None and time.monotonic() - self._saved_at >= interval
 
-    def _save(self, snapshot: Snapshot) -> None:
+    def _save(self) -> None:
+        began, self._is_saved = time.monotonic(), True  # A save that fails is not tried again on the way out.
         if self._folder is not None and devices.is_writer():
-            began = time.monotonic()
-            self._folder.write(snapshot.to_checkpoint(), snapshot.history)
-            self._saving_took = time.monotonic() - began
+            self._folder.write(self._snapshot.to_checkpoint(), self._snapshot.history)
         self._saved_at = time.monotonic()
+        self._saving_took = self._saved_at - began
 
-    def _report(self, row: dict[str, Any]) -> None:
-        if not devices.is_writer():
-            return
+    def _report(self) -> None:
+        history, callback = self._snapshot.history, self._options.callback
         if self._folder is not None:
-            self._folder.write_metrics(self._snapshot.history)
-        if self._options.callback is not None:
-            self._options.callback({name: value if np.ndim(value) else value.item() for name, value in row.items()})
+            self._folder.write_metrics(history)
+        if self._events is not None:
+            self._events.write(history)
+        if callback is not None:
+            callback(
+                {name: np.array(value) if value.ndim else value.item() for name, value in history.rows[-1].items()}
+            )
 
 
 def _counts(counter: Any) -> np.ndarray:

@@ -14,8 +14,8 @@ from jaxrl.training import engines
 from jaxrl.training.grid import Grid, stack
 from jaxrl.training.snapshot import Snapshot
 
-_CPU_GROUP_BYTES = 2**21  # Of the runs that one core takes at a time. More would fall out of its cache.
-_LEAST_CPU_ROWS = 1024  # Of a minibatch for each core. Below it, exchanging gradients costs more than it saves.
+_CPU_GROUP_BYTES = 2**24  # Of the runs that one core takes at a time. More would fall out of the cache.
+_MOST_BYTES_COPIED = 16 * 2**20
 
 
 def first_states(agent: Agent, grid: Grid) -> Any:
@@ -32,7 +32,7 @@ def make_engine(snapshot: Snapshot) -> engines.Engine:
         return (
             engines.OnHost(agent, state, tally)
             if agent.on_host
-            else engines.Compiled(agent, state, tally, _devices_for(agent))
+            else engines.Compiled(agent, state, tally, _devices_for(agent, state))
         )
     members, size = snapshot.grid.agents(agent), len(snapshot.grid)
     agent = members[0]
@@ -45,26 +45,33 @@ def make_engine(snapshot: Snapshot) -> engines.Engine:
     count = jax.device_count() if jax.process_count() > 1 else min(jax.device_count(), size)
     stacked, state_bytes = stack(members), _bytes(agents.state_shapes(agent))
     names = sorted(jax.eval_shape(jax.jit(agents.step), rows(stacked, 0), rows(state, 0))[1])
-    group = count * runs_per_device(math.ceil(size / count), state_bytes + agent.working_bytes())
+    room = _CPU_GROUP_BYTES if jax.default_backend() == "cpu" else sharding.memory_bytes() // 2
+    group = count * runs_per_device(math.ceil(size / count), state_bytes + agent.working_bytes(), room)
     offload = jax.default_backend() != "cpu" and size * state_bytes / count > sharding.memory_bytes() / 4
     indices = [np.minimum(np.arange(start, start + group), size - 1) for start in range(0, size, group)]
     parts = [rows((stacked, state, tally), index) for index in indices]
     return engines.Groups([engines.Vectorized(*part, names, count, offload) for part in parts], size)
 
 
-def runs_per_device(runs: int, bytes_each: int) -> int:
-    """How many of a device's `runs` go into one group, so that a group fits and the groups are even."""
-    room = _CPU_GROUP_BYTES if jax.default_backend() == "cpu" else sharding.memory_bytes() // 2
+def is_small(state: Any) -> bool:
+    """Whether a copy of `state` costs neither time nor memory worth a thought."""
+    return _bytes(state) <= _MOST_BYTES_COPIED
+
+
+def runs_per_device(runs: int, bytes_each: int, room: int) -> int:
+    """How many of a device's `runs` go into one group, so that a group fits the `room` and the groups are even."""
     return math.ceil(runs / math.ceil(runs / max(room // bytes_each, 1)))
 
 
-def _devices_for(agent: Agent) -> int:
+def _devices_for(agent: Agent, state: Any) -> int:
     """The most devices among which both the envs and a minibatch divide."""
     rows, most = agent.rows_per_gradient_step(), jax.device_count()
     if jax.process_count() > 1:
         return most
     if jax.default_backend() == "cpu":
-        most = min(most, max(rows // _LEAST_CPU_ROWS, 1))
+        # A core needs enough rows to pay for an exchange of gradients, and room for a state of its own.
+        least_rows = 1024 if _bytes(jax.eval_shape(agent.policy, state)) < 200_000 else 128
+        most = min(most, max(rows // least_rows, 1), max(16 * _MOST_BYTES_COPIED // _bytes(state), 1))
     return max(count for count in range(1, most + 1) if agent.num_envs % count == 0 and rows % count == 0)
 
 

@@ -1,113 +1,123 @@
 """What training returns: a run, or a sweep of them."""
 
 import dataclasses
-import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import records
+from jaxrl import extras
 from jaxrl.agent import Agent
-from jaxrl.counter import Counter
 from jaxrl.errors import UsageError
-from jaxrl.faults import Fault
 from jaxrl.records import CustomPartError
-from jaxrl.training.checkpoint import Checkpoint
+from jaxrl.training import plots
 from jaxrl.training.folder import Folder
-from jaxrl.training.history import History
+from jaxrl.training.plots import Trace
 from jaxrl.training.snapshot import Snapshot
+from jaxrl.training.stored import Stored
+
+Path = str | os.PathLike[str]
 
 
-class Run:
+class _Results:
+    """What a run and a sweep have in common."""
+
+    _source: Snapshot | Stored
+
+    def save(self, path: Path, overwrite: bool = False) -> None:
+        """Write everything to the folder `path`, for `load` and for training with `resume=True`."""
+        snapshot, folder = self._source.whole(), Folder(path)
+        if snapshot.grid is None:
+            snapshot.state.fault.raise_if_found("It is not saved.")
+        with folder.writing():
+            if not overwrite:
+                folder.refuse_if_used("pass overwrite=True")
+            folder.write(snapshot.to_checkpoint(), snapshot.history)
+
+    def plot(self, metric: str = "episode_return", out: Path | None = None) -> Any:
+        """`jaxrl.plot` of these results alone."""
+        return plot(self, out, metric)
+
+    def to_frame(self) -> Any:
+        """The metrics as a pandas data frame with a row for each log point, and in a sweep for each run."""
+        pandas, source = extras.require("pandas", "plot", "A data frame"), self._source
+        if source.grid is None:
+            return pandas.DataFrame(source.history.columns())
+        columns = {name: column.T.ravel() for name, column in source.history.columns().items()}
+        runs = pandas.DataFrame(source.grid.settings()).rename_axis("run").reset_index()
+        runs = runs.loc[runs.index.repeat(len(source.history.rows))].reset_index(drop=True)
+        # A swept setting stands in place of the metric of that name.
+        return runs.join(pandas.DataFrame({name: column for name, column in columns.items() if name not in runs}))
+
+    def _traces(self, title: str | None = None) -> Iterator[Trace]:
+        source, settings = self._source, self._source.settings()
+        if source.grid is None:
+            yield Trace(title or source.title, settings, {}, source.history.columns())
+            return
+        for index, point in enumerate(source.grid.settings()):
+            del point["seed"]
+            yield Trace(title or source.title, settings, point, source.history.of_run(index).columns())
+
+
+class Run(_Results):
     """An agent with a state. `train` and `load` return one, and `Run(agent, state)` wraps a loop of your own."""
 
     def __init__(self, agent: Agent, state: Any) -> None:
         if not isinstance(agent, Agent) or not hasattr(state, "fault"):
             raise UsageError("Run takes an agent and its state, as in Run(agent, jaxrl.init(agent, key)).")
-        self._snapshot = Snapshot(agent, state)
+        if np.ndim(state.key) != 1:
+            raise UsageError("This state is a stack of several; take one with jax.tree.map(lambda x: x[0], states).")
+        self._source = Snapshot(agent, state)
 
     @classmethod
-    def _of(cls, snapshot: Snapshot) -> "Run":
+    def _of(cls, source: Snapshot | Stored) -> "Run":
         run = cls.__new__(cls)
-        run._snapshot = dataclasses.replace(snapshot, state=jax.tree.map(jnp.asarray, snapshot.state))
+        is_whole = isinstance(source, Snapshot)
+        run._source = dataclasses.replace(source, state=jax.device_put(source.state)) if is_whole else source  # type: ignore[union-attr, call-arg]
         return run
 
     @property
     def agent(self) -> Any:
         """The agent, with the horizons that training filled in."""
-        return self._snapshot.agent
+        return self._source.whole().agent
 
     @property
     def state(self) -> Any:
-        return self._snapshot.state
+        """Everything that training changes, for `jaxrl.step`."""
+        return self._source.whole().state
 
     @property
     def policy(self) -> Any:
-        self.state.fault.raise_if_found()
-        return self._snapshot.policy()
+        """The policy as it is now."""
+        self._source.fault.raise_if_found()
+        return self._source.policy()
+
+    @property
+    def best_policy(self) -> Any:
+        """The policy with the highest `eval_return`, in a run that was trained with `eval_every`."""
+        if self._source.best is None:
+            raise UsageError("This run has not been evaluated, so it has no best policy; train with eval_every.")
+        return jax.device_put(self._source.best.policy)
 
     @property
     def metrics(self) -> dict[str, np.ndarray]:
         """Each metric as an array with one entry for each log point."""
-        return self._snapshot.history.columns()
+        return self._source.history.columns()
 
     @property
     def steps(self) -> int:
         """How many env transitions have been learned from."""
-        return int(self.state.steps)
-
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write the run to the folder `path`, from which `load` and `train(resume=True)` read it."""
-        self.state.fault.raise_if_found("It is not saved.")
-        _save(self._snapshot, path, overwrite)
+        return int(self._source.steps)
 
     def __repr__(self) -> str:
         returns = self.metrics["episode_return"]
         score = f", episode_return={returns[-1]:.4g}" if len(returns) else ""
-        return f"Run({self._title()}, steps={self.steps:,}{score})"
-
-    def _title(self) -> str:
-        return f"{self.agent.algorithm} on {self.agent.env_spec.name}"
+        return f"Run({self._source.title}, steps={self.steps:,}{score})"
 
 
-class _PartialRun(Run):
-    """A stored run whose agent has the user's own code in it. Its policy and its metrics are there all the same."""
-
-    def __init__(self, checkpoint: Checkpoint, reason: str, member: int | None = None) -> None:
-        self._checkpoint, self._reason, self._member = checkpoint, reason, member
-
-    @property
-    def _snapshot(self) -> Snapshot:  # type: ignore[override]
-        raise CustomPartError(self._reason)
-
-    @property
-    def policy(self) -> Any:
-        Fault(**self._own(self._checkpoint.section("state/fault"))).raise_if_found()
-        try:
-            return self._own(records.decode(self._checkpoint.description["policy"], self._checkpoint.arrays))
-        except CustomPartError:
-            raise CustomPartError(self._reason) from None
-
-    @property
-    def metrics(self) -> dict[str, np.ndarray]:
-        return _member_history(History(self._checkpoint.section("metrics")), self._member).columns()
-
-    @property
-    def steps(self) -> int:
-        return int(Counter(**self._own(self._checkpoint.section("state/steps"))))
-
-    def _own(self, tree: Any) -> Any:
-        return tree if self._member is None else _row(tree, self._member)
-
-    def _title(self) -> str:
-        return f"{self._checkpoint.description['algorithm']} without its agent"
-
-
-class Sweep(Sequence[Run]):
+class Sweep(_Results, Sequence[Run]):
     """The runs of a sweep. `runs[i]` is a whole `Run`, which can be saved, resumed and exported alone.
 
     Attributes:
@@ -115,18 +125,11 @@ class Sweep(Sequence[Run]):
         metrics: each metric as [runs, log points].
     """
 
-    def __init__(self, source: Snapshot | _PartialRun) -> None:
-        self._source = source
-        if isinstance(source, Snapshot):
-            grid, columns = source.grid, source.history.columns()
-        else:
-            grid, columns = (
-                records.decode(source._checkpoint.description["sweep"], source._checkpoint.arrays),
-                source.metrics,
-            )
-        self._grid: Any = grid
+    def __init__(self, source: Snapshot | Stored) -> None:
+        assert source.grid is not None
+        self._source, self._grid = source, source.grid
         self.settings: list[dict[str, Any]] = self._grid.settings()
-        self.metrics = {name: column.reshape(-1, len(self.settings)).T for name, column in columns.items()}
+        self.metrics = {name: column.reshape(-1, len(self)).T for name, column in source.history.columns().items()}
 
     def __len__(self) -> int:
         return len(self.settings)
@@ -136,56 +139,50 @@ class Sweep(Sequence[Run]):
     @overload
     def __getitem__(self, index: slice) -> list[Run]: ...
     def __getitem__(self, index: int | slice) -> Run | list[Run]:
-        chosen, source = range(len(self))[index], self._source
-        if isinstance(chosen, range):
-            return [self[k] for k in chosen]
-        if not isinstance(source, Snapshot):
-            return _PartialRun(source._checkpoint, source._reason, chosen)
-        state, tally = _row((source.state, source.tally), chosen)
-        alone = functools.partial(dataclasses.replace, source, grid=None, state=state, tally=tally)
-        agent, history = self._grid.agents(source.agent)[chosen], _member_history(source.history, chosen)
-        return Run._of(alone(agent=agent, seed=self.settings[chosen]["seed"], history=history))
-
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write all runs to the folder `path`, from which `load` and `sweep(resume=True)` read them."""
-        _save(self._source if isinstance(self._source, Snapshot) else self._source._snapshot, path, overwrite)
+        chosen = range(len(self))[index]
+        return [self[k] for k in chosen] if isinstance(chosen, range) else Run._of(self._source.of_run(chosen))
 
     def __repr__(self) -> str:
         axes = [f"{len(values)} {name}" for name, values in self._grid.lists] + [f"{len(self._grid.seeds)} seeds"]
-        return f"Sweep({self[0]._title()}, {' × '.join(axes)}, steps={self[0].steps:,})"
+        return f"Sweep({self._source.title}, {' × '.join(axes)}, steps={self[0].steps:,})"
 
 
-def load(path: str | os.PathLike[str], agent: Agent | None = None) -> Any:
+def load(path: Path, agent: Agent | None = None) -> Any:
     """The `Run`, or the `Sweep`, in the folder `path`. Loading never runs code from it.
 
     If the agent has an env, an add-on, an optimiser or a module of your own, the metrics and a built-in network's
     policy load alone. Pass the `agent` to get its state as well.
     """
     checkpoint = Folder(path).read()
-    is_sweep = checkpoint.description["sweep"] is not None
     try:
-        snapshot = Snapshot.from_checkpoint(checkpoint, agent)
+        return _results(Snapshot.from_checkpoint(checkpoint, agent))
     except CustomPartError as error:
-        partial = _PartialRun(checkpoint, str(error))
-        return Sweep(partial) if is_sweep else partial
-    return Sweep(snapshot) if is_sweep else Run._of(snapshot)
+        return _results(Stored(checkpoint, str(error)))
 
 
-def _save(snapshot: Snapshot, path: str | os.PathLike[str], overwrite: bool) -> None:
-    folder = Folder(path)
-    with folder.writing():
-        if not overwrite:
-            folder.refuse_if_used("pass overwrite=True")
-        folder.write(snapshot.to_checkpoint(), snapshot.history)
+def plot(runs: Any, out: Path | None = None, metric: str = "episode_return") -> Any:
+    """Draw `metric` against steps, and return the matplotlib figure.
+
+    Runs that differ only in their seed share a line, their median, and a band between their quartiles.
+
+    Args:
+        runs: a run, a sweep or the folder of either; a list of those; or a dict of any of these by label.
+        out: a .png, .svg, .pdf or .jpg file to write.
+    """
+    named: list[tuple[str | None, Trace]] = []
+    for label, group in runs.items() if isinstance(runs, Mapping) else [(None, runs)]:
+        for item in group if isinstance(group, list | tuple) else [group]:
+            if isinstance(item, str | os.PathLike):
+                traces = _results(Stored(Folder(item).read()))._traces(os.fspath(item))
+            elif isinstance(item, _Results):
+                traces = item._traces()
+            else:
+                raise UsageError(f"{item!r} cannot be plotted; give a run, a sweep or the folder of either.")
+            named += [(None if label is None else str(label), trace) for trace in traces]
+    if not named:
+        raise UsageError("There is nothing to plot; give at least one run.")
+    return plots.draw(named, metric, out)
 
 
-def _row(tree: Any, index: int) -> Any:
-    return jax.tree.map(lambda leaf: leaf[index], tree)
-
-
-def _member_history(history: History, member: int | None) -> History:
-    return (
-        history
-        if member is None or not history.rows
-        else History({n: c[:, member] for n, c in history.columns().items()})
-    )
+def _results(source: Snapshot | Stored) -> Run | Sweep:
+    return Run._of(source) if source.grid is None else Sweep(source)

@@ -13,10 +13,13 @@ import numpy as np
 from jaxrl import agent as agents
 from jaxrl import builders, records
 from jaxrl.agent import Agent
+from jaxrl.counter import Counter
 from jaxrl.envs.host import HostEnv
 from jaxrl.errors import UsageError
+from jaxrl.faults import Fault
 from jaxrl.records import CustomPartError
 from jaxrl.training import checkpoint as checkpoints
+from jaxrl.training.best import Best
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.grid import Grid
 from jaxrl.training.history import History, Tally
@@ -32,6 +35,7 @@ class Snapshot:
         horizon: the steps that open schedules were spread over, which a resume keeps.
         tally: the metrics since the last log point, if training stopped between two.
         seconds: spent training so far, without compiling.
+        best: the winner of the periodic evaluations, if there have been any.
     """
 
     agent: Agent
@@ -43,20 +47,54 @@ class Snapshot:
     horizon: int | None = None
     tally: Tally | None = None
     seconds: float = 0.0
+    best: Best | None = None
+
+    def whole(self) -> "Snapshot":
+        return self
+
+    def agents(self) -> list[Agent]:
+        """The agent of each run."""
+        return [self.agent] if self.grid is None else self.grid.agents(self.agent)
+
+    def of_run(self, index: int) -> "Snapshot":
+        """One run of a sweep, as if it had been trained alone."""
+        assert self.grid is not None
+        state, tally, best = jax.tree.map(lambda leaf: leaf[index], (self.state, self.tally, self.best))
+        seed, history = self.grid.seeds[index % len(self.grid.seeds)], self.history.of_run(index)
+        return Snapshot(
+            self.agents()[index], state, seed, None, history, self.goal, self.horizon, tally, self.seconds, best
+        )
+
+    @property
+    def title(self) -> str:
+        return f"{self.agent.algorithm} on {self.agent.env_spec.name}"
+
+    @property
+    def steps(self) -> Counter:
+        return self.state.steps
+
+    @property
+    def fault(self) -> Fault:
+        return self.state.fault
+
+    def settings(self, arrays: dict[str, np.ndarray] | None = None) -> Any:
+        """The agent's settings as JSON data. Their arrays are added to `arrays`."""
+        return records.encode(builders.settings_of(self.agent), {} if arrays is None else arrays, "settings")
 
     def policy(self) -> Any:
         if self.grid is None:
             return self.agent.policy(self.state)
-        return jax.vmap(lambda agent, state: agent.policy(state))(self.grid.stacked(self.agent), self.state)
+        return _policies(self.grid.stacked(self.agent), self.state)
 
     def to_checkpoint(self) -> Checkpoint:
         arrays = checkpoints.flatten(self.state, "state") | checkpoints.flatten(self.tally, "tally")
+        arrays |= checkpoints.flatten(self.best, "best")
         arrays |= {f"metrics/{name}": column for name, column in self.history.columns().items()}
         description = {
             "algorithm": self.agent.algorithm,
             "seed": self.seed,
             "sweep": records.encode(self.grid, arrays, "sweep"),
-            "settings": records.encode(builders.settings_of(self.agent), arrays, "settings"),
+            "settings": self.settings(arrays),
             "policy": records.encode(self.policy(), arrays, "policy"),
             "goal": self.goal,
             "horizon": self.horizon,
@@ -68,18 +106,22 @@ class Snapshot:
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, agent: Agent | None) -> "Snapshot":
         """`agent` must be the stored one, up to the horizons that training filled in. None rebuilds it."""
-        stored, arrays = checkpoint
-        agent = rebuild_agent(checkpoint) if agent is None else _matched(agent, checkpoint)
-        grid = records.decode(stored["sweep"], arrays)
-        batch = () if grid is None else (len(grid),)
-        state = checkpoints.restore(
-            agents.state_shapes(agent if grid is None else grid.agents(agent)[0]), arrays, "state", batch
-        )
-        tally = Tally(**checkpoint.section("tally")) if checkpoint.section("tally") else None  # type: ignore[arg-type]
-        history = History(checkpoint.section("metrics"))
-        return cls(
-            agent, state, stored["seed"], grid, history, stored["goal"], stored["horizon"], tally, stored["seconds"]
-        )
+        (stored, arrays), grid = checkpoint, Grid.from_checkpoint(checkpoint)
+        with checkpoints.interpreting():
+            agent = rebuild_agent(checkpoint) if agent is None else _matched(agent, checkpoint)
+            snapshot = cls(agent, None, stored["seed"], grid, goal=stored["goal"], horizon=stored["horizon"])
+            shapes = agents.state_shapes(snapshot.agents()[0])
+            snapshot.state = checkpoints.restore(shapes, arrays, "state", () if grid is None else (len(grid),))
+            snapshot.history, snapshot.seconds = History(checkpoint.section("metrics")), stored["seconds"]
+            snapshot.tally = Tally(**checkpoint.section("tally")) if checkpoint.section("tally") else None  # type: ignore[arg-type]
+            snapshot.best = Best.from_checkpoint(checkpoint, snapshot.policy)
+        return snapshot
+
+
+@jax.jit
+def _policies(stacked: Agent, states: Any) -> Any:
+    """Compiled, because that leaves out the arguments that it does not use, such as replay buffers."""
+    return jax.vmap(lambda agent, state: agent.policy(state))(stacked, states)
 
 
 def rebuild_agent(checkpoint: Checkpoint) -> Agent:
@@ -102,9 +144,8 @@ def _matched(agent: Agent, checkpoint: Checkpoint) -> Agent:
     if agent.algorithm != stored["algorithm"]:
         raise UsageError(f"The run was trained with {stored['algorithm']}, not with {agent.algorithm}.")
     settings = builders.settings_of(agent)
-    if (
-        isinstance(agent.env, HostEnv) and "subprocesses" in stored["settings"]["env"]
-    ):  # Where envs run changes nothing.
+    if isinstance(agent.env, HostEnv) and "subprocesses" in stored["settings"]["env"]:
+        # Where envs run changes nothing.
         settings["env"] = dataclasses.replace(agent.env, subprocesses=stored["settings"]["env"]["subprocesses"])
     given_arrays: dict[str, np.ndarray] = {}
     given = records.encode(settings, given_arrays, "settings")

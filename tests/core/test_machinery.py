@@ -1,0 +1,75 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxrl import keys, packing, sharding
+from jaxrl.networks.layers import multiply
+from jaxrl.optimize import Optimizer
+from tests.core.toys import assert_close, assert_identical
+
+RANDOM = np.random.default_rng(0)
+
+
+def test_packing_keeps_every_bit():
+    rows = {
+        "floats": np.float32([[[np.nan, -0.0], [1e-42, np.inf]]] * 3),
+        "whole": np.int32([[-1, 2**31 - 1]] * 3),
+        "flags": np.array([[True, False]] * 3),
+        "bytes": np.uint8([[7, 255]] * 3),
+        "wide": np.float32(RANDOM.normal(size=(3, 2, 17))),
+        "empty": np.zeros((3, 2, 0), np.int32),
+    }
+    packed = jax.jit(lambda rows: jax.lax.map(packing.pack, rows))(rows)
+    assert packed.words.shape == (3, 2, 4)
+    assert_identical(packed.unpack(), rows)
+    assert np.asarray(packed.unpack()["floats"]).tobytes() == rows["floats"].tobytes()
+
+
+def test_counted_keys_carry_into_the_high_word():
+    stored, fresh = keys.advance(jnp.array([5, 2**32 - 2], jnp.uint32), 3)
+    assert jax.random.key_data(fresh).tolist() == [[5, 2**32 - 2], [5, 2**32 - 1], [6, 0]]
+    assert stored.tolist() == [6, 1]
+
+
+def test_draws_from_consecutive_keys_are_uniform_and_uncorrelated():
+    count = 2**16
+    draws = np.asarray(jax.vmap(jax.random.uniform)(keys.advance(jnp.array([0, 0], jnp.uint32), count)[1]))
+    pairs = np.histogram2d(draws[::2], draws[1::2], 16, [[0, 1]] * 2)[0]
+    chi_squared = ((pairs - pairs.mean()) ** 2 / pairs.mean()).sum()
+    assert abs(chi_squared - 255) < 4 * np.sqrt(2 * 255)
+
+
+def test_a_seed_past_32_bits_is_a_seed_of_its_own():
+    assert keys.from_seed(7) == jax.random.key(7) != keys.from_seed(2**32 + 7)
+
+
+def test_adam_on_a_flat_vector_is_optaxs_clipping_and_adam():
+    params = expected = {"a": np.float32(RANDOM.normal(size=(3, 2))), "b": np.float32(RANDOM.normal(size=4))}
+    ours, theirs = Optimizer(0.1, 2.0, 1e-5), optax.chain(optax.clip_by_global_norm(2.0), optax.adam(0.1, eps=1e-5))
+    state, their_state = ours.init(params), theirs.init(params)
+    for scale in (10.0, 0.01, 3.0):
+        grads = jax.tree.map(lambda x, scale=scale: np.float32(scale * RANDOM.normal(size=x.shape)), params)
+        params, state, _ = jax.jit(ours.step)(params, grads, state)
+        updates, their_state = jax.jit(theirs.update)(grads, their_state)
+        expected = optax.apply_updates(expected, updates)
+    assert_close(params, expected)
+
+
+@pytest.mark.parametrize("length", [100, 1536, 1031])
+def test_work_in_blocks_equals_work_at_once(length):
+    rows = np.float32(RANDOM.normal(size=(length, 3)))
+    assert_close(sharding.sum_over_rows(lambda w, x: (w * x).sum(0), 2.0, rows), 2 * rows.sum(0))
+    assert_close(sharding.map_steps(lambda w, x: w * x[..., None], 2.0, rows), 2 * rows[..., None])
+
+
+def test_a_narrow_product_has_the_values_and_both_kinds_of_derivative_of_a_plain_one():
+    rows, kernel = np.float32(RANDOM.normal(size=(64, 32))), np.float32(RANDOM.normal(size=(32, 3)))
+    assert "optimization_barrier" in str(jax.make_jaxpr(multiply)(rows, kernel))
+
+    def results(product):
+        gradient = jax.grad(lambda *pair: jnp.sin(product(*pair)).sum(), (0, 1))(rows, kernel)
+        return gradient, jax.jvp(product, (rows, kernel), (rows, kernel))
+
+    assert_close(jax.jit(lambda: results(multiply))(), jax.jit(lambda: results(jnp.matmul))())

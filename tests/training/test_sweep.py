@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.schedules import Linear
+from jaxrl.training import planning
+from tests.core import toys
+from tests.core.toys import Drift, assert_close, assert_identical, cartpole, drifting, untimed
+
+QUIET = {"progress": False, "log_every": 32}
+GRID = {"seeds": [4, 5], "learning_rate": [Linear(1e-3), Linear(1e-2)], "env.gravity": [3.0, 9.8]}
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return jaxrl.sweep(cartpole(), 96, **GRID, **QUIET)
+
+
+def test_a_sweep_is_the_product_of_its_lists_with_seeds_varying_fastest(runs):
+    found = [(run.agent.learning_rate.start, run.agent.env.gravity) for run in runs]
+    assert found == [(rate, gravity) for rate in (1e-3, 1e-2) for gravity in (3.0, 9.8) for _ in "ab"]
+    assert [each["seed"] for each in runs.settings] == [4, 5] * 4
+    assert runs.metrics["steps"].tolist() == [[32, 64, 96]] * 8
+    assert repr(runs) == "Sweep(ppo on CartPole-v1, 2 learning_rate × 2 env.gravity × 2 seeds, steps=96)"
+
+
+def test_a_member_equals_the_same_run_done_alone(runs):
+    alone = jaxrl.train(cartpole(jaxrl.envs.make("CartPole-v1", gravity=3.0)), 96, seed=5, **QUIET)
+    assert_close((runs[5].state, untimed(runs[5].metrics)), (alone.state, untimed(alone.metrics)))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("algorithm", toys.ALGORITHMS)
+def test_a_member_equals_the_run_alone_in_every_algorithm(algorithm):
+    agent = toys.every_algorithm()[algorithm]
+    lists = {"curiosity.strength": [0.0, 1.0]} if algorithm == "ppo" else {"gamma": [0.5, agent.gamma]}
+    runs = jaxrl.sweep(agent, 48, [7], progress=False, **lists)
+    assert_close(runs[1].state, jaxrl.train(agent, 48, seed=7, progress=False).state, 1e-4)
+    assert runs[0].metrics["value_loss" if "ppo" in algorithm else "q_target"][-1] != pytest.approx(
+        runs[1].metrics["value_loss" if "ppo" in algorithm else "q_target"][-1]
+    )
+
+
+def test_a_sweep_resumes_whole_and_a_member_alone(runs, tmp_path):
+    runs.save(tmp_path / "all")
+    runs[-1].save(tmp_path / "one")
+    assert_identical(jaxrl.load(tmp_path / "all")[3].state, runs[3].state)
+    with toys.compilations() as compiled:
+        longer = jaxrl.sweep(cartpole(), 128, out=tmp_path / "all", resume=True, **GRID, **QUIET)
+    assert not [name for name in compiled if "run_many" in name]
+    alone = jaxrl.train(runs[-1].agent, 128, out=tmp_path / "one", resume=True, **QUIET)
+    assert_close((longer[-1].state, untimed(longer[-1].metrics)), (alone.state, untimed(alone.metrics)))
+    assert len((tmp_path / "all" / "metrics.csv").read_text().splitlines()) == 1 + 8 * 4
+    with pytest.raises(jaxrl.UsageError, match="give the same to resume it"):
+        jaxrl.sweep(cartpole(), 160, seeds=[4], out=tmp_path / "all", resume=True)
+
+
+def test_a_sweep_too_large_for_memory_runs_in_groups(runs, monkeypatch):
+    assert [planning.runs_per_device(10, 100, room) for room in (10**6, 900, 400, 1)] == [10, 5, 4, 1]
+    monkeypatch.setattr(planning, "runs_per_device", lambda *_: 3)
+    grouped = jaxrl.sweep(cartpole(), 96, **GRID, **QUIET)
+    assert_close([run.state for run in grouped], [run.state for run in runs])
+
+
+def test_a_run_that_fails_is_reported_and_the_others_go_on(tmp_path):
+    with pytest.warns(UserWarning, match="Run 0 of the sweep has failed.*value_loss"):
+        lists = {"env.in_reward": [1e30, 0.0]}
+        jaxrl.sweep(drifting(Drift(at=3.0)), 48, out=tmp_path, eval_every=None, progress=False, **lists)
+    failed, sound = jaxrl.load(tmp_path)
+    assert sound.steps == 48
+    assert np.isfinite(sound.policy.value(np.zeros((1, 2)))).all()
+    with pytest.raises(FloatingPointError):
+        _ = failed.policy
+
+
+def test_host_envs_are_swept_one_run_after_another():
+    agent = cartpole("gymnasium:CartPole-v1")
+    runs = jaxrl.sweep(agent, 64, [0, 1], progress=False)
+    assert_identical(runs[1].state, jaxrl.train(agent, 64, seed=1, progress=False).state)
