@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
 from jaxrl import UsageError
-from jaxrl.distributions import Categorical, Gaussian, Hybrid, MultiCategorical, Sample, SquashedGaussian, distrax
+from jaxrl.distributions import Categorical, Gaussian, Hybrid, MultiCategorical, Sample, SquashedGaussian
+from jaxrl.distributions.base import distrax
 
 KEY = jax.random.key(0)
 LOC, LOG_STD, OTHER_LOC, OTHER_LOG_STD, VALUE = np.random.default_rng(0).normal(size=(5, 4, 3)).astype(np.float32) / 2

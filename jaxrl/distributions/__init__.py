@@ -1,0 +1,15 @@
+"""Action distributions, with distrax's interface: `sample(seed=key)`, `log_prob`, `entropy`, `mode`, `kl_divergence`.
+
+Each is a pytree of arrays and crosses `jit`, `vmap` and `scan`. Methods that end in `_columns` keep one entry for
+each action dimension or branch. `from_noise` turns noise that was drawn beforehand into a sample.
+"""
+
+from jaxrl.distributions.base import EXACT as EXACT
+from jaxrl.distributions.base import Epsilons
+from jaxrl.distributions.categorical import Categorical, MultiCategorical
+from jaxrl.distributions.categorical import split_branches as split_branches
+from jaxrl.distributions.gaussian import Gaussian, SquashedGaussian
+from jaxrl.distributions.gaussian import unsquash as unsquash
+from jaxrl.distributions.hybrid import Hybrid, Sample
+
+__all__ = ["Categorical", "Epsilons", "Gaussian", "Hybrid", "MultiCategorical", "Sample", "SquashedGaussian"]

@@ -1,0 +1,24 @@
+"""What the distributions share: the one import of distrax, and an original's small constants."""
+
+import warnings
+from dataclasses import dataclass
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", DeprecationWarning)  # TensorFlow Probability uses names that JAX is retiring.
+    import distrax as distrax
+
+
+@dataclass(frozen=True)
+class Epsilons:
+    """The small constants that an original adds to the textbook formulas. The default adds none.
+
+    Attributes:
+        delta: added inside each logarithm and to the Gaussian's 2σ², as ML-Agents does.
+        std: added to σ where it divides, as the ASAF policies do.
+    """
+
+    delta: float = 0.0
+    std: float = 0.0
+
+
+EXACT = Epsilons()
