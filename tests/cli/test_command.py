@@ -225,7 +225,7 @@ def test_a_reward_that_is_not_finite_is_a_failure_in_one_line():
         ("eval run --env Pendulum-v1", "observation"),
         ("eval run --run 0", "no sweep"),
         ("eval run --best", "--eval-every"),
-        ("eval run --video clip.txt", "clip.txt"),
+        ("eval run --video clip.txt", "video format 'txt'"),
         ("export run", "FILE"),
         ("export run a.pt --target unity", "Unknown target 'unity'"),
         ("export run a.pt --target policies", "cannot hold discrete actions"),
@@ -235,7 +235,7 @@ def test_a_reward_that_is_not_finite_is_a_failure_in_one_line():
         ("export run run/checkpoint.safetensors --format onnx", "file of the run"),
         ("plot run", "--out"),
         ("plot absent --out a.png", "absent"),
-        ("plot run --out a.txt", "a.txt"),
+        ("plot run --out a.txt", "picture format 'txt'"),
     ],
 )
 def test_a_mistake_exits_2_with_one_line_and_writes_nothing(run, line, words):
