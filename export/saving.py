@@ -32,6 +32,8 @@ def choose_format(policy: Any, path: Path, target: str, format: str | None) -> s
         raise UsageError(f"Only the torch target has format='pt2'; for {target} use torchscript, onnx or checkpoint.")
     if (target, format) == ("torch", "torchscript"):
         modules.check_scriptable(targets.exported_part(policy))
+    if format == "pt2":
+        modules.check_traceable(targets.exported_part(policy))
     return format
 
 

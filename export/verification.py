@@ -149,6 +149,8 @@ def _given(policy: Any, observations: Any) -> list[list[np.ndarray] | None]:
         obs = spaces.map_leaves(lambda leaf, array: np.asarray(array, leaf.dtype), space, obs)
         if len(encoding.batch_shape(space, obs, "observations")) != 1:
             raise UsageError(f"observations must be one batch, [B, ...], of {spaces.describe(space)}.")
+        if not all(np.isfinite(array).all() for array in jax.tree.leaves(obs)):
+            raise UsageError("The observations hold a NaN or an infinity; verify on finite ones.")
         given.append(spaces.split(space, obs))
     return given
 

@@ -17,8 +17,11 @@ from ... import layers
 class Actor(nn.Module):
     """Encodings, normalisers, the network and the way to the env's actions. Any leading axes are a batch.
 
-    Parts that only glue are called through `forward`, which at batch 1 saves more time than they take.
+    At batch 1, PyTorch's bookkeeping would take longer than this glue does. So its parts are called through `forward`
+    and are `within_reach`, and their `__constants__` let TorchScript drop the branches that are not taken.
     """
+
+    __constants__ = ("logits_size",)
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -49,6 +52,7 @@ class Actor(nn.Module):
             alone = leaf.size == (model.continuous_size if is_box else len(model.branches))
             self.outputs.append(Output(leaf, used[is_box], alone))
             used[is_box] += leaf.size
+        within_reach(self, "inputs", "mlp", "continuous", "discrete", "outputs")
 
     def embed(self, obs: list[Tensor], memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         parts: list[Tensor] = []
@@ -93,17 +97,20 @@ class Actor(nn.Module):
 class VectorInput(nn.Module):
     """A Box that is no image, or choices, to features [..., D]."""
 
+    __constants__ = ("rank", "size", "pixels")
+
     def __init__(self, leaf: spaces.Leaf, normalizer: Normalizer | None) -> None:
         super().__init__()
-        self.shape, self.rank = list(leaf.shape) or [0], len(leaf.shape)
+        self.shape, self.rank, self.size = list(leaf.shape) or [0], len(leaf.shape), leaf.size
         self.pixels = isinstance(leaf, spaces.Box) and leaf.is_pixels
         self.one_hot = OneHot(leaf) if isinstance(leaf, spaces.Discrete) and not leaf.binary else None
         self.normalizer = None if normalizer is None else Normalize(normalizer)
+        within_reach(self, "normalizer")
 
     def forward(self, obs: Tensor) -> Tensor:
         if self.rank == 0:
             obs = obs.unsqueeze(-1)
-        elif list(obs.shape[-self.rank :]) != self.shape:
+        elif obs.size(-1) != self.size if self.rank == 1 else list(obs.shape[-self.rank :]) != self.shape:
             raise ValueError(f"obs has shape {list(obs.shape)}, but the space needs a batch of {self.shape}.")
         elif self.rank > 1:
             obs = obs.flatten(-self.rank)
@@ -148,6 +155,7 @@ def one_hot_table(leaf: spaces.Discrete) -> tuple[np.ndarray, np.ndarray]:
 class Normalize(nn.Module):
     """Its statistics are buffers, which nothing here updates."""
 
+    __constants__ = ("clip",)
     mean: Tensor
     variance: Tensor
 
@@ -163,7 +171,7 @@ class Normalize(nn.Module):
         self.fixed_std = (self.variance + self.epsilon).clamp(min=1e-30).sqrt()
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) / self.fixed_std).clamp(-self.clip, self.clip)
+        return (values - self.mean).div_(self.fixed_std).clamp_(-self.clip, self.clip)
 
 
 class Affine(nn.Module):
@@ -178,6 +186,8 @@ class Affine(nn.Module):
 class Continuous(nn.Module):
     """An embedding to the env's numbers [..., C]: squashed, scaled and clipped."""
 
+    __constants__ = ("squash", "stretch", "same_bounds", "low", "high")
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         network, action = policy.model.network, policy.params["action"]
@@ -185,7 +195,10 @@ class Continuous(nn.Module):
         self.mean = layers.linear(action["mean"])
         self.log_std_layer = layers.ClampedLinear(action["log_std"]) if network.std == "state" else None
         self.log_std = nn.Parameter(torch.zeros(len(action["log_std"]))) if network.std == "free" else None
-        fix(self, **encoding.action_scaling(policy.model.action_space, network.output_range)._asdict())
+        scaling = encoding.action_scaling(policy.model.action_space, network.output_range)
+        self.low, self.high = float(scaling.low[0]), float(scaling.high[0])
+        self.same_bounds = bool((scaling.low == self.low).all() and (scaling.high == self.high).all())
+        fix(self, **scaling._asdict())
 
     def log_std_at(self, embedding: Tensor) -> Tensor:
         if self.log_std_layer is not None:
@@ -202,16 +215,20 @@ class Continuous(nn.Module):
             values = torch.tanh(values)
         if self.stretch:
             values = torch.addcmul(self.fixed_center, self.fixed_scale, values)
+        if self.same_bounds:
+            return values.clamp(self.low, self.high)
         return torch.clamp(values, self.fixed_low, self.fixed_high)
 
 
 class Discrete(nn.Module):
-    """An embedding to choices [..., K], counted from zero. A branch that allows nothing is uniform."""
+    """An embedding to choices [..., K], or [...] if K is 1, from zero. A branch that allows nothing is uniform."""
+
+    __constants__ = ("count", "inverse_temperature")
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.sizes, self.inverse_temperature = list(policy.model.branches), policy.model.network.inverse_temperature
-        self.logits = layers.linear(policy.params["action"]["logits"])
+        self.count, self.logits = len(self.sizes), layers.linear(policy.params["action"]["logits"])
 
     def scores(self, embedding: Tensor) -> Tensor:
         logits = self.logits(embedding)
@@ -227,24 +244,27 @@ class Discrete(nn.Module):
             scores = torch.where(allowed, scores, torch.cat(has_choice, -1).float() * -1e30)
         if draw:
             scores = scores + layers.gumbel(scores)
-        if len(self.sizes) == 1:
-            return scores.argmax(-1, keepdim=True)
+        if self.count == 1:
+            return scores.argmax(-1)
         return torch.stack([part.argmax(-1) for part in scores.split(self.sizes, -1)], -1)
 
 
 class Output(nn.Module):
     """One leaf of the action, in the env's shape and dtype. It is `alone` if it takes all numbers or all choices."""
 
+    __constants__ = ("alone", "flat", "rank", "is_box", "rounds", "converts", "shifts")
+
     def __init__(self, leaf: spaces.Leaf, first: int, alone: bool) -> None:
         super().__init__()
         self.first, self.size, self.alone = first, leaf.size, alone
         self.shape, self.rank = list(leaf.shape) or [0], len(leaf.shape)
         self.is_box, self.dtype = isinstance(leaf, spaces.Box), getattr(torch, leaf.dtype)
+        self.flat = alone and not self.is_box and leaf.size == 1  # A single choice comes without a last axis.
         self.rounds = self.is_box and np.dtype(leaf.dtype).kind != "f"
         self.converts = leaf.dtype != ("float32" if self.is_box else "int64")
         start = leaf.start if isinstance(leaf, spaces.Discrete) else (0,)
         self.shifts = any(start)
-        fix(self, start=np.array(start, np.int64))
+        fix(self, start=np.array(start[0] if self.flat else start, np.int64))
 
     def forward(self, numbers: Tensor, choices: Tensor) -> Tensor:
         values = numbers if self.is_box else choices
@@ -254,7 +274,9 @@ class Output(nn.Module):
             values = values.round()
         if self.shifts:
             values = values + self.fixed_start
-        if self.rank != 1:
+        if self.flat and self.rank > 0:
+            values = values.unsqueeze(-1).unflatten(-1, self.shape)
+        elif not self.flat and self.rank != 1:
             values = values.squeeze(-1) if self.rank == 0 else values.unflatten(-1, self.shape)
         return values.to(self.dtype) if self.converts else values
 
@@ -263,3 +285,8 @@ def fix(module: nn.Module, **arrays: np.ndarray) -> None:
     """Tensors named `fixed_…`, which move with `module` but follow from the rest, and so are not in its state_dict."""
     for name, array in arrays.items():
         module.register_buffer(f"fixed_{name}", layers.tensor(array), persistent=False)
+
+
+def within_reach(module: nn.Module, *names: str) -> None:
+    """Let Python find these submodules without `nn.Module.__getattr__`. Assigning another one undoes it."""
+    vars(module).update({name: getattr(module, name) for name in names})

@@ -11,7 +11,7 @@ from jaxrl.errors import UsageError
 from jaxrl.policy import Policy
 
 from ...layers import Exported
-from .actor import Actor, fix
+from .actor import Actor, fix, within_reach
 
 
 class Structured(Exported):
@@ -82,6 +82,7 @@ class Single(Structured):
         super().__init__(policy.model.observation_space, policy.model.action_space)
         self.memory_size = policy.model.network.memory_size
         self.actor = Actor(policy)
+        within_reach(self, "actor")
 
     def heads(self, obs: Any, memory: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """The mean and log σ [B, C], before any squash or scaling, and the logits [B, N], before any mask."""
@@ -190,6 +191,16 @@ def check_scriptable(policy: Any) -> None:
             "TorchScript has no type for a Dict that mixes tensors and containers inside another such Dict; flatten "
             "the observation space, or export to .pt2 or .onnx."
         )
+
+
+def check_traceable(policy: Any) -> None:
+    """When PyTorch loads a `.pt2` program, it pastes the keys of its inputs into Python source, unescaped."""
+    for name in _names(_observed(policy)):
+        if repr(name) != f"'{name}'" or '"' in name:
+            raise UsageError(
+                f"torch.export cannot load a program whose input has the key {name!r}; rename it without quotes, "
+                "backslashes or control characters, or export to .pt or .onnx."
+            )
 
 
 def _observed(policy: Any) -> spaces.Space:

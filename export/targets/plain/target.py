@@ -66,13 +66,14 @@ class Plain(Target):
         prefixes, team = _prefixes(models), [models] if isinstance(models, Model) else list(models.values())
 
         def arrange(trees: Any) -> State:
-            states = (_actor_state(*tree) | weights.under("critic", _critic_state(tree[0])) for tree in trees)
-            return weights.merge(*map(weights.under, prefixes, states))
+            states = (
+                weights.under(prefix, _actor_state(*tree)) | weights.under(f"critic.{prefix}", _critic_state(tree[0]))
+                for prefix, tree in zip(prefixes, trees, strict=True)
+            )
+            return weights.merge(*states)
 
-        state = dict(checkpoint.state_dict(contents.get("state_dict"), "state_dict"))
-        critics = checkpoint.state_dict(contents.get("critic"), "critic")
-        for prefix in prefixes:
-            state |= weights.under(f"{prefix}.critic", weights.section(critics, prefix))
+        actors, critics = (checkpoint.state_dict(contents.get(name), name) for name in ("state_dict", "critic"))
+        state = actors | weights.under("critic", critics)
         trees = weights.gather(arrange, list(map(_template, team, agents)), state)
         policies = tuple(map(_policy, team, trees, agents))
         return policies[0] if isinstance(models, Model) else MultiAgentPolicy(tuple(models), policies)
