@@ -85,7 +85,7 @@ def adapted(env: Any) -> Any:
 
 
 def find(name: str) -> str:
-    """The id in full for `pettingzoo:module`, once the module is imported. A bare name is looked for in the packages."""
+    """The id in full for `pettingzoo:module`, once the module is imported. A bare name is sought in the packages."""
     module = name.removeprefix(PREFIX).replace("/", ".")
     if not re.fullmatch(r"\w+(\.\w+)*", module):
         raise UsageError(f"Unknown env {name!r}; {_HINT}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,7 @@ class MADDPG(Agent):
     """The settings that `maddpg.standard` explains. `critics` has "maddpg" or "ddpg" for each agent."""
 
     algorithm = "maddpg"
+    own_metrics: ClassVar[tuple[str, ...]] = ()  # A subclass's. If one is not finite, it is blamed before the losses.
 
     network: Network = static()
     critics: tuple[str, ...] = static()
@@ -182,7 +183,7 @@ class MADDPG(Agent):
             replay=Replay.create(self.team.blank_transition(), self.buffer_size),
             backlog=jnp.zeros((), jnp.int32),
             rounds=Counter.of(0),
-            report={name: jnp.zeros((), jnp.float32) for name in names},
+            report={name: jnp.zeros((), jnp.float32) for name in (*names, *self.own_metrics)},
         )
 
     def policy(self, state: MADDPGState) -> Policy | MultiAgentPolicy:
@@ -218,10 +219,9 @@ class MADDPG(Agent):
         metrics = report | {"replay_size": state.replay.size}
         if any(model.continuous_size for model in self.models):
             metrics["noise_scale"] = agent.noise_scale
-        blamed = ["imitation_reward", "discriminator_loss", *(f"{name}/loss" for name in self.addons), "critic_loss"]
-        watched = {name.replace("imitation_", "imitation "): report[name] for name in blamed if name in report}
+        blamed = [*self.own_metrics, *(f"{name}/loss" for name in self.addons), "critic_loss", "actor_loss"]
         weights = [learner.params for group in learners for learner in group]
-        return Learned(state, metrics, watched | {"actor_loss": report["actor_loss"], "weights": weights})
+        return Learned(state, metrics, {name: report[name] for name in blamed} | {"weights": weights})
 
     def remember(self, state: MADDPGState, rollout: Rollout) -> MADDPGState:
         kept = Rollout(

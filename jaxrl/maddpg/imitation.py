@@ -40,6 +40,7 @@ class GASIL(MADDPG):
     """The further settings that `maddpg.gasil` explains."""
 
     algorithm = "gasil"
+    own_metrics = ("imitation_reward", "discriminator_loss")
 
     best_episodes: int = static()
     episode_length: int = static()
@@ -79,7 +80,6 @@ class GASIL(MADDPG):
         return state.replace(
             learners=state.learners._replace(discriminators=discriminators),
             best=tuple(BestEpisodes.create((blank.obs, blank.action), *sizes) for _ in judges),
-            report=state.report | {n: jnp.zeros((), jnp.float32) for n in ("discriminator_loss", "imitation_reward")},
         )
 
     def remember(self, state: MADDPGState, rollout: Rollout) -> MADDPGState:

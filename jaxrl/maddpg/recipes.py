@@ -27,12 +27,12 @@ def standard(
     stepwise: bool = False,
     buffer_size: int = 100_000,
     batch_size: int = 256,
-    update_period: int = 100,
+    update_period: int | None = None,
     gradient_steps: int = 1,
     target_period: int = 1,
-    learning_rate: Coefficient = 0.01,
+    learning_rate: Coefficient = 3e-3,
     critic_learning_rate: Coefficient | None = None,
-    gamma: Coefficient = 0.95,
+    gamma: Coefficient | None = None,
     tau: Coefficient = 0.01,
     noise_scale: Coefficient = NOISE,
     output_penalty: Coefficient | None = None,
@@ -61,11 +61,12 @@ def standard(
         buffer_size: the transitions that replay holds.
         batch_size: the transitions in a minibatch. Learning starts once replay holds as many.
         update_period: a round runs for every so many env transitions, whatever `num_envs` and `rollout_length` are.
+            None is 100 with several agents, and 4 with one.
         gradient_steps: minibatches in a round. Each steps every critic, and then every actor.
         target_period: rounds between two moves of the target networks.
         learning_rate: of Adam. This and the other coefficients take a `jaxrl.schedules.Linear` too.
         critic_learning_rate: None takes `learning_rate`.
-        gamma: the discount.
+        gamma: the discount. None is 0.95 with several agents, and 0.99 with one.
         tau: how far a target network moves: θ′ ← (1 − τ)·θ′ + τ·θ. 1 is a hard update.
         noise_scale: of the Ornstein-Uhlenbeck noise on continuous actions. Discrete ones are drawn from the softmax.
         output_penalty: the weight of the mean square of an actor's outputs. None is 1e-3, or 0 with `shared`.
@@ -92,12 +93,12 @@ def gasil(
     stepwise: bool = False,
     buffer_size: int = 100_000,
     batch_size: int = 256,
-    update_period: int = 100,
+    update_period: int | None = None,
     gradient_steps: int = 1,
     target_period: int = 1,
-    learning_rate: Coefficient = 0.01,
+    learning_rate: Coefficient = 3e-3,
     critic_learning_rate: Coefficient | None = None,
-    gamma: Coefficient = 0.95,
+    gamma: Coefficient | None = None,
     tau: Coefficient = 0.01,
     noise_scale: Coefficient = NOISE,
     output_penalty: Coefficient | None = None,

@@ -22,6 +22,7 @@ _Agent = TypeVar("_Agent", bound=MADDPG)
 _CRITICS = ("maddpg", "ddpg")
 _MOST_ROWS = 2**30  # Places in the buffer are int32, with room for adding a rollout to one.
 _PER_AGENT_PENALTY = 1e-3
+_FOR_TEAMS, _FOR_DDPG = {"update_period": 100, "gamma": 0.95}, {"update_period": 4, "gamma": 0.99}
 _fraction = functools.partial(schedules.checked, high=1)
 
 _COUNTS = ("buffer_size", "batch_size", "update_period", "gradient_steps", "target_period")
@@ -47,6 +48,8 @@ def build(kind: type[_Agent], settings: dict[str, Any]) -> _Agent:
     spec: EnvSpec = fields["env_spec"]
     if spec.masked:
         raise UsageError(f"{spec.name} has action masks, which MADDPG cannot learn with; drop them, or use PPO.")
+    usual = _FOR_TEAMS if len(spec.agents) > 1 else _FOR_DDPG
+    fields |= {name: value for name, value in usual.items() if fields[name] is None}
     for name, check in _CHECKS.items():
         if name in fields and not (name in _OPTIONAL and fields[name] is None):
             fields[name] = check(name, fields[name])

@@ -64,6 +64,11 @@ def test_a_sweep_whose_buffers_cannot_fit_is_refused_with_their_size():
         jaxrl.sweep(maddpg.standard(Aim(), buffer_size=10_000_000), 100, seeds=range(100_000))
 
 
+def test_one_agent_gets_the_defaults_of_ddpg():
+    agents = maddpg.standard(Aim()), maddpg.standard(Clock()), maddpg.standard(Aim(), update_period=7, gamma=0)
+    assert [(agent.update_period, agent.gamma) for agent in agents] == [(4, 0.99), (100, 0.95), (7, 0)]
+
+
 def test_gasil_has_every_setting_of_maddpg_with_the_same_default():
     assert builders.defaults_of("maddpg").items() <= builders.defaults_of("gasil").items()
 

@@ -68,8 +68,8 @@ def test_the_gaussian_policy_samples_and_scores_as_recorded(case):
         return policy.distribution(obs)[0].log_prob(policy.model.to_sample(case["given_action"]))
 
     def reparameterised(policy):
-        action, log_prob = own(policy)
-        return log_prob.mean() + (case["action_weight"] * action).mean()
+        log_prob = policy.distribution(obs)[0].continuous.log_prob_of_noise(case["noise"])
+        return log_prob.mean() + (case["action_weight"] * own(policy)[0]).mean()
 
     @jax.jit
     def outputs(policy):
