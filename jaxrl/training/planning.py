@@ -32,7 +32,7 @@ def make_engine(snapshot: Snapshot) -> engines.Engine:
         return (
             engines.OnHost(agent, state, tally)
             if agent.on_host
-            else engines.Compiled(agent, state, tally, _devices_for(agent, state))
+            else engines.Compiled(agent, state, tally, devices_for(agent, state))
         )
     members, size = snapshot.grid.agents(agent), len(snapshot.grid)
     agent = members[0]
@@ -63,7 +63,7 @@ def runs_per_device(runs: int, bytes_each: int, room: int) -> int:
     return math.ceil(runs / math.ceil(runs / max(room // bytes_each, 1)))
 
 
-def _devices_for(agent: Agent, state: Any) -> int:
+def devices_for(agent: Agent, state: Any) -> int:
     """The most devices among which both the envs and a minibatch divide."""
     rows, most = agent.rows_per_gradient_step(), jax.device_count()
     if jax.process_count() > 1:

@@ -78,7 +78,7 @@ def test_one_update_is_a_gradient_step_on_the_textbook_loss():
     def value(params, obs):
         return outputs(params["critic"], params["value"], obs)[..., 0]
 
-    values = value(state.params, rollout.obs)
+    values = np.asarray(value(state.params, rollout.obs))
     deltas = np.asarray(rollout.reward + 0.9 * value(state.params, rollout.next_obs) - values)
     advantages = np.array([sum(0.72**k * deltas[t + k] for k in range(8 - t)) for t in range(8)])
     standardized = (advantages - advantages.mean()) / advantages.std()
@@ -182,7 +182,7 @@ def test_a_step_lowers_for_gpu_and_tpu_without_the_host(algorithm, monkeypatch):
 def test_every_product_has_the_chosen_precision_and_the_weights_stay_float32(precision, sign):
     agent = drifting(Drift(), precision=precision)
     traced = step.trace(agent, agents.state_shapes(agent))
-    products = re.findall(r"stablehlo.dot_general.*", traced.lower(lowering_platforms=["cuda"]).as_text())
+    products = re.findall(r"stablehlo.dot_general.*", traced.lower(lowering_platforms=("cuda",)).as_text())
     assert products
     assert all(re.search(sign, product) for product in products)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(traced.out_info[0].params)} == {"float32"}
@@ -191,4 +191,4 @@ def test_every_product_has_the_chosen_precision_and_the_weights_stay_float32(pre
 def test_bfloat16_products_run_and_stay_near_float32():
     state = jaxrl.init(drifting(), KEY)
     coarse, fine = (step(drifting(precision=name), state)[1]["value_loss"] for name in ("bfloat16", "float32"))
-    assert coarse == pytest.approx(fine, rel=0.05)
+    assert coarse == pytest.approx(float(fine), rel=0.05)
