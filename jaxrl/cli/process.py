@@ -14,14 +14,19 @@ from typing import Any
 import jax
 import platformdirs
 
+from jaxrl import programs
+from jaxrl.agent import Agent
 from jaxrl.cli import scalars
 from jaxrl.cli.scalars import Scalar
+from jaxrl.envs.foreign import Foreign
 from jaxrl.errors import UsageError
 from jaxrl.training import devices
 
 MOST_CACHE_BYTES = 2**30
+_SECONDS_TO_NOTICE_A_DEATH = 20  # Of another process. Until then, the ones that are left cannot exit.
 _CLUSTER = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 _CACHE_TROUBLE = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '([\w.-]+)'")
+_cache_folder: Path | None = None
 
 
 def set_up() -> None:
@@ -48,7 +53,12 @@ def join_cluster() -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     try:
         jax.distributed.initialize(
-            address, count, index, cluster_detection_method=method, coordinator_bind_address=bind
+            address,
+            count,
+            index,
+            cluster_detection_method=method,
+            coordinator_bind_address=bind,
+            heartbeat_timeout_seconds=_SECONDS_TO_NOTICE_A_DEATH,
         )
     except ValueError as error:
         raise UsageError(f"--distributed needs SLURM, Open MPI, or all of {', '.join(_CLUSTER)}: {error}") from error
@@ -56,6 +66,7 @@ def join_cluster() -> None:
 
 def _use_compile_cache() -> None:
     """Keep compiled programs between starts. JAX's own variables move the cache or turn it off."""
+    global _cache_folder
     if not jax.config.jax_enable_compilation_cache:
         return
     if not jax.config.jax_compilation_cache_dir:
@@ -66,8 +77,16 @@ def _use_compile_cache() -> None:
         except OSError:
             return
         jax.config.update("jax_compilation_cache_dir", str(folder))
+    if "://" not in jax.config.jax_compilation_cache_dir:
+        _cache_folder = Path(jax.config.jax_compilation_cache_dir)
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def keep_programs(agent: Agent) -> None:
+    """Let the next start skip tracing too, unless code of another library is traced or other processes take part."""
+    if _cache_folder is not None and not isinstance(agent.env, Foreign) and jax.process_count() == 1:
+        programs.keep_in(_cache_folder)
 
 
 def trim(folder: Path, most_bytes: int) -> None:

@@ -39,9 +39,7 @@ def run(request: Request) -> None:
             raise UsageError(f"{request.source} does not hold its env; name one with --env.")
         env = assembly.with_options(found.agent.env, options) if named is None else named
         file = video and paths.labelled(video, found.member)
-        returns = jaxrl.evaluate(found.policy, env, episodes, seed, video=file).astype(
-            np.float64
-        )
+        returns = jaxrl.evaluate(found.policy, env, episodes, seed, video=file).astype(np.float64)
         if not np.isfinite(returns).all():
             raise NonFiniteError(f"The return of episode {np.isfinite(returns).argmin()} is not finite.")
         print((_as_json if request.as_json else _as_text)(found, registry.describe(env), returns))

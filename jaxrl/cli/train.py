@@ -84,6 +84,7 @@ def plan(request: Request) -> Plan:
     seed = scalars.count("seed", settings["seed"], minimum=0) if "seed" in settings else None
     sweep = _sweep(request, seed, stored)
     agent = assembly.make_agent(algorithm, settings)
+    process.keep_programs(agent)
     limits.check_memory(agent, 1 if sweep is None else len(sweep["seeds"]))
     if request.export is not None:
         file = paths.to_write("--export", request.export)

@@ -53,6 +53,10 @@ class HostEnv:
     subprocesses: bool = False
     _open: list[Live] = field(default_factory=list, init=False, compare=False, repr=False)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no open envs."""
+        return HostEnv, (self.source, self.spec, self.options, self.subprocesses)
+
     @property
     def is_prebuilt(self) -> bool:
         """Whether this is the user's own vector env, of which there is only one."""

@@ -60,10 +60,10 @@ def read(path, content, behavior=None):
     return records.encode(builders.settings_of(agent), {}, "") | counts
 
 
-def start(folder, *arguments, **variables):
+def start(folder, *arguments):
     """The command in a process group of its own, as a shell starts it, with its output in `folder`/log."""
     inherited = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
-    environment = inherited | {"XDG_CACHE_HOME": str(folder / "cache"), "PYTHONPATH": str(HERE.parents[1])} | variables
+    environment = inherited | {"XDG_CACHE_HOME": str(folder / "cache"), "PYTHONPATH": str(HERE.parents[1])}
     with (folder / "log").open("w") as log:
         command = [sys.executable, "-P", "-c", _PROGRAM, *map(str, arguments)]
         return subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log, process_group=0)

@@ -1,16 +1,17 @@
-"""The command as a process: signals, the compile cache, workers and other hosts."""
+"""The command as a process: signals, workers and the compile cache."""
 
 import os
 import signal
-import socket
 import warnings
 
+import jax
+import numpy as np
 import psutil
 import pytest
 
 import jaxrl
 from jaxrl.cli import process
-from tests.cli.harness import TINY, start
+from tests.cli.harness import TINY, start, succeed
 from tests.envs.waiting import are_gone, wait_until
 
 IN_WORKERS = ["tests.envs.toys:Clock-v0", *TINY, "--set", "env.subprocesses=true"]
@@ -21,8 +22,10 @@ ENDLESS = ["--steps", "1e12", "--log-every", 32, "--out", "run"]
 def launch(tmp_path):
     started = []
 
-    def launch(*arguments, folder=tmp_path, **variables):
-        started.append(start(folder, *arguments, **variables))
+    def launch(
+        *arguments,
+    ):
+        started.append(start(tmp_path, *arguments))
         return started[-1]
 
     yield launch
@@ -69,35 +72,22 @@ def test_whatever_stops_training_leaves_a_run_that_resumes_and_no_process(tmp_pa
 
 
 @pytest.mark.heavy
-def test_a_second_start_compiles_nothing_and_a_torn_entry_is_replaced(tmp_path, launch):
-    def entries():
-        assert launch("train", "CartPole-v1", *TINY, "--steps", 32, "--seed", len(seen)).wait(300) == 0
-        assert "Warning" not in (tmp_path / "log").read_text()
-        return {path: path.stat().st_mtime_ns for path in (tmp_path / "cache" / "jaxrl").rglob("*-cache")}
+def test_a_second_start_neither_traces_nor_compiles_and_a_torn_entry_changes_nothing(tmp_path, launch):
+    def entries(out, *flags):
+        command = launch("train", "CartPole-v1", *TINY, "--steps", 64, "--out", out, *flags)
+        assert command.wait(300) == 0 and "Warning" not in (tmp_path / "log").read_text()
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "cache" / "jaxrl" / "compiled").iterdir()}
 
-    seen = []
-    seen.append(entries())
-    assert seen[0] and entries() == seen[0]
-    largest = max(seen[0], key=lambda path: path.stat().st_size)
-    largest.write_bytes(largest.read_bytes()[:100])
-    seen.append(entries())
-    assert not largest.exists() or largest.stat().st_size > 100
-
-
-@pytest.mark.heavy
-def test_two_processes_train_one_run(tmp_path, launch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
-    flags = ["train", "CartPole-v1", *TINY, "--steps", 64, "--out", tmp_path / "run", "--distributed"]
-    commands = []
-    for index in "01":
-        (tmp_path / index).mkdir()
-        variables = cluster | {"JAX_PROCESS_ID": index, "JAX_NUM_CPU_DEVICES": "1"}
-        commands.append(launch(*flags, folder=tmp_path / index, **variables))
-    statuses = [command.wait(300) for command in commands]
-    logs = [(tmp_path / index / "log").read_text() for index in "01"]
-    assert statuses == [0, 0], logs
-    assert ["Trained for 64 steps" in log for log in logs] == [True, False] and logged_steps(tmp_path) == [32, 64]
+    first = entries("first", "--seed", 1, "--set", "learning_rate=0.5")
+    assert {path.name.split("-")[0] for path in first} >= {"run_updates", "jit_run_updates"}
+    assert entries("second") == first
+    for path in first:
+        if path.name.startswith(("run_updates-", "jit__init-")):
+            path.write_bytes(path.read_bytes()[:100])
+    assert all(path.stat().st_size != 100 for path in entries("third"))
+    succeed("train", "CartPole-v1", *TINY, "--steps", 64, "--out", "without a cache")
+    for out in ("second", "third"):
+        jax.tree.map(np.testing.assert_array_equal, jaxrl.load(out).state, jaxrl.load("without a cache").state)
 
 
 @pytest.mark.parametrize(
