@@ -23,7 +23,7 @@ class Adam(NamedTuple):
     def of(cls, optimizer: Optimizer, opt_state: Any, params: Any, steps: int) -> "Adam":
         """The optimiser of `params` after `steps` env transitions. One that is not Adam gives a new Adam."""
         found = adam_moments(opt_state, params)
-        trained = found and (found[0], *jax.tree.map(np.array, (params, *found[1:])))
+        trained: Any = found and (found[0], *jax.tree.map(np.array, (params, *found[1:])))
         return cls(learning_rate(optimizer.learning_rate, steps), optimizer.epsilon, trained)
 
     def state_dict(self, written: State, arrange: Callable[[Any], State]) -> dict[str, Any]:

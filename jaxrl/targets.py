@@ -75,6 +75,7 @@ LIMITS: dict[str, Limits] = {
     "pytorchrl": Limits(
         heads=(("free", False), ("free", True), ("state", True), ("none", True)),
         action_range=1.0,
+        activations=("relu", "tanh", "leaky_relu"),  # Its MLP asks PyTorch for a gain, and the others have none.
         layer_norm=True,
         own_critic_widths=False,
         network={"activation": "relu", "action_range": 1.0},
@@ -188,7 +189,7 @@ def _space_differences(limits: Limits, model: Model) -> Iterator[str]:
 def _network_differences(limits: Limits, policy: Policy) -> Iterator[str]:
     model, network = policy.model, policy.model.network
     if network.hidden and network.activation not in limits.activations:
-        yield f"activation={network.activation!r} (it has {limits.activations[0]!r})"
+        yield f"activation={network.activation!r} (it has {', '.join(map(repr, limits.activations))})"
     least, most = limits.layers
     if not least <= len(network.hidden) <= most or (limits.equal_widths and len(set(network.hidden)) > 1):
         yield f"hidden={network.hidden} (it has {least if least == most else 'one or more'} layers of equal width)"

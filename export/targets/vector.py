@@ -47,10 +47,10 @@ def unit_box(size: int) -> spaces.Box:
     return spaces.Box((size,), low=(-1.0,), high=(1.0,))
 
 
-def bounded_box(low: np.ndarray, high: np.ndarray) -> spaces.Box:
-    """The float32 Box with a file's bounds [A]."""
+def bounded_box(low: np.ndarray, high: np.ndarray, where: str) -> spaces.Box:
+    """The float32 Box with the bounds [A] that a file has `where`."""
     if low.ndim != 1 or low.shape != high.shape or not low.size or not (low <= high).all():
-        raise UsageError(f"its action bounds, {str(low.tolist())[:60]} to {str(high.tolist())[:60]}, make no Box")
+        raise UsageError(f"the bounds {where}, {str(low.tolist())[:60]} to {str(high.tolist())[:60]}, make no Box")
     with np.errstate(over="ignore"):
         sides = [side.astype(np.float32).tolist() for side in (low, high)]
     return spaces.Box(low.shape, "float32", *(tuple(side[:1] if len(set(side)) == 1 else side) for side in sides))

@@ -45,7 +45,8 @@ def actor_state(policy: Policy, target: bool = False) -> State:
     if (normalizer := policy.normalizers[0]) is None:
         return state
     count = np.array(min(int(normalizer.count), 2**63 - 1))
-    return state | dict(zip(STATISTICS, (normalizer.mean, normalizer.variance, count), strict=True))
+    statistics: Any = normalizer.mean, normalizer.variance, count
+    return state | dict(zip(STATISTICS, statistics, strict=True))
 
 
 def contents(team: Sequence[Policy], run: Run | None) -> dict[str, Any]:

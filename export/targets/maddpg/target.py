@@ -39,7 +39,8 @@ class Maddpg(Target):
         return team[0] if isinstance(policy, Policy) else policy.replace(policies=tuple(team))
 
     def module(self, policy: Any) -> layers.Exported:
-        team, state = targets.members(policy), {}
+        team = targets.members(policy)
+        state: State = {}
         states = list(map(save_file.actor_state, team))
         for index, member in enumerate(team):
             state |= weights.under(f"agents.{index}.policy", states[index])

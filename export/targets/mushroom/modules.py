@@ -6,7 +6,7 @@ TorchScript keeps those of them that return no distribution, and there `forward`
 import math
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ def mlp(body: Params, last: Params, activation: str) -> nn.Sequential:
 class TorchPolicy(layers.Exported):
     """`network` gives the mean or the logits, and `critic` the value. Both take what any `normalizer` gives."""
 
-    scripted: Any = ("draw_action_t", "log_prob_t", "entropy_t", "value_t", "_output")
+    scripted: ClassVar[tuple[str, ...]] = ("draw_action_t", "log_prob_t", "entropy_t", "value_t", "_output")
     python_only = ("use_cuda", "_mu", "_logits")
 
     def __init__(self, policy: Policy) -> None:
@@ -56,6 +56,19 @@ class TorchPolicy(layers.Exported):
 
     def entropy(self, state: np.ndarray | None = None) -> float:
         return self.entropy_t(None if state is None else self._tensor(state)).item()
+
+    def distribution_t(self, state: Tensor) -> distributions.Distribution:
+        raise NotImplementedError
+
+    def draw_action_t(self, state: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def log_prob_t(self, state: Tensor, action: Tensor) -> Tensor:
+        """[B, 1], for actions [B, A] or choices [B, 1]."""
+        raise NotImplementedError
+
+    def entropy_t(self, state: Tensor | None) -> Tensor:
+        raise NotImplementedError
 
     def value_t(self, state: Tensor) -> Tensor:
         """[B, 1], as the agent's critic gives it."""
@@ -93,6 +106,9 @@ class TorchPolicy(layers.Exported):
 
     _logits = _mu
 
+    def _output(self, state: Tensor) -> Tensor:
+        return self.network(self._normalized(state))
+
     def _normalized(self, state: Tensor) -> Tensor:
         if self.normalizer is not None:
             state = self.normalizer(state)
@@ -127,9 +143,6 @@ class GaussianTorchPolicy(TorchPolicy):
 
     def entropy_t(self, state: Tensor | None = None) -> Tensor:
         return (self._log_sigma + 0.5 * math.log(2 * math.pi * math.e)).sum()
-
-    def _output(self, state: Tensor) -> Tensor:
-        return self.network(self._normalized(state))
 
 
 class BoltzmannTorchPolicy(TorchPolicy):

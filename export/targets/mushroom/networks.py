@@ -59,6 +59,8 @@ def read(module: Any, name: str) -> Mlp:
         found.append(layer)
         description.check_counts({"layers": len(found)})
     in_sequence = _kind(module) == "Sequential" and all(x.kind == "Sequential" for x in found if x.state["_modules"])
+    sequences = {layer.path for layer in found if layer.kind == "Sequential"}
+    ordered = in_sequence or any(x.kind in _ACTIVATIONS and x.path.rpartition(".")[0] in sequences for x in found)
     found = [layer for layer in found if not layer.state["_modules"] and layer.kind not in (*_IDLE, *_CONTAINERS)]
     normalizer = _normalizer(found) if in_sequence else None
     for layer in found:
@@ -73,10 +75,11 @@ def read(module: Any, name: str) -> Mlp:
     wanted = [kind for k in range(hidden) for kind in ("Linear", *["LayerNorm"] * (k < hidden - 1 and bool(norms)), "")]
     wanted.append("Linear")
     kinds = ["" if layer.kind in _ACTIVATIONS else layer.kind for layer in found]
-    if kinds != wanted if in_sequence else list(filter(None, kinds)) != list(filter(None, wanted)):
+    if [kind for kind in kinds if kind or ordered] != [kind for kind in wanted if kind or ordered]:
         raise UsageError(f"its {name} has the layers {', '.join(x.kind for x in found)[:200]}, as no jaxrl.Network has")
 
-    state, sizes = {}, []
+    state: State = {}
+    sizes: list[int] = []
     places = (place for place, kind in enumerate(wanted) if kind)
     for place, layer in zip(places, (x for x in found if x.kind not in _ACTIVATIONS), strict=True):
         key, weight = f"{layer.path}.weight", layer.array("weight")

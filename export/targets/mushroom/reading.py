@@ -4,7 +4,6 @@ import dataclasses
 import warnings
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrl import checks, spaces
@@ -25,11 +24,12 @@ from .networks import Mlp
 from .writing import actor_state, critic_state
 
 
-def infer(root: Saved, activation: str | None) -> Model:
+def infer(root: Saved, hint: str | None) -> Model:
     policy = _policy(root)
     actor, size = _actor(policy), policy.attributes["_action_dim"]
-    activation = _activation(actor, activation)
-    network = Network(actor.sizes[1:-1], activation, shared_critic=False, layer_norm=actor.layer_norm)
+    network = Network(
+        tuple(actor.sizes[1:-1]), _activation(actor, hint), shared_critic=False, layer_norm=actor.layer_norm
+    )
     if actor.sizes[-1] != size:
         raise UsageError(f"its network has {actor.sizes[-1]} outputs, but its policy has {size} actions")
     if "_beta" in policy.attributes:
@@ -41,7 +41,7 @@ def infer(root: Saved, activation: str | None) -> Model:
     if root.attributes.get("_V") is None:
         return model
     try:
-        return _with_critic(model, actor, _network(root.attributes["_V"], "critic"))
+        return _with_critic(model, actor, _network(root.attributes["_V"], "critic"), hint)
     except UsageError as error:
         warnings.warn(f"The policy is loaded without its critic, as {error}.", stacklevel=2)
         return model
@@ -110,29 +110,37 @@ def _activation(mlp: Mlp, hint: str | None) -> str:
     return next(iter(named), "relu")
 
 
-def _with_critic(model: Model, actor: Mlp, critic: Mlp) -> Model:
+def _with_critic(model: Model, actor: Mlp, critic: Mlp, hint: str | None) -> Model:
     network, hidden = model.network, tuple(critic.sizes[1:-1])
     if (critic.sizes[0], critic.sizes[-1]) != (actor.sizes[0], 1):
         raise UsageError(f"that maps {critic.sizes[0]} numbers to {critic.sizes[-1]}")
     # What a shallow actor leaves open, the critic settles.
-    activation = _activation(critic, network.activation if network.hidden else None)
+    activation = _activation(critic, hint) if hidden else network.activation
+    if network.hidden and activation != network.activation:
+        raise UsageError(f"that has {activation} layers, and the actor has {network.activation}")
     layer_norm = actor.layer_norm if len(network.hidden) > 1 else critic.layer_norm
     if len(hidden) > 1 and critic.layer_norm != layer_norm:
         raise UsageError("only one of the two has layer norms")
-    ours, theirs = (jax.tree.flatten(each.normalizer) for each in (actor, critic))
-    if ours[1] != theirs[1] or not all(map(np.array_equal, ours[0], theirs[0])):
+    if _statistics(actor) != _statistics(critic):
         raise UsageError("the two normalise their observations differently")
     own_widths = None if hidden == network.hidden else hidden
     network = dataclasses.replace(network, activation=activation, layer_norm=layer_norm, critic_hidden=own_widths)
     return dataclasses.replace(model, network=network, streams=(EXTRINSIC,))
 
 
+def _statistics(mlp: Mlp) -> Any:
+    own = mlp.normalizer
+    return own and (own.mean.tolist(), own.variance.tolist(), own.epsilon, own.clip)
+
+
 def _bounds(root: Saved, size: int) -> spaces.Box:
     """A policy that was saved without its agent has none."""
-    if (info := root.attributes.get("mdp_info")) is None:
+    if "mdp_info" not in root.attributes:
         return spaces.Box((size,))
+    if (info := root.attributes["mdp_info"]) is None:
+        raise UsageError("the entry 'mdp_info.pickle' is missing")
     space = info.state["action_space"].state
-    box = vector.bounded_box(space["_low"].values, space["_high"].values)
+    box = vector.bounded_box(space["_low"].values, space["_high"].values, "in mdp_info")
     if box.size != size:
         raise UsageError(f"its action space has {box.size} numbers, but its policy gives {size}")
     return box

@@ -33,7 +33,7 @@ class Mushroom(Target):
         critic = weights.section(writing.critic_state(policy.params), "network")
         state = writing.actor_state(policy.params) | weights.under("critic", critic)
         if (normalizer := policy.normalizers[0]) is not None:
-            state |= weights.under("normalizer", {"mean": normalizer.mean, "variance": normalizer.variance})
+            state |= {f"normalizer.{name}": getattr(normalizer, name) for name in ("mean", "variance")}
         return layers.filled(
             lambda: (BoltzmannTorchPolicy if policy.model.branches else GaussianTorchPolicy)(policy), state
         )

@@ -36,7 +36,7 @@ def actor_state(params: Params) -> State:
 
 
 def critic_state(params: Params) -> State:
-    return _sequential(params.get("critic", params.get("actor")), params["value"])
+    return _sequential(params["critic" if "critic" in params else "actor"], params["value"])
 
 
 def agent(policy: Policy, run: Run | None) -> Saved:
@@ -46,6 +46,7 @@ def agent(policy: Policy, run: Run | None) -> Saved:
     critic = _network(policy, params["critic"], params["value"])
     parameters, size = list(actor.parameters()), vector.output_size(model)
     common = {"_use_cuda": ("primitive", False), "_action_dim": ("primitive", size), "_predict_params": ("pickle", {})}
+    own: dict[str, Any]
     if model.branches:
         beta = _parameter(model.network.inverse_temperature)
         kind, own = "Boltzmann", {"_beta": ("mushroom", beta), "_logits": ("mushroom", _regressor(model, actor))}
@@ -176,7 +177,8 @@ def _critic_settings(run: Run | None) -> tuple[dict[str, Any], int]:
 
 def _parameter(value: Any, reads: int = 0) -> Saved:
     """A number or a schedule, which has been read so many times."""
-    kind, own = "Parameter", {"_min_value": None, "_max_value": None}
+    kind = "Parameter"
+    own: dict[str, Any] = {"_min_value": None, "_max_value": None}
     if isinstance(value, schedules.Schedule):
         start, end = (adam.value_at(side, 0) for side in (value.start, value.end))
         if isinstance(value, schedules.Power):
@@ -186,7 +188,7 @@ def _parameter(value: Any, reads: int = 0) -> Saved:
             kind, own = "LinearParameter", own | bound | {"_coeff": (end - start) / float(value.horizon)}
         value = start
     count = Saved("mushroom_rl.utils.table.Table", {"table": ("numpy", np.array([float(reads)]))})
-    value = value if isinstance(value, int | float) else adam.value_at(value, 0)
+    value = value if type(value) in (int, float) else adam.value_at(value, 0)
     attributes = _primitives(_initial_value=value, **own) | {"_n_updates": ("mushroom", count)}
     return Saved(f"mushroom_rl.utils.parameters.{kind}", attributes)
 
@@ -203,9 +205,10 @@ def _mdp_info(model: Model, run: Run | None) -> Foreign:
         return stored("utils.spaces.Box", {"_low": "numpy", "_high": "numpy"}, _low=low, _high=high, _shape=low.shape)
 
     both = {"observation_space": space(model.observation_space), "action_space": space(model.action_space)}
+    limit = getattr(run.agent.env, "max_episode_steps", None) if run else None
     numbers = {
         "gamma": adam.value_at(run.agent.gamma, run.steps) if run else _GAMMA,
-        "horizon": (run and getattr(run.agent.env, "max_episode_steps", None)) or math.inf,
+        "horizon": int(limit) if limit else math.inf,
         "dt": 0.1,
     }
     methods = dict.fromkeys(both, "mushroom") | dict.fromkeys(numbers, "primitive")

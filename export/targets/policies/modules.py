@@ -1,7 +1,7 @@
 """`DeterministicContinuousPolicy` and `GaussianPolicy`. Any leading axes are a batch."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from ..vector import Perceptron
 class ContinuousPolicy(layers.Exported):
     """An observation is a tensor [B, O], or in Python a dict that has one under "obs_vec"."""
 
+    scripted: ClassVar[tuple[str, ...]] = ("_output",)
     python_only = ("act_space", "device", "optim")
 
     def __init__(self, model: Model, state: State) -> None:
@@ -35,6 +36,12 @@ class ContinuousPolicy(layers.Exported):
         return torch.optim.Adam(self.parameters())
 
     def forward(self, obs: Tensor) -> Tensor:
+        return self._output(obs)
+
+    def script_source(self) -> str:
+        return "def forward(self, obs: Tensor):\n    return self._output(obs)\n"
+
+    def _output(self, obs: Tensor) -> Tensor:
         if not isinstance(obs, Tensor):
             obs = obs["obs_vec"]
         return self.network(obs)
@@ -43,24 +50,21 @@ class ContinuousPolicy(layers.Exported):
 class DeterministicContinuousPolicy(ContinuousPolicy):
     """`policy(obs)` is the action [B, A], without any bound."""
 
-    scripted = ("_output",)
-
     def act(self, obs: Tensor, *_: Any, **__: Any) -> Tensor:
         return self(obs)
 
-    def _output(self, obs: Tensor) -> Tensor:
-        return self.network(obs)
-
     def script_source(self) -> str:
-        body = "\n    return self._output(obs)\n"
-        ignored = "sample: bool = False, return_log_pi: bool = False"
-        return f"def forward(self, obs: Tensor):{body}def act(self, obs: Tensor, {ignored}):{body}"
+        return f"""{super().script_source()}
+def act(self, obs: Tensor, sample: bool = False, return_log_pi: bool = False):
+    return self._output(obs)
+"""
 
 
 class GaussianPolicy(ContinuousPolicy):
     """`policy(obs)` gives the logits [B, 2A]: the mean, and then log σ before it is clipped."""
 
     scripted = (
+        *ContinuousPolicy.scripted,
         "act",
         "act_from_logits",
         "get_action",
@@ -77,7 +81,7 @@ class GaussianPolicy(ContinuousPolicy):
         self.epsilon, self.bounds = EPSILONS["policies"].std, LOG_STD_BOUNDS
 
     def act(self, obs: Tensor, sample: bool, return_log_pi: bool) -> Tensor | tuple[Tensor, Tensor]:
-        return self.act_from_logits(self.forward(obs), sample, return_log_pi)
+        return self.act_from_logits(self._output(obs), sample, return_log_pi)
 
     def act_from_logits(self, logits: Tensor, sample: bool, return_log_pi: bool) -> Tensor | tuple[Tensor, Tensor]:
         if return_log_pi:
@@ -95,7 +99,7 @@ class GaussianPolicy(ContinuousPolicy):
         return self.squash_action(draw), self.log_prob_density(draw, mean, log_std)
 
     def get_log_prob_from_obs_action_pairs(self, action: Tensor, obs: Tensor) -> Tensor:
-        mean, log_std = self._mean_and_log_std(self.forward(obs))
+        mean, log_std = self._mean_and_log_std(self._output(obs))
         draw = layers.unsquash(action) if self.action_squashing == "tanh" else action
         return self.log_prob_density(draw, mean, log_std)
 
@@ -112,6 +116,12 @@ class GaussianPolicy(ContinuousPolicy):
     @staticmethod
     def get_mean_logstd_from_logits(logits: Tensor) -> tuple[Tensor, Tensor]:
         return _split(logits, LOG_STD_BOUNDS)
+
+    def script_source(self) -> str:
+        return f"""{super().script_source()}
+def get_mean_logstd_from_logits(self, logits: Tensor):
+    return self._mean_and_log_std(logits)
+"""
 
     def _mean_and_log_std(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return _split(logits, self.bounds)

@@ -48,7 +48,7 @@ class Policies(Target):
         action = in_env_units(policy.model, module.act(obs, sample=False, return_log_pi=False), None)
         if policy.model.network.std == "none":
             return Outputs(action, mean=module(obs))
-        mean, log_std = module._mean_and_log_std(module(obs))
+        mean, log_std = module.get_mean_logstd_from_logits(module(obs))
         return Outputs(action, mean=mean, log_std=log_std)
 
     def contents(self, policy: Policy, run: Run | None) -> Mapping[str, Any]:
@@ -60,7 +60,7 @@ class Policies(Target):
     def infer(self, contents: Any, action_squashing: Any = None, deterministic: Any = None, **_: Any) -> Model:
         state = checkpoint.state_dict(contents, "the state_dict")
         hidden, observed = weights.shape_of(state, "network.fc1.weight", 2)
-        outputs, _ = weights.shape_of(state, "network.fc3.weight", 2)
+        outputs = weights.shape_of(state, "network.fc3.weight", 2)[0]
         if action_squashing is not None:
             action_squashing = checks.choice("action_squashing", action_squashing, ("tanh", "none"))
         if deterministic is None:

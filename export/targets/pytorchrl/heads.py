@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, distributions, nn
 
 from jaxrl.networks.model import Params
-from jaxrl.networks.spec import LOG_STD_BOUNDS
 
 from ... import layers
 
@@ -93,10 +92,22 @@ class SquashedGaussian(Head):
         return action, action
 
 
+class NoNoise:
+    def sample(self) -> Tensor:
+        return torch.zeros(())
+
+    def reset(self) -> None:
+        """There is no state."""
+
+
 class Deterministic(Head):
+    """In Python it explores with its `noise`, which can be any of the original's."""
+
+    __jit_ignored_attributes__ = ("noise",)
+
     def __init__(self, action: Params) -> None:
         super().__init__()
-        self.action_output = layers.linear(action["mean"])
+        self.action_output, self.noise = layers.linear(action["mean"]), NoNoise()
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         return {"action": self.action_output(features).tanh()}

@@ -110,12 +110,15 @@ def infer(state: State, activation: str) -> Model:
         for side in ("low", "high"):
             if (shape := weights.shape_of(state, f"unscale.{side}", 1)) != (size,):
                 raise UsageError(f"'unscale.{side}' has shape {shape}, but '{_DIST}.{head}.weight' needs {(size,)}")
-        actions = vector.bounded_box(state["unscale.low"], state["unscale.high"])
+        actions = vector.bounded_box(state["unscale.low"], state["unscale.high"], "in 'unscale.low' and 'unscale.high'")
     observed = spaces.Box((linear[0][1] if linear else features,))
     return Model(observed, actions, network, (EXTRINSIC,) if has("value_net1.") else ())
 
 
 def _indices(state: State, prefix: str) -> dict[int, np.ndarray]:
     """The weights in the Sequential `prefix`, by their place in it."""
-    named = ((key.removesuffix(".weight"), array) for key, array in weights.section(state, prefix).items())
-    return dict(sorted({int(name): array for name, array in named if name.isdecimal()}.items()))
+    names = {key.partition(".")[0] for key in weights.section(state, prefix)}
+    places = {place: f"{prefix}.{place}.weight" for place in sorted(map(int, filter(str.isdecimal, names)))}
+    if missing := [key for key in places.values() if key not in state]:
+        raise UsageError(f"the key {missing[0]!r} is missing")
+    return {place: state[key] for place, key in places.items()}

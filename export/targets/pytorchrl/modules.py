@@ -4,7 +4,7 @@ TorchScript cannot return a distribution, so there the methods give its paramete
 """
 
 import collections
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -63,22 +63,19 @@ class Unscale(Bounds):
 
 
 class Actor(layers.Exported):
-    """What both actors share. `actor(obs)`, which the original lacks, is the deterministic clipped action.
+    """What both actors share. `actor(obs)`, which the original lacks, is the deterministic clipped action."""
 
-    Attributes:
-        noise: what a deterministic head explores with, in Python: None, or anything with a `sample()`.
-    """
-
-    scripted: Any = ("actor_initial_states", "_act", "_evaluate")
-    python_only = ("device", "input_space", "action_space", "noise")
+    scripted: ClassVar[tuple[str, ...]] = ("actor_initial_states", "_act", "_evaluate")
+    python_only = ("device", "input_space", "action_space")
 
     def __init__(self, policy: Policy, extractor: str, head: heads.Head, hidden_names: list[str]) -> None:
         super().__init__()
         model, size = policy.model, policy.model.continuous_size
         self.input_space, self.action_space = map(spaces.to_gymnasium, (model.observation_space, model.action_space))
         self.is_recurrent, self.recurrent_hidden_state_size = None, len(vector.head(policy.params)["kernel"])
-        self.hidden_names, self.noise = hidden_names, None
-        self.scale, self.unscale = (Scale(size), Unscale(size)) if size else (None, None)
+        self.hidden_names = hidden_names
+        self.scale = Scale(size) if size else None
+        self.unscale = Unscale(size) if size else None
         self.policy_net: Any = _chain(**{extractor: MLP(policy.params["actor"], model.network.activation)}, dist=head)
 
     @property
@@ -95,8 +92,8 @@ class Actor(layers.Exported):
         return obs, rhs, torch.zeros(rows, 1, device=obs.device)
 
     def get_action(self, obs: Tensor, rhs: Hidden, done: Tensor, deterministic: bool = False) -> tuple[Any, ...]:
-        """The action in the env's units, the same clipped, its log-probability [B, 1], `rhs`, the entropy and `dist`."""
-        noise: Any = self.noise if isinstance(self.policy_net.dist, heads.Deterministic) else None
+        """The env's action, the same clipped, its log-probability [B, 1], `rhs`, the entropy and `dist`."""
+        noise = getattr(self.policy_net.dist, "noise", None)
         offset = None if deterministic or noise is None else noise.sample().to(obs.device)
         action, clipped, log_prob, entropy, parameters = self._act(obs, deterministic, offset)
         if offset is not None:
