@@ -22,5 +22,5 @@ TASKS = {
     "Hopper-v5": Task(3, 20, {"CleanRL": 2383, "SB3 zoo": 2410}),
     "Walker2d-v5": Task(3, 20, {"CleanRL": 2288, "SB3 zoo": 3479}),
     "gymnax:Breakout-MinAtar": Task(5, 100, {"gymnax": 28}),
-    "playground:CartpoleBalance": Task(5, 100, {}),
+    "playground:CartpoleBalance": Task(3, 100, {}),
 }

@@ -1,7 +1,6 @@
 """Using a policy with an env that it was not trained on, or whose spaces its file did not record."""
 
 import dataclasses
-import functools
 import math
 
 from jaxrl import encoding, spaces
@@ -24,11 +23,16 @@ def fit_to_spaces(policy: Policy, observation_space: Space, action_space: Space,
     model = policy.model
     stretches = model.network.output_range is not None
     for kind, own, wanted, fits in [
-        ("observation", model.observation_space, observation_space, _observes),
-        ("action", model.action_space, action_space, functools.partial(_acts, stretches=stretches)),
+        (
+            "observation",
+            model.observation_space,
+            observation_space,
+            _observes(model.observation_space, observation_space),
+        ),
+        ("action", model.action_space, action_space, _acts(model.action_space, action_space, stretches)),
     ]:
         both_named = isinstance(own, spaces.Dict) and isinstance(wanted, spaces.Dict)
-        if not fits(own, wanted) or (both_named and own.keys != wanted.keys):  # type: ignore[union-attr]
+        if not fits or (both_named and own.keys != wanted.keys):  # type: ignore[union-attr]
             raise UsageError(
                 f"The {kind} space of {name} is {spaces.describe(own)}, which does not match the env's "
                 f"{spaces.describe(wanted)}; use a policy that was trained on these spaces."

@@ -121,7 +121,7 @@ def _array(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array
 
 def _same_types(spec: EnvSpec, old: Any, new: Any) -> Any:
     """`new` in the dtypes of `old`, which a loop needs. A cast that would drop information is refused."""
-    if jax.tree.structure(old) != jax.tree.structure(new):
+    if jax.tree.structure(old) != jax.tree.structure(new):  # type: ignore[operator]
         raise UsageError(f"{spec.name}.step returns a state of another structure than reset does; make them alike.")
 
     def cast(path: Any, before: Array, value: Any) -> Array:

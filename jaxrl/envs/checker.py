@@ -165,10 +165,10 @@ def _inspect(spec: EnvSpec, now: Episode, outcome: batched.Outcome) -> dict[str,
     parts = zip(spaces.split(space, now.obs), spaces.split(space, outcome.next_obs), strict=True)
     for name, leaf, pair in zip(_names(spec), spaces.leaves(space), parts, strict=True):
         values = jnp.concatenate(pair).reshape(-1, leaf.size).astype(jnp.float32)
-        if isinstance(leaf, spaces.Box):
-            low, high = (np.resize(np.float32(bound), (1, leaf.size)) for bound in (leaf.low, leaf.high))
-        else:
-            low, high = np.float32([leaf.start]), np.float32([leaf.start]) + np.float32([leaf.sizes]) - 1
+        bounds = (
+            (leaf.low, leaf.high) if isinstance(leaf, spaces.Box) else (leaf.start, np.add(leaf.start, leaf.sizes) - 1)
+        )
+        low, high = (np.array([bound], np.float32) for bound in bounds)
         finite = jnp.isfinite(values)
         found[f"{name} is not finite <when>."] = seen(~finite, values)
         outside = finite & ((values < low) | (values > high))

@@ -1,10 +1,8 @@
 """What the adapters of other JAX libraries' envs share. An adapter is an id and plain options, so a run can hold it."""
 
 import functools
-import importlib
 import math
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -48,13 +46,6 @@ class Foreign(Env):
     def configured(self, options: Mapping[str, Any]) -> Self:
         """This env with further `options`, which are checked against the library's."""
         raise NotImplementedError
-
-
-def library(module: str, advice: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise MissingLibraryError(f"{module} cannot be imported ({error}); {advice}.") from error
 
 
 def broadcasting(function: Callable[..., _Result]) -> Callable[..., _Result]:

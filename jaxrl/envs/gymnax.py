@@ -1,6 +1,7 @@
 """gymnax 1.x envs, such as MinAtar's games."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Mapping
 from types import ModuleType
@@ -73,10 +74,13 @@ class Gymnax(foreign.Foreign):
 
 
 def _gymnax() -> ModuleType:
-    gymnax = foreign.library("gymnax", _INSTALL)
+    try:
+        gymnax = importlib.import_module("gymnax")
+    except ModuleNotFoundError as error:
+        raise foreign.MissingLibraryError(f"A gymnax: env needs {error.name}; {_INSTALL}.") from error
     if not hasattr(gymnax.environments.environment.Environment, "is_truncated"):
         raise foreign.MissingLibraryError(
-            f"This gymnax is older than 1.0 (a plain pip install picks 0.0.9), so it cannot tell a time limit from "
+            "This gymnax is older than 1.0 (a plain pip install picks 0.0.9), so it cannot tell a time limit from "
             f"a true end; {_INSTALL}."
         )
     return gymnax

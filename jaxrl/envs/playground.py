@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import checks, records
+from jaxrl import checks, extras, records
 from jaxrl.envs import foreign
 from jaxrl.errors import UsageError, suggest
 
@@ -77,7 +77,10 @@ class Playground(foreign.Foreign):
 
 
 def _registry() -> ModuleType:
-    return foreign.library("mujoco_playground", "run pip install 'jaxrl-bridge[playground]'").registry
+    try:
+        return extras.require("mujoco_playground", "playground", "A playground: env").registry
+    except UsageError as error:
+        raise foreign.MissingLibraryError(str(error)) from error
 
 
 def _config(name: str, options: Mapping[str, Any]) -> Any:

@@ -21,7 +21,7 @@ __all__ = [
     "Probe",
 ]
 
-_SIGNS = np.float32([[-1], [1]])
+_SIGNS = np.array([[-1], [1]], np.float32)
 
 
 class Answers(NamedTuple):
@@ -74,7 +74,9 @@ class DelayedReward(Probe):
         return following, following, state[0] == 1, state[0] == 1, False
 
     def answers(self, gamma: float) -> Answers:
-        return Answers(np.float32([[-1], [0], [1]]), np.float32([gamma**2, gamma, 1]), np.zeros(3, int))
+        return Answers(
+            np.array([[-1], [0], [1]], np.float32), np.array([gamma**2, gamma, 1], np.float32), np.zeros(3, int)
+        )
 
 
 class ConstantReward(Probe):
@@ -113,7 +115,7 @@ class MaskedChoice(Probe):
         return jnp.array([True, True, state[0] > 0])
 
     def answers(self, gamma: float) -> Answers:
-        return Answers(_SIGNS, np.float32([1, 2]), np.array([1, 2]), np.array([[1, 1, 0], [1, 1, 1]], bool))
+        return Answers(_SIGNS, np.array([1, 2], np.float32), np.array([1, 2]), np.array([[1, 1, 0], [1, 1, 1]], bool))
 
 
 class MatchingNumber(Probe):

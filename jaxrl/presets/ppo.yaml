@@ -1,4 +1,4 @@
-# Tuned on seeds from 100 on; docs/learning.md has the results on others.
+# docs/learning.md says how these were chosen, and has their results.
 # num_minibatches divides both num_envs and rollout_length, so either of them can be set to anything.
 
 CartPole-v1:
@@ -46,8 +46,19 @@ Pendulum-v1:
   rollout_length: 64
   num_minibatches: 16
   num_epochs: 6
-  gamma: 0.97
+  gamma: 0.98
   network: {action_range: 1.0}
+
+LunarLander-v3:
+  <<: *normalized
+  steps: 1_000_000
+  num_envs: 16
+  rollout_length: 256
+  num_minibatches: 16
+  num_epochs: 6
+  gamma: 0.999
+  gae_lambda: 0.98
+  entropy_coefficient: 0.01
 
 HalfCheetah-v5:
   <<: &mujoco
@@ -63,6 +74,13 @@ HalfCheetah-v5:
   gamma: 0.98
   gae_lambda: 0.92
 
+Hopper-v5:
+  <<: *mujoco
+  gamma: 0.995
+
+Walker2d-v5:
+  <<: *mujoco
+
 gymnax:Breakout-MinAtar:
   steps: 10_000_000
   num_envs: 64
@@ -71,3 +89,11 @@ gymnax:Breakout-MinAtar:
   num_epochs: 2
   learning_rate: {type: linear, start: 4.0e-3}
   network: {activation: relu, encoder: fully_connected}
+
+playground:CartpoleBalance:
+  <<: *normalized
+  steps: 500_000
+  num_envs: 64
+  rollout_length: 32
+  num_minibatches: 8
+  network: {initial_log_std: -0.5}
