@@ -1,13 +1,33 @@
-"""Options for XLA's CPU compiler. They come and go between releases, so each is tried before it is used.
+"""Compiling sooner: in the background, and with options for XLA's CPU compiler.
 
-One that is set in XLA_FLAGS is left as it is there.
+Options come and go between releases, so each is tried before it is used. One that XLA_FLAGS sets is left alone.
 """
 
+import contextlib
 import functools
 import os
+import threading
 from typing import Any
 
 import jax
+
+_started: list[threading.Thread] = []
+
+
+def start(lowered: jax.stages.Lowered, mesh: jax.sharding.Mesh) -> None:
+    """Compile in the background, into JAX's own cache. XLA's first passes use only one core."""
+
+    def work() -> None:
+        with jax.set_mesh(mesh), contextlib.suppress(jax.errors.JaxRuntimeError):  # The first call will raise it again.
+            lowered.compile()
+
+    _started.append(threading.Thread(target=work))
+    _started[-1].start()
+
+
+def wait() -> None:
+    while _started:
+        _started.pop().join()
 
 
 def for_one_call() -> dict[str, Any]:

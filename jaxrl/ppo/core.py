@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxrl import checks, schedules, targets
 from jaxrl.addons.protocol import LossTerm, RewardSignal
-from jaxrl.advantages import explained_variance, gae, standardize
+from jaxrl.advantages import endless_gae, explained_variance, gae, standardize
 from jaxrl.agent import Agent, Learned, Metrics, State, static
 from jaxrl.distributions import split_branches
 from jaxrl.errors import UsageError
@@ -36,6 +36,7 @@ class Recipe:
         ratio_per_column: clip one ratio for each action column, and average the Gaussian's entropy over them.
         standardize_minibatches: standardise advantages in each minibatch instead of once for the rollout.
         counts_first: the normalisers and the schedules take in a rollout before it is learned from, not after.
+        joins_episodes: a stream with `ignore_done` runs on into the next episode, not into the final observation.
         normalizer: the arguments of `Normalizer.create`.
     """
 
@@ -43,6 +44,7 @@ class Recipe:
     ratio_per_column: bool = False
     standardize_minibatches: bool = False
     counts_first: bool = False
+    joins_episodes: bool = True
     advantage_epsilon: float = 1e-8
     adam_epsilon: float = 1e-8
     normalizer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -255,18 +257,15 @@ class PPO(Agent):
             checks.shape(f"The reward of {name!r}", rewards[name], valid.shape)
 
         values = estimation.evaluate_critic(self.policy(state), rollout, state.critic_memory)
-        stops = [rollout.terminated, *(rollout.terminated & (not signal.ignore_done) for signal in signals.values())]
-        gammas = jnp.stack([self.gamma, *(signal.gamma for signal in signals.values())])
-        ends = estimation.trajectory_ends(rollout, self.time_horizon)
-        by_stream, returns = jax.vmap(gae, in_axes=(2, 2, 2, 2, None, 0, None), out_axes=2)(
-            jnp.stack(list(rewards.values()), 2),
-            values.now,
-            values.next,
-            jnp.stack(stops, 2),
-            ends,
-            gammas,
-            self.gae_lambda,
-        )
+        ends, estimates = estimation.trajectory_ends(rollout, self.time_horizon), []
+        streams = [(self.gamma, False), *((signal.gamma, signal.ignore_done) for signal in signals.values())]
+        for column, (reward, (gamma, ignore_done)) in enumerate(zip(rewards.values(), streams, strict=True)):
+            steps = reward, values.now[..., column], values.next[..., column]
+            if ignore_done and self.recipe.joins_episodes:
+                estimates.append(endless_gae(*steps, rollout.terminated, ends, gamma, self.gae_lambda, valid))
+            else:
+                estimates.append(gae(*steps, rollout.terminated & (not ignore_done), ends, gamma, self.gae_lambda))
+        by_stream, returns = (jnp.stack(arrays, -1) for arrays in zip(*estimates, strict=True))
         active = jnp.broadcast_to(self.active_streams(), by_stream.shape)
         advantages = jnp.where(active, by_stream, 0.0).sum(-1) / jnp.maximum(active.sum(-1), 1)
         if self.normalize_advantages and not self.recipe.standardize_minibatches:

@@ -31,6 +31,7 @@ class MLAgentsPPO(PPO):
         },
         ratio_per_column=True,
         counts_first=True,
+        joins_episodes=False,
         advantage_epsilon=1e-10,
         normalizer={"count": 1, "epsilon": 0.0, "clip": 5.0},
     )

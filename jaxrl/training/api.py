@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl import agent as agents
-from jaxrl import checks, keys, records
+from jaxrl import checks, records
 from jaxrl.agent import Agent
 from jaxrl.errors import UsageError
 from jaxrl.training import devices, planning
@@ -58,7 +58,7 @@ def train(
     seed = None if seed is None else checks.count("seed", seed, minimum=0)
 
     def start(agent: Agent, steps: int) -> Snapshot:
-        return Snapshot(agent, agents.init(agent, keys.from_seed(seed or 0)), seed or 0)
+        return Snapshot(agent, planning.first_state(agent, seed or 0), seed or 0)
 
     def check_stored(stored: Snapshot) -> None:
         if stored.grid is not None:

@@ -63,6 +63,10 @@ def _canonical(agent: Agent) -> Agent:
     return jax.tree.map(lambda leaf: np.asarray(leaf, jax.dtypes.result_type(leaf)), agent)
 
 
+def metric_names(agent: Agent, state: Any) -> list[str]:
+    return sorted(_step.eval_shape(agent, state)[1])
+
+
 def run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tuple[Any, Tally]:
     def update(carry: tuple[Array, Any, Tally]) -> tuple[Array, Any, Tally]:
         state, metrics = _step(agent, carry[1])
@@ -85,16 +89,33 @@ class Compiled(Engine):
         self._mesh = devices.mesh(count, sharding.ENVS)
         self.agent, self.state = devices.place((_canonical(agent), state), self._mesh, PartitionSpec())
         with jax.set_mesh(self._mesh):
-            self.names = sorted(_step.eval_shape(self.agent, self.state)[1])
+            self.names = metric_names(self.agent, self.state)
         self.tally = devices.place(tally or Tally.empty(len(self.names)), self._mesh, PartitionSpec())
 
+    @classmethod
+    def compile_ahead(cls, agent: Agent, shapes: Any, count: int) -> None:
+        """Start compiling for a state of these `shapes`, which is yet to be made."""
+        mesh = devices.mesh(count, sharding.ENVS)
+        whole = jax.NamedSharding(mesh, PartitionSpec())
+        placed = functools.partial(
+            jax.tree.map, lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole)
+        )
+        with jax.set_mesh(mesh):
+            arguments = placed((_canonical(agent), shapes))
+            tally = placed(Tally.empty(len(metric_names(*arguments))))
+            compiling.start(cls._program(agent).lower(*arguments, tally, np.int32(0)), mesh)
+
     def advance(self, updates: int) -> None:
-        advance = _jitted(run_updates, self.agent.steps_per_update, out_shardings=PartitionSpec())
+        compiling.wait()
         with jax.set_mesh(self._mesh):
-            self.state, self.tally = advance(self.agent, self.state, self.tally, np.int32(updates))
+            self.state, self.tally = self._program(self.agent)(self.agent, self.state, self.tally, np.int32(updates))
 
     def clear_tally(self) -> None:
         self.tally = devices.place(Tally.empty(len(self.names)), self._mesh, PartitionSpec())
+
+    @staticmethod
+    def _program(agent: Agent) -> Any:
+        return _jitted(run_updates, agent.steps_per_update, out_shardings=PartitionSpec())
 
 
 def _step_many(stacked: Agent, states: Any) -> tuple[Any, agents.Metrics]:

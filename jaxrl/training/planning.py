@@ -18,6 +18,15 @@ _CPU_GROUP_BYTES = 2**24  # Of the runs that one core takes at a time. More woul
 _MOST_BYTES_COPIED = 16 * 2**20
 
 
+def first_state(agent: Agent, seed: int) -> Any:
+    """A run's first state, made while its updates compile."""
+    agent.check_memory(1)
+    if not agent.on_host:
+        shapes = agents.state_shapes(agent)
+        engines.Compiled.compile_ahead(agent, shapes, devices_for(agent, shapes))
+    return agents.init(agent, keys.from_seed(seed))
+
+
 def first_states(agent: Agent, grid: Grid) -> Any:
     """Each run's first state, stacked on the host. They are made one by one, exactly as for a run alone."""
     pairs = zip(grid.agents(agent), grid.settings(), strict=True)
@@ -44,7 +53,7 @@ def make_engine(snapshot: Snapshot) -> engines.Engine:
         return engines.Groups([engines.OnHost(members[k], rows(state, k), rows(tally, k)) for k in range(size)], size)
     count = jax.device_count() if jax.process_count() > 1 else min(jax.device_count(), size)
     stacked, state_bytes = stack(members), _bytes(agents.state_shapes(agent))
-    names = sorted(jax.eval_shape(jax.jit(agents.step), rows(stacked, 0), rows(state, 0))[1])
+    names = engines.metric_names(rows(stacked, 0), rows(state, 0))
     room = _CPU_GROUP_BYTES if jax.default_backend() == "cpu" else sharding.memory_bytes() // 2
     group = count * runs_per_device(math.ceil(size / count), state_bytes + agent.working_bytes(), room)
     offload = jax.default_backend() != "cpu" and size * state_bytes / count > sharding.memory_bytes() / 4
