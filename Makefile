@@ -1,0 +1,53 @@
+# Each target makes the environment that it needs. PYTHON=python3.12 chooses the interpreter.
+PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+PYTEST := -m pytest -q -n 2 --dist loadfile
+
+.PHONY: demo test test-heavy test-newest lint format benchmark
+
+demo: .venv/installed
+	rm -rf build/demo
+	$(BIN)/jaxrl train CartPole-v1 --steps 200000 --out build/demo/run --export build/demo/policy.pt
+	$(BIN)/python examples/score.py build/demo/policy.pt CartPole-v1
+
+test: .venv/installed-for-tests
+	$(BIN)/python $(PYTEST) -m "not heavy"
+
+test-heavy: .venv/installed-for-heavy-tests
+	$(BIN)/python $(PYTEST) -m heavy
+
+# The core tests on the newest Python and JAX, without PyTorch.
+test-newest:
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade --editable . jax pytest pytest-xdist hypothesis scipy
+	.venv-newest/bin/python $(PYTEST) -m "not heavy" tests/core $(patsubst %,tests/training/test_%.py,train sweep devices formats)
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed-for-tests
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+benchmark: .venv/installed-for-heavy-tests
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) torch==2.13.0
+	$(PIP) --editable ".[export]"
+	touch $@
+
+.venv/installed-for-tests: .venv/installed tests/originals.txt
+	$(PIP) --editable ".[export,plot,tensorboard,video,pettingzoo,dev]"
+	$(PIP) --no-deps --ignore-requires-python --requirement tests/originals.txt
+	touch $@
+
+.venv/installed-for-heavy-tests: .venv/installed-for-tests
+	$(PIP) --no-warn-conflicts --editable ".[playground]" "gymnasium[mujoco]" ipykernel nbclient
+	touch $@
