@@ -49,6 +49,37 @@ def gae(
     return advantages, advantages + values
 
 
+def endless_gae(
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    terminated: Array,
+    truncated: Array,
+    gamma: ArrayLike,
+    gae_lambda: ArrayLike,
+    valid: Array,
+) -> tuple[Array, Array]:
+    """`gae` for a stream that runs on from a termination into the next episode (Burda et al. 2018, arXiv 1810.12894).
+
+    A constant reward then favours no action. Bootstrapping from the final observation is not enough for that: its value
+    is never trained, and a cut trace collects fewer of the errors of a critic that is still too low. Rows that are not
+    `valid` are passed over, and a termination that no row follows is bootstrapped from its own value.
+    """
+
+    def step_back(later: tuple[Array, Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array]:
+        (later_advantage, later_value, follows), (reward, value, next_value, is_over, is_cut, is_valid) = later, row
+        next_value = jnp.where(is_over, jnp.where(follows, later_value, value), next_value)
+        trace = jnp.where(is_cut & ~is_over, 0.0, later_advantage)
+        advantage = reward + gamma * (next_value + gae_lambda * trace) - value
+        kept = jnp.where(is_valid, advantage, later_advantage), jnp.where(is_valid, value, later_value)
+        return (*kept, follows | is_valid), advantage
+
+    nothing = jnp.zeros_like(values[0]), jnp.zeros_like(values[0]), jnp.zeros_like(valid[0])
+    rows = rewards, values, next_values, terminated, truncated, valid
+    _, advantages = jax.lax.scan(step_back, nothing, rows, reverse=True)
+    return advantages, advantages + values
+
+
 def standardize(values: Array, mask: Array | None = None, epsilon: float = 1e-8) -> Array:
     """(x − mean) / (population std + ε) of `values` [...], over the entries that `mask` [...] keeps."""
     centered = values - masked_mean(values, mask)

@@ -34,7 +34,7 @@ class RewardSignal(Addon):
     Attributes:
         strength: multiplies the reward. At 0 the stream has no effect on the policy or the critic.
         gamma: the stream's discount.
-        ignore_done: bootstrap through terminations, so that a positive bonus does not pay for staying alive.
+        ignore_done: let the return run on through terminations, or a positive bonus would pay for staying alive.
     """
 
     strength: float = field(default=1.0, kw_only=True)

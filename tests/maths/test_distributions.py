@@ -115,7 +115,9 @@ def test_masked_branches_match_scipy(transform):
         return own.log_prob_columns(choices), own.entropy(), kl, own.mode()
 
     columns, entropy, kl, mode = transform(results)(LOGITS, OTHER_LOGITS, MASK, CHOICES)
-    own, other = ([log_softmax(x[:, at], MASK[:, at]) for at in (slice(2), slice(2, 5))] for x in (LOGITS, OTHER_LOGITS))
+    own, other = (
+        [log_softmax(x[:, at], MASK[:, at]) for at in (slice(2), slice(2, 5))] for x in (LOGITS, OTHER_LOGITS)
+    )
     assert_allclose(columns, np.transpose([own[k][range(4), CHOICES[:, k]] for k in range(2)]), rtol=1e-5, atol=1e-6)
     assert_allclose(entropy, sum(stats.entropy(np.exp(each), axis=-1) for each in own), rtol=1e-5)
     assert_allclose(kl, sum(map(lambda p, q: stats.entropy(np.exp(p), np.exp(q), axis=-1), own, other)), rtol=1e-4)
