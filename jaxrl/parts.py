@@ -9,7 +9,9 @@ from flax import struct
 
 from jaxrl import checks
 
-_STATIC_TYPES = [form for kind in (int, bool, str) for form in (kind, kind | None, kind.__name__, f"{kind.__name__} | None")]
+_STATIC_TYPES = [
+    form for kind in (int, bool, str) for form in (kind, kind | None, kind.__name__, f"{kind.__name__} | None")
+]
 
 
 @dataclass_transform(field_specifiers=(struct.field, dataclasses.field))

@@ -32,7 +32,7 @@ def play(env, keys, actions):
 
 def test_one_path_in_all_finds_the_treasure_and_its_actions_depend_on_the_layout():
     paths, best = np.array(list(itertools.product([0, 1], repeat=6))), []
-    for layout_seed in (0, 1):
+    for layout_seed in range(3):
         obs, rewards, terminated, _ = jax.device_get(play(DeepSea(6, layout_seed), jax.random.split(KEY, 64), paths))
         returns = rewards.sum(1)
         assert_allclose(np.sort(returns)[-2:], [0, 0.99], atol=1e-6)
@@ -41,7 +41,7 @@ def test_one_path_in_all_finds_the_treasure_and_its_actions_depend_on_the_layout
         assert_array_equal(obs[returns.argmax(), :6], [np.diag(row) for row in np.eye(6)])
         assert not obs[:, 6].any()
         best.append(tuple(paths[returns.argmax()]))
-    assert len({*best, (0,) * 6, (1,) * 6}) == 4
+    assert len(set(best)) == 3
 
 
 def test_the_cue_shows_once_and_only_recalling_it_pays_in_full():
@@ -71,7 +71,9 @@ def test_each_end_of_the_corridor_pays_its_own_reward():
     assert_allclose(rewards[1], [0, 0, 0, 0, 0, 0.8])
 
 
-@pytest.mark.parametrize(("task", "name"), [(DeepSea, "size"), (CueRecall, "delay"), (TwoGoals, "near"), (TwoGoals, "far")])
+@pytest.mark.parametrize(
+    ("task", "name"), [(DeepSea, "size"), (CueRecall, "delay"), (TwoGoals, "near"), (TwoGoals, "far")]
+)
 def test_a_task_of_no_size_is_refused(task, name):
     with pytest.raises(UsageError, match=f"{name}=0"):
         ppo.standard(task(**{name: 0}))

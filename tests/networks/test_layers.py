@@ -28,7 +28,9 @@ def test_the_product_convolution_equals_the_native_one_with_its_gradients(size, 
         output, pull_back = jax.vjp(lambda *arrays: convolve(*arrays, stride), images, kernel)
         return output, *pull_back(normal(*output.shape))
 
-    for ours, native in zip(*jax.jit(lambda: [results(convolve_by_product), results(convolve_natively)])(), strict=True):
+    for ours, native in zip(
+        *jax.jit(lambda: [results(convolve_by_product), results(convolve_natively)])(), strict=True
+    ):
         assert_allclose(ours, native, rtol=1e-5, atol=1e-5)
 
 

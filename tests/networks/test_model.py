@@ -65,7 +65,9 @@ def test_an_encoder_takes_its_smallest_image_and_refuses_a_smaller_one(encoder, 
             model(side - 1)
 
 
-@pytest.mark.parametrize(("side", "encoder"), [(84, "nature_cnn"), (20, "simple"), (10, "small"), (2, "fully_connected")])
+@pytest.mark.parametrize(
+    ("side", "encoder"), [(84, "nature_cnn"), (20, "simple"), (10, "small"), (2, "fully_connected")]
+)
 def test_an_image_gets_the_largest_encoder_that_it_fits(side, encoder):
     assert Network().encoder_for((side, 100, 3)) == encoder
 

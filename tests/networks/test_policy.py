@@ -39,7 +39,9 @@ def test_act_and_value_equal_the_network_written_out():
 
     action, memory = policy.act(OBS)
     assert memory is None
-    assert_allclose(action, np.clip(output(params["actor"]["dense_0"], params["action"]["mean"]), [0, -5], [1, 5]), 1e-5)
+    assert_allclose(
+        action, np.clip(output(params["actor"]["dense_0"], params["action"]["mean"]), [0, -5], [1, 5]), 1e-5
+    )
     assert_allclose(policy.value(OBS), 7 * output(params["critic"]["dense_0"], params["value"])[:, 0], rtol=1e-5)
 
 

@@ -1,6 +1,11 @@
 """No recording goes unread, and the comparison that all the others rely on can fail."""
 
 import importlib
+import json
+import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +13,11 @@ import pytest
 
 from tests.parity.cases import CLAIMED, Case, all_cases
 
+HERE = Path(__file__).parent
+
 
 def test_every_recorded_case_is_claimed_by_a_test():
-    for path in Path(__file__).parent.glob("test_*.py"):
+    for path in HERE.glob("test_*.py"):
         importlib.import_module(f"tests.parity.{path.stem}")
     unclaimed = [f"{case.original}/{case.name} of kind {case.kind!r}" for case in all_cases() if case not in CLAIMED]
     assert not unclaimed, f"No test reads: {', '.join(unclaimed)}"
@@ -43,3 +50,27 @@ def test_the_tolerance_is_the_one_that_the_index_states(text, flags, allowed):
 def test_another_shape_or_a_nan_never_matches(actual):
     with pytest.raises(AssertionError):
         Case("original", "case", {}, {"tolerance": PLAIN}).check(actual, np.zeros(2))
+
+
+@pytest.mark.heavy
+def test_another_recording_is_read_from_where_the_variable_points(tmp_path):
+    """One case as it was, one with a changed result, and one of a new kind."""
+    case = next(case for case in all_cases() if (case.original, case.kind) == ("mushroom", "schedule"))
+    folder = tmp_path / "mushroom"
+    folder.mkdir()
+    np.savez(folder / "same.npz", **case.arrays)
+    np.savez(folder / "changed.npz", **case.arrays | {"linear": case["linear"] + 0.01})
+    entries = [case.entry | {"name": name, "file": f"{name}.npz"} for name in ("same", "changed")]
+    entries.append({"name": "later", "kind": "unheard_of", "file": "same.npz"})
+    (folder / "index.json").write_text(json.dumps(case.index | {"cases": entries}))
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-rA", "-pno:cacheprovider", "-k", "not another_recording", str(HERE)],
+        env=os.environ | {"JAXRL_REFERENCE": str(tmp_path), "PYTEST_ADDOPTS": "", "COLUMNS": "200"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert "No test reads: mushroom/later of kind 'unheard_of'\n" in result.stdout
+    assert re.search(r"PASSED \S+\[same\]", result.stdout)
+    failed = re.findall(r"^(?:FAILED|ERROR) \S+::(\S+)", result.stdout, re.MULTILINE)
+    assert failed == ["test_every_recorded_case_is_claimed_by_a_test", "test_schedules_are_read_from_one[changed]"]

@@ -22,7 +22,10 @@ KEY = jax.random.key(0)
 
 @each("mlagents", "icm")
 def test_curiosity(case):
-    icm, model = recorded.curiosity_of(case.config["curiosity"]), Model(*recorded.spaces_of(case.config), jaxrl.Network())
+    icm, model = (
+        recorded.curiosity_of(case.config["curiosity"]),
+        Model(*recorded.spaces_of(case.config), jaxrl.Network()),
+    )
     obs, next_obs = (recorded.observations(case, f"in/{name}") for name in ("obs", "next_obs"))
     valid = case["in/loss_masks"] == 1
     steps = jaxrl.Rollout(obs, None, None, next_obs, None, None, recorded.sample_of(case, "in"), valid=valid)
@@ -158,7 +161,11 @@ def test_ragged_trajectories_through_the_parts_of_an_update(case):
         (phase,) = agent.phases(state, agent.policy(state), batch, agent.rollout_length, KEY).values()
         grads, _ = jax.grad(phase.loss, has_aux=True)(state.params, batch, 1.0)
         state, by_step = agent.optimize(state, "policy", phase, batch)
-        coefficients = {"Learning Rate": agent.learning_rate, "Epsilon": agent.clip_range, "Beta": agent.entropy_coefficient}
+        coefficients = {
+            "Learning Rate": agent.learning_rate,
+            "Epsilon": agent.clip_range,
+            "Beta": agent.entropy_coefficient,
+        }
         return *agent.update_signals(state, batch, phase), by_step, grads, batch.advantages, coefficients
 
     state, pieces = first_state(case, agent), []

@@ -43,7 +43,11 @@ def actor_outputs(policy, obs, mask, memory, sample):
 def test_actor_outputs_and_gradients(case):
     model = recorded.model_of(case.config, shared_critic="streams" in case.config)
     policy, length = keys.read_policy(model, case.under("w")), recorded.sequence_length(case.config)
-    obs, mask, sample = recorded.observations(case, "in/obs"), recorded.mask_of(case, "in"), recorded.sample_of(case, "in")
+    obs, mask, sample = (
+        recorded.observations(case, "in/obs"),
+        recorded.mask_of(case, "in"),
+        recorded.sample_of(case, "in"),
+    )
     if model.network.squash:  # We keep the draw from before the squash, and the original the one after it.
         sample = sample._replace(continuous=np.arctanh(sample.continuous))
     memory = case["in/memories"][0] if model.network.memory_size else None
@@ -117,4 +121,4 @@ def test_starting_weights_come_from_the_same_distributions(case):
         if std and count > 1000:  # A uniform draw ends at √3 standard deviations, and a truncated normal at 2.3.
             assert (abs(values).max() > 2.5 * std) == (largest > 2.5 * std), name
         if "lstm.bias" in name:
-            assert (values.reshape(4, -1).T == [0, largest, 0, 0]).all()
+            assert ([0, largest, 0, 0] == values.reshape(4, -1).T).all()
