@@ -44,8 +44,10 @@ def make_env(section: Any) -> Any:
 
 def with_options(env: Any, options: dict[str, Any]) -> Any:
     """An id or an env, made with `options`. What those of a host env mean is its own affair."""
-    if isinstance(env, Env) or (isinstance(env, str) and env in registry.BUILT_IN):
-        options = {name: scalars.setting(f"env.{name}", value) for name, value in options.items()}
+    known = registry.BUILT_IN.get(env) if isinstance(env, str) else env if isinstance(env, Env) else None
+    if known is not None:
+        counts = {field.name for field in dataclasses.fields(known) if type(field.default) is int}  # type: ignore[arg-type]
+        options = {name: scalars.setting(f"env.{name}", value, name in counts) for name, value in options.items()}
     return registry.make(env, **interpret(options))
 
 

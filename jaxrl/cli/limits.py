@@ -16,6 +16,7 @@ LARGEST = {
     **dict.fromkeys(("num_envs", "rollout_length", "num_minibatches", "sequence_length", "episode_length"), 2**24),
     **dict.fromkeys(("steps", "max_steps", "seed", "eval_every", "log_every"), 2**62),
     **dict.fromkeys(("batch_size", "time_horizon", "max_episode_steps"), 2**31 - 1),
+    **dict.fromkeys(("num_agents", "num_good", "num_adversaries", "num_obstacles"), 64),
     "num_layers": MOST_LAYERS,
     "size": 2**12,
     "episodes": 2**20,

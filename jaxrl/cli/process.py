@@ -25,6 +25,7 @@ from jaxrl.training import devices
 MOST_CACHE_BYTES = 2**30
 _SECONDS_TO_NOTICE_A_DEATH = 20  # Of another process. Until then, the ones that are left cannot exit.
 _CLUSTER = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
+_GYMNASIUMS_MARKS = re.compile(r"\x1b\[[0-9;]*m(WARN: )?")
 _CACHE_TROUBLE = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '([\w.-]+)'")
 _cache_folder: Path | None = None
 
@@ -107,7 +108,7 @@ def plain_warnings() -> Iterator[None]:
     shown: set[str] = set()
 
     def show(message: Any, *_: Any) -> None:
-        text = " ".join(str(message).split())
+        text = " ".join(_GYMNASIUMS_MARKS.sub("", str(message)).split())
         if found := _CACHE_TROUBLE.match(text):
             # A kill can cut an entry short, and JAX never writes over one.
             with contextlib.suppress(OSError):

@@ -130,7 +130,7 @@ def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEn
         env = factory(source, options)()
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise UsageError(f"{source} cannot be made: {error}") from error
-    except (TypeError, ValueError, AssertionError) as error:
+    except (TypeError, ValueError, AttributeError, AssertionError) as error:
         if not options or isinstance(error, UsageError):
             raise
         raise UsageError(

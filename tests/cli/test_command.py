@@ -216,6 +216,8 @@ def test_a_reward_that_is_not_finite_is_a_failure_in_one_line():
         ("train CartPole-v1 --out new --export run", "is a folder"),
         ("train CartPole-v1 --out a.pt/new --export a.pt", "also the folder"),
         ("train gymnasium:CartPole-v1 --set env.colour=red", "colour"),
+        ("train DeepSea --set env.layout_seed=1e99", "past the limit"),
+        ("train simple_spread --algo maddpg --set env.num_agents=1e6", "limit of 64"),
         ("train absent_module:Env-v0", "absent_module"),
         ("train simple_spread", "use maddpg"),
         ("eval absent", "absent does not exist"),

@@ -1,11 +1,13 @@
-"""ML-Agents trainer files. The expected values are those that release 1.1 gives the same text."""
+"""ML-Agents trainer files. Release 1.1 itself says what their defaults and inheritance come to."""
 
 import random
 
 import pytest
+import yaml
 
 from jaxrl.cli import train
 from tests.cli.harness import TRAINER, read, refusal
+from tests.originals import import_mlagents
 
 
 def schedule(found):
@@ -54,6 +56,31 @@ def test_behaviours_share_settings_through_anchors(tmp_path):
     text = "behaviors:\n  A: &a\n    max_steps: 7\n    time_horizon: 9\n  B:\n    <<: *a\n    max_steps: 8\n"
     found = read(tmp_path / "a.yaml", text, "B")
     assert (found["steps"], found["time_horizon"]) == (8, 9)
+
+
+CONSTANT = "hyperparameters: {learning_rate_schedule: constant}"
+CURIOUS = "reward_signals: {curiosity: {encoding_size: 24}}"
+
+
+@pytest.mark.parametrize(
+    ("text", "behavior"),
+    [
+        pytest.param(TRAINER, "Walker", id="Walker"),
+        pytest.param(TRAINER, "Crawler", id="Crawler"),
+        ("behaviors: {A: {trainer_type: ppo, network_settings: {memory: {}}}}", "A"),
+        (f"behaviors: {{A: {{trainer_type: ppo, {CONSTANT}, {CURIOUS}}}}}", "A"),
+        (f"default_settings: {{trainer_type: ppo, {CURIOUS}}}\nbehaviors: {{A: {{{CONSTANT}}}}}", "A"),
+        (f"default_settings: {{trainer_type: ppo, {CONSTANT}}}\nbehaviors: {{A: {{{CURIOUS}}}}}", "A"),
+    ],
+)
+def test_a_file_means_what_the_original_spells_out_for_it(tmp_path, monkeypatch, text, behavior):
+    import_mlagents()
+    from mlagents.trainers import settings
+
+    monkeypatch.setattr(settings.TrainerSettings, "default_override", None)  # Reading a file sets it for good.
+    spelt_out = yaml.dump(settings.RunOptions.from_dict(yaml.safe_load(text)).as_dict())  # Its configuration.yaml.
+    assert "beta_schedule" in spelt_out
+    assert read(tmp_path / "a.yaml", text, behavior) == read(tmp_path / "configuration.yaml", spelt_out, behavior)
 
 
 def test_keys_for_unity_get_one_notice_and_flags_override_the_file(tmp_path):

@@ -4,6 +4,7 @@ import os
 import signal
 import warnings
 
+import gymnasium
 import jax
 import numpy as np
 import psutil
@@ -117,5 +118,5 @@ def test_a_warning_is_shown_once_and_in_one_line(capsys):
     with process.plain_warnings():
         warnings.simplefilter("always")
         for _ in range(2):
-            warnings.warn("Look\n  here.", stacklevel=1)
+            gymnasium.logger.warn("Look\n  here.")
     assert capsys.readouterr().err == "Warning: Look here.\n"
