@@ -79,12 +79,13 @@ def _count(data: Any, depth: int, in_actions: bool, counts: collections.Counter[
     if not isinstance(data, dict | list):
         return
     check_counts({"levels of nesting": depth})
-    match data:
-        case {"type": "network"}:
-            counts["layers"] += len(data["hidden"]) + len(data["critic_hidden"] or ())
-        case {"type": "box" | "discrete"}:
+    record = data if isinstance(data, dict) else {}
+    match record.get("type"):
+        case "network":
+            counts["layers"] += len(record["hidden"]) + len(record["critic_hidden"] or ())
+        case "box" | "discrete":
             counts["parts of spaces"] += 1
-            counts["numbers in its spaces"] += int(min(math.prod(abs(float(size)) for size in data["shape"]), 1e30))
-            counts["discrete branches"] += len(data.get("sizes", ())) * in_actions
+            counts["numbers in its spaces"] += int(min(math.prod(map(math.fabs, record["shape"])), 1e30))
+            counts["discrete branches"] += len(record.get("sizes", ())) * in_actions
     for key, part in data.items() if isinstance(data, dict) else enumerate(data):
         _count(part, depth + 1, in_actions or key == "action_space", counts)

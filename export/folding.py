@@ -111,7 +111,9 @@ def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
             scale *= normalizer.clip / clip
             variance = ((std_of(normalizer) * scale) ** 2).astype(np.float32)
             normalizer = normalizer.replace(variance=variance, epsilon=0.0, clip=clip)
-        scales.append(scale), shifts.append(shift), normalizers.append(normalizer)  # type: ignore[func-returns-value]
+        scales.append(scale)
+        shifts.append(shift)
+        normalizers.append(normalizer)
 
     def folded(body: Params) -> Callable[[Params], Params]:
         def joined(parts: list[np.ndarray], of_image: float) -> np.ndarray:

@@ -41,6 +41,7 @@ def load(path: Path, source: str | None, hints: dict[str, Any]) -> Any:
 
 
 def _open(data: bytes) -> tuple[Any, Description | None]:
+    contents: Any
     text: str | bytes | None
     file = archive.open_zip(data) if archive.is_zip(data) else None
     if file is not None and msh.is_msh(file):
@@ -62,7 +63,7 @@ def _scripted(file: zipfile.ZipFile) -> tuple[Any, Description]:
         raise UsageError("it is TorchScript, which is code and is never run here; load the checkpoint instead")
 
     def parameters(module: pickles.Instance, depth: int) -> weights.State:
-        state = {}
+        state: weights.State = {}
         for name, part in module.state.items():
             if isinstance(part, pickles.Instance) and depth < archive.MOST_DEPTH:
                 state |= weights.under(name, parameters(part, depth + 1))

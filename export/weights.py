@@ -51,7 +51,8 @@ def branches(prefix: str, layer: Params, sizes: Sequence[int]) -> State:
 
 def mlp(prefix: str, body: Params, start: int = 0) -> State:
     """The MLP of `body` as a Sequential, from index `start`, of linear layers, layer norms and activations."""
-    state, index = {}, start
+    state: State = {}
+    index = start
     for k in range(sum(name.startswith("dense_") for name in body)):
         state |= dense(f"{prefix}.{index}", body[f"dense_{k}"])
         if norm := body.get(f"norm_{k}"):
@@ -67,7 +68,7 @@ def encoder(prefix: str, params: Params) -> State:
     flat = params["dense"] | {"kernel": kernel.transpose(2, 0, 1, 3).reshape(-1, kernel.shape[-1])}
     count = len(params) - 1
     is_resnet = count == len(_RESNET_CONVOLUTIONS)
-    convolutions = {}
+    convolutions: State = {}
     for k, name in enumerate(_RESNET_CONVOLUTIONS if is_resnet else [f"conv_layers.{2 * k}" for k in range(count)]):
         layer = params[f"conv_{k}"]
         convolutions |= {f"{name}.weight": layer["kernel"].transpose(3, 2, 0, 1), f"{name}.bias": layer["bias"]}
@@ -136,7 +137,7 @@ def gather(arrange: Callable[[Any], State], template: Any, state: Mapping[str, n
             flat[start:end].reshape(x.shape) for x, (start, end) in zip(leaves, itertools.pairwise(edges), strict=True)
         ]
 
-    positions = arrange(structure.unflatten(cut(np.arange(edges[-1], dtype=np.int32))))
+    positions = arrange(jax.tree.unflatten(structure, cut(np.arange(edges[-1], dtype=np.int32))))
     flat = np.zeros(edges[-1], np.float64)
     for key, where in positions.items():
         if key not in state:
@@ -151,4 +152,6 @@ def gather(arrange: Callable[[Any], State], template: Any, state: Mapping[str, n
     for key, where in positions.items():
         if (flat[where] != state[key]).any():
             raise UsageError(f"{key!r} differs from another key that stands for the same numbers")
-    return structure.unflatten([array.astype(leaf.dtype) for array, leaf in zip(cut(flat), leaves, strict=True)])
+    return jax.tree.unflatten(
+        structure, [array.astype(leaf.dtype) for array, leaf in zip(cut(flat), leaves, strict=True)]
+    )

@@ -1,5 +1,5 @@
 // Runs a TorchScript file of the `torch` target whose observation is one vector.
-// Each line of standard input is an observation, and each line of output is the action. An empty line starts an episode.
+// Each line of input is an observation, and each line of output its action. An empty line starts an episode.
 //
 //     make && echo "0.1 0 -0.05 0" | ./act policy.pt
 
@@ -22,7 +22,7 @@ torch::Tensor parse(const std::string& line) {
     return torch::tensor(numbers).unsqueeze(0);
 }
 
-void print(const torch::Tensor& action) {
+void write_line(const torch::Tensor& action) {
     const auto numbers = action.flatten().to(torch::kFloat64);
     for (int64_t index = 0; index < numbers.numel(); ++index) {
         std::cout << (index ? " " : "") << numbers[index].item<double>();
@@ -41,10 +41,10 @@ void act(const std::string& path) {
             memory = {};
         } else if (remembers) {
             const auto result = policy.forward({parse(line), memory}).toTuple();
-            print(result->elements()[0].toTensor());
+            write_line(result->elements()[0].toTensor());
             memory = result->elements()[1];
         } else {
-            print(policy.forward({parse(line)}).toTensor());
+            write_line(policy.forward({parse(line)}).toTensor());
         }
     }
 }

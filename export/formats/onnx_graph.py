@@ -1,5 +1,6 @@
 """Building an ONNX graph node by node, and running the file."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -55,8 +56,8 @@ class Graph:
         return values[0] if len(values) == 1 else self("Concat", *values, axis=axis)
 
     def split(self, value: Value, sizes: Sequence[int], axis: int = 1) -> list[Value]:
-        edges = np.cumsum([0, *sizes]).tolist()
-        bounds = [{"starts": [a], "ends": [b], "axes": [axis]} for a, b in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+        edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        bounds = [{"starts": [start], "ends": [end], "axes": [axis]} for start, end in edges]
         return [value] if len(sizes) == 1 else [self._versioned("Slice", value, each) for each in bounds]
 
     def clip(self, value: Value, low: float, high: float) -> Value:

@@ -101,7 +101,11 @@ def _encoder(graph: Graph, kind: str, params: Params, value: Value) -> Value:
     (weight, bias), kernels = (arrays[:2], arrays[2:]) if kind == "resnet" else (arrays[-2:], arrays[:-2])
 
     def convolve(k: int, value: Value, stride: int = 1, padding: int = 0) -> Value:
-        shape = {"kernel_shape": kernels[2 * k].shape[2:], "strides": [stride] * 2, "pads": [padding] * 4}
+        shape: dict[str, Any] = {
+            "kernel_shape": kernels[2 * k].shape[2:],
+            "strides": [stride] * 2,
+            "pads": [padding] * 4,
+        }
         return graph("Conv", value, *kernels[2 * k : 2 * k + 2], **shape)
 
     def activated(k: int, value: Value) -> Value:

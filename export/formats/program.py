@@ -12,7 +12,7 @@ from .. import description
 
 def write(module: nn.Module, example: tuple[Any, ...], text: str) -> bytes:
     """`example` has the arguments of `forward`, with a batch of two or more."""
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for tensor in jax.tree.leaves(example):
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
     program, file = torch.export.export(module, example, dynamic_shapes=shapes), io.BytesIO()

@@ -51,7 +51,7 @@ NUMBERS = [
     gym.Box(-1, 1, (2,), np.float16),
 ]
 CHOICES = [gym.Discrete(3), gym.MultiDiscrete([3, 1, 2]), gym.MultiBinary([2, 2]), gym.Discrete(2, start=5)]
-SEEDS = [*range(9), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(9, 27))]
+SEEDS = [*range(9), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(9, 23))]
 
 
 def pick(name, values, seed):

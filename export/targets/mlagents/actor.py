@@ -1,7 +1,7 @@
 """The current actor and critic, with the original's methods and state_dict."""
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -83,7 +83,7 @@ class ActionModel(nn.Module):
 class SimpleActor(Deciding):
     """Observations are a list of vectors [B, D] and images [B, C, H, W], masks [B, N] and memories [1, B, M]."""
 
-    scripted = ("_outputs", "get_action_out", "heads")
+    scripted: ClassVar[tuple[str, ...]] = ("_outputs", "get_action_out", "heads")
     if TYPE_CHECKING:
         version_number: Tensor
         memory_size_vector: Tensor

@@ -170,7 +170,7 @@ def _blank_statistics(model: Model, body: str, state: Mapping[str, np.ndarray]) 
 
 
 def _body(prefix: str, model: Model, body: Params, statistics: Statistics) -> State:
-    processors = {}
+    processors: State = {}
     for index in range(len(spaces.leaves(model.observation_space))):
         if f"encoder_{index}" in body:
             processors |= weights.encoder(str(index), body[f"encoder_{index}"])

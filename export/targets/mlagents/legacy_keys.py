@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from jaxrl import spaces
 from jaxrl.networks.model import Model, Params
+from jaxrl.normalizer import Normalizer
 from jaxrl.policy import Policy
 
 from ... import weights
@@ -62,7 +62,8 @@ def read_policy(model: Model, given: Mapping[str, np.ndarray]) -> Policy:
     rest = keys.without_constants(given, constants(model))
     params, statistics = weights.gather(lambda tree: state(inner, *tree), (weights.param_shapes(inner), blank), rest)
 
-    normalizers, start = [], 0
+    normalizers: list[Normalizer | None] = []
+    start = 0
     for shape in weights.feature_shapes(model):
         if len(shape) == 1 and statistics[0]:
             own = {key: x[start : start + shape[0]] if x.ndim else x for key, x in statistics[0].items()}
@@ -86,7 +87,7 @@ def joined_model(model: Model) -> Model:
 def joined(policy: Policy) -> Policy:
     """The same behaviour, for what `join_features` gives."""
     model, given = joined_model(policy.model), [each for each in policy.normalizers if each is not None]
-    normalizers: list[Any] = [None] * len(weights.feature_shapes(model))
+    normalizers: list[Normalizer | None] = [None] * len(weights.feature_shapes(model))
     if given:
         mean, std = np.concatenate([each.mean for each in given]), np.concatenate(list(map(std_of, given)))
         normalizers[0] = weights.normalizer(mean, std**2, int(given[0].count), 0.0, keys.CLIP)

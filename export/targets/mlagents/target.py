@@ -97,7 +97,8 @@ class Current(_Release):
             results = dict(zip(names, module(obs, masks, memories), strict=True))
             value = critic.value_heads(critic.network_body(obs, memories)[0])[EXTRINSIC] * float(policy.value_scale)
             after = None if memory is None else results["recurrent_out"][0]
-            return [Outputs(*_deterministic(model, results), *module.heads(obs, memories), after, value)]
+            mean, log_std, scores = module.heads(obs, memories)
+            return [Outputs(*_deterministic(model, results), mean, log_std, scores, after, value)]
 
         return step
 
@@ -158,7 +159,7 @@ class Legacy(_Release):
         obs = [[each for each in features if each.ndim == rank] for rank in (2, 4)]
         masks = None if inputs.mask is None else layers.tensor(inputs.mask).float()
         memories = None if inputs.memory is None else layers.tensor(inputs.memory[None])
-        mean, log_std, _ = heads = module.heads(*obs, memories)
+        mean, log_std, scores = module.heads(*obs, memories)
         with torch.random.fork_rng(devices=[]):
             noise = torch.randn_like(mean) * log_std.exp()
         action = module(*obs, masks, memories)[0]
@@ -167,7 +168,8 @@ class Legacy(_Release):
             action = action + (bounded(mean) - bounded(mean + noise))[..., None]
         value, after = module.critic(*obs, memories)[0][EXTRINSIC], module.network_body(*obs, memories)[1]
         after = None if after is None else after[0]
-        return Outputs(*_legacy_action(model, action.numpy()), *heads, after, value * float(policy.value_scale))
+        value = value * float(policy.value_scale)
+        return Outputs(*_legacy_action(model, action.numpy()), mean, log_std, scores, after, value)
 
     def signature(self, policy: Policy) -> tuple[list[Port], list[Port]]:
         inputs, (action, *constants) = self.ports(policy)

@@ -18,7 +18,7 @@ from jaxrl.policy import Policy
 
 from ... import layers
 from .. import vector
-from ..plain.actor import Normalize
+from ..plain.inputs import Normalize
 
 
 def mlp(body: Params, last: Params, activation: str) -> nn.Sequential:

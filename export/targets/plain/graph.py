@@ -13,7 +13,7 @@ from ...description import Port
 from ...formats import onnx_network
 from ...formats.onnx_graph import Graph, Value
 from ...verification import Inputs, Outputs, Probe, from_actions
-from .actor import one_hot_table
+from .inputs import one_hot_table
 
 
 class _Ports(NamedTuple):
@@ -35,7 +35,7 @@ def ports(policy: Any) -> tuple[list[Port], list[Port]]:
 
 
 def build(graph: Graph, policy: Any) -> list[Value]:
-    values = []
+    values: list[Value] = []
     for agent, (member, own) in enumerate(zip(targets.members(policy), _ports(policy), strict=True)):
         model = member.model
         features = [
@@ -60,7 +60,7 @@ def probe(run: Callable[..., dict[str, np.ndarray]], policy: Any) -> Probe:
     all_ports = _ports(policy)
 
     def step(team: list[Inputs]) -> list[Outputs]:
-        feeds = {}
+        feeds: dict[str, np.ndarray] = {}
         for own, inputs in zip(all_ports, team, strict=True):
             given = zip(
                 own.obs + own.memory + own.mask,

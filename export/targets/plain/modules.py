@@ -1,7 +1,7 @@
 """The signatures of the `torch` target: observations and actions in the structure of their spaces."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -11,7 +11,8 @@ from jaxrl.errors import UsageError
 from jaxrl.policy import Policy
 
 from ...layers import Exported
-from .actor import Actor, fix, within_reach
+from .actor import Actor
+from .attributes import fix, within_reach
 
 
 class Structured(Exported):
@@ -76,7 +77,7 @@ class Structured(Exported):
 class Single(Structured):
     """One agent. `actor` has the weights."""
 
-    scripted = ("_act", "_heads")
+    scripted: ClassVar[tuple[str, ...]] = ("_act", "_heads")
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy.model.observation_space, policy.model.action_space)
@@ -123,6 +124,7 @@ class RecurrentPolicy(Single):
     """A policy with memory [B, M]. Zeros or None start an episode."""
 
     scripted = (*Single.scripted, "initial_memory")
+    fixed_zero: Tensor
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
@@ -150,7 +152,8 @@ class TeamPolicy(Structured):
     def __init__(self, team: Mapping[str, Policy]) -> None:
         models = [policy.model for policy in team.values()]
         super().__init__(_observed(team), spaces.Dict(tuple(team), tuple(model.action_space for model in models)))
-        self.agents, self.actors = list(team), nn.ModuleList(map(Actor, team.values()))
+        self.agents = list(team)
+        self.actors: Any = nn.ModuleList(map(Actor, team.values()))
         self.counts = [len(spaces.leaves(model.observation_space)) for model in models]
 
     def forward(self, obs: Any, mask: dict[str, Tensor] | None = None) -> Any:

@@ -48,7 +48,7 @@ class Plain(Target):
             space, remembers = policy.model.action_space, policy.model.network.memory_size > 0
             action, memory = result if remembers else (result, None)
             heads = module.heads(*given[: 1 + remembers]) if hasattr(module, "heads") else (None,) * 3
-            return [Outputs(*from_actions(space, spaces.split(space, action)).values(), *heads, memory)]
+            return [Outputs(*from_actions(space, spaces.split(space, action)).values(), *heads)._replace(memory=memory)]
 
         return step
 

@@ -1,0 +1,104 @@
+"""From each leaf of a raw observation to the features that the MLP takes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from jaxrl import spaces
+from jaxrl.normalizer import Normalizer
+
+from .attributes import fix, within_reach
+
+
+class VectorInput(nn.Module):
+    """A Box that is no image, or choices, to features [..., D]."""
+
+    __constants__ = ("rank", "size", "pixels")
+
+    def __init__(self, leaf: spaces.Leaf, normalizer: Normalizer | None) -> None:
+        super().__init__()
+        self.shape, self.rank, self.size = list(leaf.shape) or [0], len(leaf.shape), leaf.size
+        self.pixels = isinstance(leaf, spaces.Box) and leaf.is_pixels
+        self.one_hot = OneHot(leaf) if isinstance(leaf, spaces.Discrete) and not leaf.binary else None
+        self.normalizer = None if normalizer is None else Normalize(normalizer)
+        within_reach(self, "normalizer")
+
+    def forward(self, obs: Tensor) -> Tensor:
+        if self.rank == 0:
+            obs = obs.unsqueeze(-1)
+        elif obs.size(-1) != self.size if self.rank == 1 else list(obs.shape[-self.rank :]) != self.shape:
+            raise ValueError(f"obs has shape {list(obs.shape)}, but the space needs a batch of {self.shape}.")
+        elif self.rank > 1:
+            obs = obs.flatten(-self.rank)
+        if self.one_hot is not None:
+            obs = self.one_hot.forward(obs)
+        values = obs.float() / 255.0 if self.pixels else obs.float()
+        if self.normalizer is not None:
+            values = self.normalizer.forward(values)
+        return values
+
+
+class ImageInput(nn.Module):
+    """[..., H, W, C] to features [..., D]."""
+
+    def __init__(self, leaf: spaces.Box, encoder: nn.Module) -> None:
+        super().__init__()
+        self.shape, self.pixels, self.encoder = list(leaf.shape), leaf.is_pixels, encoder
+
+    def forward(self, obs: Tensor) -> Tensor:
+        if list(obs.shape[-3:]) != self.shape:
+            raise ValueError(f"obs has shape {list(obs.shape)}, but the space needs a batch of {self.shape}.")
+        images = obs.float() / 255.0 if self.pixels else obs.float()
+        features = self.encoder(images.reshape([-1] + self.shape).permute(0, 3, 1, 2))  # noqa: RUF005
+        return features.reshape(list(obs.shape[:-3]) + [features.shape[-1]])  # noqa: RUF005
+
+
+class OneHot(nn.Module):
+    fixed_columns: Tensor
+    fixed_values: Tensor
+
+    def __init__(self, leaf: spaces.Discrete) -> None:
+        super().__init__()
+        fix(self, **dict(zip(("columns", "values"), one_hot_table(leaf), strict=True)))
+
+    def forward(self, choices: Tensor) -> Tensor:
+        return choices.long().index_select(-1, self.fixed_columns) == self.fixed_values
+
+
+def one_hot_table(leaf: spaces.Discrete) -> tuple[np.ndarray, np.ndarray]:
+    """For each one-hot feature, the choice that it looks at and the value that it stands for."""
+    values = [start + np.arange(size, dtype=np.int64) for start, size in zip(leaf.start, leaf.sizes, strict=True)]
+    return np.repeat(np.arange(leaf.size, dtype=np.int64), leaf.sizes), np.concatenate(values)
+
+
+class Normalize(nn.Module):
+    """Its statistics are buffers, which nothing here updates."""
+
+    __constants__ = ("clip",)
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, normalizer: Normalizer) -> None:
+        super().__init__()
+        self.epsilon, self.clip = float(normalizer.epsilon), float(normalizer.clip)
+        self.register_buffer("mean", torch.zeros(normalizer.mean.shape))
+        self.register_buffer("variance", torch.ones(normalizer.mean.shape))
+        fix(self, std=np.ones(normalizer.mean.shape, np.float32))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.fixed_std = (self.variance + self.epsilon).clamp(min=1e-30).sqrt()
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean).div_(self.fixed_std).clamp_(-self.clip, self.clip)
+
+
+class Affine(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(size)), nn.Parameter(torch.zeros(size))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values * self.weight + self.bias
