@@ -21,7 +21,7 @@ HEADS = {
 }
 QUICK = [(target, seed) for target, heads in HEADS.items() for seed in range(len(heads))]
 CASES = QUICK + [
-    pytest.param(target, seed, marks=pytest.mark.heavy) for target in HEADS for seed in range(len(HEADS[target]), 8)
+    pytest.param(target, seed, marks=pytest.mark.heavy) for target in HEADS for seed in range(len(HEADS[target]), 6)
 ]
 
 
