@@ -106,7 +106,7 @@ class Loop:
             snapshot.state, snapshot.seconds, snapshot.best, state = state, seconds, winner, None
             snapshot.tally, self._is_saved = None if is_point else reading.tally, False
             snapshot.history.rows += rows
-            progress.show(int(steps.min()))
+            progress.show(int(steps.max()))
             if is_due:
                 self._save()
             if is_point and devices.is_writer():
@@ -114,7 +114,9 @@ class Loop:
         return number
 
     def _updates_left(self, reading: Reading) -> int:
-        return max(-(-(self._goal - int(_counts(reading.steps).min())) // self._per_update), 0)
+        """For the run that is furthest behind, among those that have not failed."""
+        steps = _counts(reading.steps).min(where=~reading.fault.found, initial=self._goal)
+        return -(-(self._goal - int(steps)) // self._per_update)
 
     def _updates_past_point(self, reading: Reading) -> int:
         return int(_counts(reading.updates).max()) % self._updates_per_point
@@ -123,7 +125,7 @@ class Loop:
         """Whether this log point is the last, or the first at or past a multiple of `eval_every`."""
         every, rows = self._options.eval_every, self._snapshot.history.rows
         return every is not None and (
-            is_last or steps.min() // every > (np.min(rows[-1]["steps"]) // every if rows else 0)
+            is_last or steps.max() // every > (np.max(rows[-1]["steps"]) // every if rows else 0)
         )
 
     def _check(self, reading: Reading) -> None:

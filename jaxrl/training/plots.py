@@ -2,6 +2,7 @@
 
 import json
 import os
+import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,17 +43,21 @@ def curves(named: list[tuple[str | None, Trace]], metric: str) -> Iterator[Curve
         if metric not in trace.metrics:
             raise UsageError(f"{name or trace.title} has no metric {metric!r}; {suggest(metric, trace.metrics)}")
         groups.setdefault(json.dumps([name or trace.settings, trace.point], default=repr), []).append((name, trace))
-    for group in groups.values():
-        name, first = group[0]
-        parts = [name] if name else [] if first.point and _all_alike(named) else [first.title]
-        parts += [
-            f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}" for key, value in first.point.items()
-        ]
-        yield Curve(", ".join(parts), *([trace.metrics[key] for _, trace in group] for key in ("steps", metric)))
+    firsts = [group[0] for group in groups.values()]
+    for (name, first), group in zip(firsts, groups.values(), strict=True):
+        namesakes = [other for label, other in firsts if label == name and other.title == first.title]
+        apart = {
+            key: value
+            for key, value in first.settings.items()
+            if not name and any(other.settings.get(key) != value for other in namesakes)
+        } | dict(first.point)
+        title = name or ("" if apart and len(namesakes) == len(firsts) > 1 else first.title)
+        label = ", ".join(filter(None, [title, *(f"{key}={_text(value)}" for key, value in apart.items())]))
+        yield Curve(label, *([trace.metrics[key] for _, trace in group] for key in ("steps", metric)))
 
 
-def _all_alike(named: list[tuple[str | None, Trace]]) -> bool:
-    return len({trace.title for _, trace in named}) == 1 and len({repr(trace.point) for _, trace in named}) > 1
+def _text(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else textwrap.shorten(str(value), 60, placeholder="…")
 
 
 def draw(named: list[tuple[str | None, Trace]], metric: str, out: str | os.PathLike[str] | None) -> Any:

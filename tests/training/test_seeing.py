@@ -84,6 +84,8 @@ def test_runs_that_differ_only_in_their_seed_share_a_line(watched, tmp_path):
     assert len(lines) == 2
     assert lines[0].get_ydata() == pytest.approx((run.metrics["entropy"] + other_seed.metrics["entropy"]) / 2)
     assert imageio.imread(tmp_path / "new" / "curves.png").std() > 0
+    labels = [text.get_text() for text in jaxrl.plot([run, other_seed, other_gamma]).legends[0].get_texts()]
+    assert labels == ["gamma=0.99 (2 seeds)", "gamma=0.5"]
     assert run.plot()._repr_png_().startswith(b"\x89PNG")
 
 

@@ -65,7 +65,7 @@ def test_a_sweep_too_large_for_memory_runs_in_groups(runs, monkeypatch):
 def test_a_run_that_fails_is_reported_and_the_others_go_on(tmp_path):
     with pytest.warns(UserWarning, match="Run 0 of the sweep has failed.*value_loss"):
         lists = {"env.in_reward": [1e30, 0.0]}
-        jaxrl.sweep(drifting(Drift(at=3.0)), 48, out=tmp_path, eval_every=None, progress=False, **lists)
+        jaxrl.sweep(drifting(Drift(at=3.0)), 48, out=tmp_path, progress=False, **lists)
     failed, sound = jaxrl.load(tmp_path)
     assert sound.steps == 48
     assert np.isfinite(sound.policy.value(np.zeros((1, 2)))).all()
@@ -77,3 +77,11 @@ def test_host_envs_are_swept_one_run_after_another():
     agent = cartpole("gymnasium:CartPole-v1")
     runs = jaxrl.sweep(agent, 64, [0, 1], progress=False)
     assert_identical(runs[1].state, jaxrl.train(agent, 64, seed=1, progress=False).state)
+
+
+def test_a_host_run_that_fails_does_not_hold_the_others_back():
+    with pytest.warns(UserWarning, match="Run 0 of the sweep has failed"):
+        runs = jaxrl.sweep(
+            cartpole("gymnasium:CartPole-v1"), 320, value_coefficient=[3e38, 0.5], progress=False, log_every=320
+        )
+    assert [run.steps for run in runs] == [32, 320]
