@@ -101,8 +101,6 @@ def test_verification_catches_a_module_that_differs_and_leaves_no_file(target, t
 @pytest.mark.parametrize(
     ("outputs", "hints", "message"),
     [
-        (4, {}, "action_squashing='tanh' or action_squashing='none' or deterministic=True"),
-        (4, {"deterministic": False}, "give the hint action_squashing="),
         (4, {"action_squashing": "sigmoid"}, "Unknown action_squashing 'sigmoid'"),
         (4, {"action_squashing": "tanh", "deterministic": True}, "has no tanh"),
         (4, {"deterministic": "yes"}, "must be true or false"),
@@ -118,6 +116,10 @@ def test_a_missing_or_wrong_hint_is_named(outputs, hints, message, tmp_path):
         export.load(tmp_path / "policy.pt", **hints)
     if outputs == 3:
         assert export.load(tmp_path / "policy.pt").model.network.std == "none"
+    else:
+        with pytest.warns(UserWarning, match="read as the unsquashed Gaussian of the original's PPO"):
+            network = export.load(tmp_path / "policy.pt").model.network
+        assert (network.std, network.squash) == ("state", False)
 
 
 @pytest.mark.parametrize("target", ["pytorchrl", "policies", "maddpg"])

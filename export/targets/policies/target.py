@@ -1,5 +1,6 @@
 """The state_dict of the two policies, whose last layer gives the mean and log σ side by side."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from ...formats import checkpoint
 from ...verification import Inputs, Outputs, in_env_units
 from ...weights import State
 from .. import vector
-from ..base import Target, missing_hint
+from ..base import Target
 from .modules import DeterministicContinuousPolicy, GaussianPolicy
 
 
@@ -72,8 +73,11 @@ class Policies(Target):
         elif outputs % 2:
             raise UsageError(f"its {outputs} outputs are no pairs of a mean and a log σ; give only deterministic=True")
         elif action_squashing is None:
-            choices = "action_squashing='tanh'", "action_squashing='none'", "deterministic=True"
-            raise missing_hint(f"what its {outputs} outputs stand for", *choices)
+            warnings.warn(
+                f"The file does not say what its {outputs} outputs stand for. They are read as the unsquashed Gaussian "
+                "of the original's PPO; give action_squashing='tanh' for its SAC, or deterministic=True.",
+                stacklevel=2,
+            )
         size, std = (outputs, "none") if deterministic else (outputs // 2, "state")
         network = Network((hidden, hidden), "relu", std=std, squash=squash, initializer="torch", epsilons="policies")
         return Model(spaces.Box((observed,)), vector.unit_box(size) if squash else spaces.Box((size,)), network, ())
