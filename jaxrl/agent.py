@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl import collection, compiling, keys, schedules
+from jaxrl import collection, compiling, keys, programs, schedules
 from jaxrl import rollout as rollouts
 from jaxrl.collection import Actor, Collector
 from jaxrl.counter import Counter
@@ -145,7 +145,7 @@ def init(agent: Agent, key: Array) -> Any:
 @functools.cache
 def _quickly_compiled_init() -> Any:
     """Compiler options are for the outermost `jit` only."""
-    return jax.jit(_init, compiler_options=compiling.for_one_call())
+    return jax.jit(programs.kept(_init.eval_shape)(_init), compiler_options=compiling.for_one_call())
 
 
 @jax.jit

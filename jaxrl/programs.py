@@ -9,8 +9,10 @@ import contextlib
 import functools
 import hashlib
 import io
+import json
 import pickle
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,84 +23,85 @@ from jaxrl import files
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "distrax", "gymnasium", "numpy")
+_SOURCE, _IMPORTED_AT = Path(__file__).parent, time.time()
 _folder: Path | None = None
+_code = ""
 
 
 def keep_in(folder: Path | None) -> None:
     """Turn the cache on, or off with None. `folder` must be as trusted as that of JAX's own cache."""
-    global _folder
-    _folder = folder
+    global _folder, _code
+    versions = [getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES]
+    digest = hashlib.sha256(repr((sys.version, versions, [device.device_kind for device in jax.devices()])).encode())
+    for file in sorted(_SOURCE.rglob("*.py")):
+        digest.update(file.read_bytes())
+        if file.stat().st_mtime > _IMPORTED_AT:  # What runs may not be what has just been read.
+            folder = None
+    _folder, _code = folder, digest.hexdigest()
 
 
-def kept(function: _Function) -> _Function:
-    """`function` of pytrees of arrays, for use right under `jit`. It cannot be batched or differentiated."""
+def kept(like: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """Decorate a function of pytrees of arrays, right under `jit`. `like(*arguments)` has its result's structure.
 
-    def trace(*arguments: Any) -> tuple[bytearray, Any]:
-        (leaves, structure), results = jax.tree.flatten(arguments), []
+    While the cache is on, the function cannot be batched or differentiated.
+    """
 
-        def flat(*leaves: Any) -> list[Any]:
-            outputs, result = jax.tree.flatten(function(*structure.unflatten(leaves)))
-            results.append(result)
-            return outputs
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            if _folder is None:
+                return function(*arguments)
+            (leaves, structure), result = jax.tree.flatten(arguments), jax.tree.structure(like(*arguments))
 
-        return jax.export.export(jax.jit(flat))(*map(_shape, leaves)).serialize(), results[0]
+            def trace() -> bytes:
+                flat = jax.jit(lambda *leaves: result.flatten_up_to(function(*structure.unflatten(leaves))))
+                types = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in map(jax.typeof, leaves)]
+                return bytes(jax.export.export(flat)(*types).serialize())
+
+            if (program := _remembered(trace, function, arguments)) is None:
+                return function(*arguments)
+            return result.unflatten(jax.export.deserialize(bytearray(program)).call(*leaves))
+
+        return call  # type: ignore[return-value]
+
+    return decorate
+
+
+def kept_answer(function: _Function) -> _Function:
+    """Decorate a function that traces to find JSON data, which depends only on its arguments' structure and shapes."""
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if (found := _remembered(trace, function, arguments, "traced")) is None:
-            return function(*arguments)
-        return found[1].unflatten(jax.export.deserialize(found[0]).call(*jax.tree.leaves(arguments)))
+        text = _remembered(lambda: json.dumps(function(*arguments)).encode(), function, arguments)
+        return function(*arguments) if text is None else json.loads(text)
 
     return call  # type: ignore[return-value]
 
 
-def shapes(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`jax.eval_shape(function, *arguments)`."""
-
-    def trace(*arguments: Any) -> Any:
-        return jax.tree.map(_shape, jax.eval_shape(function, *arguments))
-
-    return _remembered(trace, function, arguments, "shapes") or trace(*arguments)
-
-
-def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
-    kind = jax.typeof(leaf)
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
-
-
-def _remembered(trace: Callable[..., Any], function: Any, arguments: Any, kind: str) -> Any:
-    """`trace(*arguments)`, or None if the cache is off or cannot hold it. A damaged entry is made again."""
+def _remembered(make: Callable[[], bytes], function: Callable[..., Any], arguments: Any) -> bytes | None:
+    """`make()`, or None if the cache is off or cannot hold it. A damaged entry is made again."""
     if _folder is None:
         return None
     try:
-        leaves, structure = jax.tree.flatten(arguments)
-        types = [(jax.typeof(leaf), jax.typeof(leaf).sharding) for leaf in leaves]
-        path = _folder / f"{function.__name__}-{_digest(function.__module__, structure, repr(types))}-{kind}"
+        path = _folder / f"{function.__name__}-{_key(function, arguments)}-traced"
         with contextlib.suppress(FileNotFoundError):
-            content = path.read_bytes()
-            if content[:32] == hashlib.sha256(content[32:]).digest():
-                return pickle.loads(content[32:])
-        content = pickle.dumps(made := trace(*arguments))
+            stored = path.read_bytes()
+            if stored[:32] == hashlib.sha256(stored[32:]).digest():
+                return stored[32:]
+        content = make()
     except Exception:  # JAX does not export every operation. A fault of `function` itself will show again.
         return None
     with contextlib.suppress(OSError), files.atomic_path(path) as temporary:
         temporary.write_bytes(hashlib.sha256(content).digest() + content)
-    return made
+    return content
 
 
-def _digest(*facts: Any) -> str:
+def _key(function: Callable[..., Any], arguments: Any) -> str:
+    leaves, structure = jax.tree.flatten(arguments)
+    types = [(kind, kind.sharding) for kind in map(jax.typeof, leaves)]
     settings = sorted(jax.config.values.items()), jax.sharding.get_abstract_mesh()
-    # A repr may leave static fields out, and a pickle does not. Without its memo, equal values give equal bytes.
-    pickler = pickle.Pickler(key := io.BytesIO())
-    pickler.fast = True
-    pickler.dump((_code(), repr(settings), facts))
-    return hashlib.sha256(key.getvalue()).hexdigest()
-
-
-@functools.cache
-def _code() -> str:
-    versions = [getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES]
-    digest = hashlib.sha256(repr((sys.version, versions, [device.device_kind for device in jax.devices()])).encode())
-    for file in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()
+    # A repr may leave static fields out, and a pickle does not. It is only hashed, never read back.
+    pickler = pickle.Pickler(facts := io.BytesIO())
+    pickler.fast = True  # Without a memo, equal values give equal bytes.
+    pickler.dump((_code, function.__module__, function.__qualname__, structure, repr(types), repr(settings)))
+    return hashlib.sha256(facts.getvalue()).hexdigest()

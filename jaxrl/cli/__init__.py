@@ -146,6 +146,7 @@ def _take_over_process(name: str) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Importing and tracing make millions of objects and little garbage, and looking for it takes a tenth of start-up.
     gc.disable()
+    importlib.import_module("jaxrl.programs")  # First, so that it can tell if what follows is edited meanwhile.
     importlib.import_module(f"{__name__}.{name}")
     gc.freeze()
     gc.set_threshold(20_000)

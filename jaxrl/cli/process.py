@@ -18,7 +18,7 @@ from jaxrl import programs
 from jaxrl.agent import Agent
 from jaxrl.cli import scalars
 from jaxrl.cli.scalars import Scalar
-from jaxrl.envs.foreign import Foreign
+from jaxrl.envs import registry
 from jaxrl.errors import UsageError
 from jaxrl.training import devices
 
@@ -86,7 +86,8 @@ def _use_compile_cache() -> None:
 
 def keep_programs(agent: Agent) -> None:
     """Let the next start skip tracing too, unless code of another library is traced or other processes take part."""
-    if _cache_folder is not None and not isinstance(agent.env, Foreign) and jax.process_count() == 1:
+    is_ours = agent.on_host or type(agent.env) in registry.BUILT_IN.values()
+    if _cache_folder is not None and is_ours and jax.process_count() == 1:
         programs.keep_in(_cache_folder)
 
 

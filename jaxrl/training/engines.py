@@ -12,7 +12,7 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl import agent as agents
-from jaxrl import compiling, sharding
+from jaxrl import compiling, programs, sharding
 from jaxrl.agent import Agent
 from jaxrl.counter import Counter
 from jaxrl.faults import Fault
@@ -63,10 +63,14 @@ def _canonical(agent: Agent) -> Agent:
     return jax.tree.map(lambda leaf: np.asarray(leaf, jax.dtypes.result_type(leaf)), agent)
 
 
+@programs.kept_answer
 def metric_names(agent: Agent, state: Any) -> list[str]:
+    if agent.on_host:
+        return sorted(jax.eval_shape(agents.update, agent, state, agents.blank_rollout(agent, state))[1])
     return sorted(_step.eval_shape(agent, state)[1])
 
 
+@programs.kept(lambda agent, state, tally, updates: (state, tally))
 def run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tuple[Any, Tally]:
     def update(carry: tuple[Array, Any, Tally]) -> tuple[Array, Any, Tally]:
         state, metrics = _step(agent, carry[1])
@@ -137,7 +141,8 @@ def _run_many(stacked: Agent, states: Any, tallies: Tally, updates: Array, mesh:
     mapped = jax.shard_map(
         on_one_device, mesh=mesh, in_specs=(runs, runs, runs, PartitionSpec()), out_specs=runs, check_vma=False
     )
-    return mapped(stacked, states, tallies, updates)
+    kept = programs.kept(lambda stacked, states, tallies, updates: (states, tallies))
+    return kept(mapped)(stacked, states, tallies, updates)
 
 
 class Vectorized(Engine):
@@ -164,6 +169,7 @@ class Vectorized(Engine):
 
 
 @functools.partial(jax.jit, donate_argnums=1)
+@programs.kept(lambda agent, state, rollout, tally: (state, tally))
 def _learn(agent: Agent, state: Any, rollout: Any, tally: Tally) -> tuple[Any, Tally]:
     state, metrics = agents.update(agent, state, rollout)
     return state, tally.add(metrics)
@@ -175,8 +181,7 @@ class OnHost(Engine):
     def __init__(self, agent: Any, state: Any, tally: Tally | None) -> None:
         self.agent = jax.device_put(_canonical(agent)).replace(env=dataclasses.replace(agent.env))
         self.state = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jnp.array(leaf), state)
-        rollout = agents.blank_rollout(self.agent, self.state)
-        self.names = sorted(jax.eval_shape(agents.update, self.agent, self.state, rollout)[1])
+        self.names = metric_names(self.agent, self.state)
         self.tally = tally or Tally.empty(len(self.names))
 
     def advance(self, updates: int) -> None:
