@@ -117,6 +117,8 @@ def _adapter(env_id: str) -> type[foreign.Foreign] | None:
 def _gymnasium_id(name: str) -> str:
     module, _, env_id = name.removeprefix("gymnasium:").rpartition(":")
     if module:
+        if not all(part.isidentifier() for part in module.split(".")):
+            raise UsageError(f"{module!r} in {name!r} is not a module name or a prefix; {suggest(module, PREFIXES)}")
         try:
             importlib.import_module(module)
         except ModuleNotFoundError as error:
