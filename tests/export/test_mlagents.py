@@ -12,13 +12,15 @@ from gymnasium import spaces as gym
 import export
 import jaxrl
 from export.targets.mlagents import keys
-from jaxrl import optimize, ppo
+from jaxrl import optimize, ppo, spaces
 from jaxrl.addons import ICM, AttractionKL
 from jaxrl.counter import Counter
 from jaxrl.distributions import Sample
 from jaxrl.envs.tasks import CueRecall
+from jaxrl.faults import Fault
 from tests.export.policies import VECTOR, assert_close, make_policy, observe, open_onnx, tensors
 from tests.originals import import_mlagents
+from tests.parity.harness import StandIn
 
 import_mlagents()
 
@@ -223,6 +225,28 @@ def test_a_run_in_other_units_keeps_its_curiosity_and_the_moments_that_still_fit
     assert_close(network.predict_action(buffer).continuous / 3, ours.continuous)
 
 
+def made_up_run(agent):
+    """A run whose every count, weight and moment is 1, without compiling anything."""
+    shapes = jax.eval_shape(jaxrl.init, agent, jax.random.key(0))
+    state = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
+    return jaxrl.Run(agent, state.replace(fault=Fault.none()))
+
+
+def test_the_two_adams_of_a_mushroom_run_become_one(resume):
+    network = jaxrl.Network((6, 6), "swish")
+    other = made_up_run(ppo.mushroom("CartPole-v1", network=network, target="mlagents"))
+    adam = resume(other, {"trainer_type": "ppo", "network_settings": {"hidden_units": 6}}).optimizer.optimizer
+    assert all((each in adam.state) == each.requires_grad for each in adam.param_groups[0]["params"])
+
+
+def test_a_curiosity_that_mlagents_lacks_is_left_out_with_a_warning(tmp_path):
+    env = StandIn(*map(spaces.from_gymnasium, (gym.Box(0, 1, (5, 5, 1)), gym.Discrete(2))))
+    network = jaxrl.Network((2,), encoder="fully_connected")
+    other = made_up_run(ppo.mlagents(env, network=network, addons={"curiosity": ICM(encoder="small")}, **TINY))
+    with pytest.warns(UserWarning, match="no curiosity with the image encoder small"):
+        assert "Module:Curiosity" not in torch.load(export.save(other, tmp_path / "checkpoint.pt", "mlagents").path)
+
+
 @pytest.mark.parametrize(
     ("encoder", "side", "ours"),
     [
@@ -275,14 +299,12 @@ def test_torchscript_has_the_modules_keys_methods_and_draws(run, tmp_path):
         scripted([obs, obs])
 
 
-def test_an_imported_policy_exports_to_another_target_and_fits_a_builder(run, tmp_path):
+def test_an_imported_policy_exports_to_another_target(run, tmp_path):
     path = export.save(run, tmp_path / "checkpoint.pt", "mlagents").path
     torch.save(dict(torch.load(path)), path)  # Without our description.
     imported, (obs, mask, memory) = export.load(path), given(run.policy)
     actions, _ = export.to_torch(imported)(*tensors((obs, memory, mask)))
     assert_close(actions, tuple(run.policy.act(obs, mask=mask, memory=memory)[0].values()))
-    agent = ppo.standard(run.agent.env, init_from=imported, **TINY)
-    assert_close(agent.first_policy(jax.random.key(0)).params["actor"], run.policy.params["actor"], tolerance=0)
 
 
 @pytest.mark.heavy
@@ -292,6 +314,7 @@ def test_an_imported_policy_starts_a_run_and_serves_as_its_kl_behaviour(run, tmp
     imported = export.load(path)
     agent = ppo.standard(run.agent.env, init_from=imported, addons={"prior": AttractionKL([imported])}, **TINY)
     step, state = jax.jit(jaxrl.step), jaxrl.init(agent, jax.random.key(0))
+    assert_close(state.params["actor"], run.policy.params["actor"], tolerance=0)
     state, first = step(agent.replace(learning_rate=0.05), state)
     _, second = step(agent.replace(learning_rate=0.05), state)
     assert abs(first["prior/loss"]) < 1e-6 < second["prior/loss"]

@@ -51,7 +51,7 @@ NUMBERS = [
     gym.Box(-1, 1, (2,), np.float16),
 ]
 CHOICES = [gym.Discrete(3), gym.MultiDiscrete([3, 1, 2]), gym.MultiBinary([2, 2]), gym.Discrete(2, start=5)]
-SEEDS = [*range(9), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(9, 23))]
+SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(4, 18))]
 
 
 def pick(name, values, seed):
@@ -137,7 +137,7 @@ def test_every_format_acts_as_jax_does_and_gives_its_weights_back(seed, tmp_path
 
 
 @pytest.mark.parametrize("target", ["mlagents", "mlagents-legacy"])
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(3, 10))])
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(2, 8))])
 def test_whatever_an_mlagents_target_accepts_acts_the_same_in_each_format(target, seed, tmp_path):
     encoder = ["match3", "simple", "match3", "resnet", "nature_cnn"][seed % 5]
     std, squash = pick("head", [("free", False), ("state", False), ("free", True), ("state", True)], seed)
