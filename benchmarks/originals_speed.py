@@ -88,8 +88,8 @@ def mlagents(race: Race) -> Findings:
 
 
 def convolution(race: Race) -> Findings:
-    """Gradient steps on 64 images, in the loop that training compiles and as one compiled step called from Python."""
-    for shape, encoder in [((10, 10, 4), "small"), ((84, 84, 3), "simple")]:
+    """Gradient steps on 32 images, in the loop that training compiles and as one compiled step called from Python."""
+    for shape, encoder in [((10, 10, 4), "small"), ((64, 64, 3), "simple")]:
         inside, outside, native = (1e3 * seconds / 16 for seconds in race(*_sixteen_steps(shape, encoder)))
         label = f"{encoder} on {'×'.join(map(str, shape))}: {inside:.2f} ms a step inside the loop"
         yield f"{label}, {outside:.2f} outside", outside / inside, 1
@@ -97,30 +97,27 @@ def convolution(race: Race) -> Findings:
 
 
 def _sixteen_steps(shape: tuple[int, ...], encoder: str) -> list[Callable[[], Any]]:
-    agent = ppo.standard(Noise(shape), rollout_length=64, network=jaxrl.Network(encoder=encoder))
+    agent = ppo.standard(Noise(shape), rollout_length=32, network=jaxrl.Network(encoder=encoder))
     state, rollout = jaxrl.collect(agent, jaxrl.init(agent, KEY))
-    rollout = rollout.replace(log_prob=jnp.zeros((*rollout.valid.shape, 1)))
+    rollout = rollout.replace(log_prob=np.zeros((*rollout.valid.shape, 1), np.float32))
     batch = jax.jit(lambda *inputs: agent.estimate(*inputs)[1].in_sequences(1))(state, rollout)
+    phase = agent.phases(state, agent.policy(state), batch, agent.rollout_length, KEY)["policy"]
+    start, minibatches = (state.params, state.phases["policy"].opt_state), np.reshape(phase.order, (16, -1))
 
-    def phase(state: Any, batch: Any) -> Any:
-        return agent.phases(state, agent.policy(state), batch, agent.rollout_length, KEY)["policy"]
+    def compile_step() -> Any:
+        def step(carry: Any, batch: Any, indices: Array) -> Any:
+            grads, _ = jax.grad(phase.loss, has_aux=True)(carry[0], batch.take(indices), 1.0)
+            return agent.trainees()["policy"].optimizer.step(carry[0], grads, carry[1])[:2]
 
-    def compiled(order: Array) -> Any:
-        def steps(state: Any, batch: Any, order: Array) -> Any:
-            return agent.optimize(state, "policy", phase(state, batch)._replace(order=order), batch)[0]
-
-        return jax.jit(steps).lower(state, batch, order).compile()
-
-    order = phase(state, batch).order
-    singles = list(order.reshape(16, 1, 1, -1))  # XLA removes a loop of one pass.
-    inside, outside = compiled(order), compiled(singles[0])
-    with mock.patch.object(layers, "convolve_by_product", layers.convolve_natively):
-        native = compiled(singles[0])
+        return jax.jit(step).lower(start, batch, minibatches[0]).compile()
 
     def from_python(step: Any) -> Any:
-        return functools.reduce(lambda state, single: step(state, batch, single), singles, state)
+        return functools.reduce(lambda carry, indices: step(carry, batch, indices), minibatches, start)
 
-    return [lambda: inside(state, batch, order), lambda: from_python(outside), lambda: from_python(native)]
+    inside, outside = jax.jit(lambda state, batch: agent.optimize(state, "policy", phase, batch)[0]), compile_step()
+    with mock.patch.object(layers, "convolve_by_product", layers.convolve_natively):
+        native = compile_step()
+    return [lambda: inside(state, batch), lambda: from_python(outside), lambda: from_python(native)]
 
 
 COMPARISONS = {comparison.__name__: comparison for comparison in (mushroom, mlagents, convolution)}
