@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxrl import checks, targets
+from jaxrl import checks, extras, targets
 from jaxrl.errors import UsageError
 from jaxrl.multiagent import MultiAgentPolicy
 from jaxrl.policy import Policy
@@ -131,8 +131,5 @@ def _path(path: Any) -> Path:
 def _needs_torch(name: str) -> Any:
     """One of this package's modules that import torch."""
     for package in ("torch", "onnx", "onnxruntime"):
-        try:
-            importlib.import_module(package)
-        except ImportError as error:
-            raise UsageError(f"Exporting and importing need {package}; pip install 'jaxrl-bridge[export]'.") from error
+        extras.require(package, "export", "Exporting or importing")
     return importlib.import_module(f".{name}", __package__)

@@ -100,7 +100,7 @@ def test_a_file_in_place_of_the_folder_is_named(tmp_path):
 def test_a_missing_package_names_the_extra(package, tmp_path, monkeypatch):
     policy = make_policy()
     monkeypatch.setitem(sys.modules, package, None)
-    assert f"need {package}; pip install 'jaxrl-bridge[export]'" in refused(tmp_path, policy)
+    assert f"needs {package}; install jaxrl-bridge with its export extra" in refused(tmp_path, policy)
     for call, argument in [(export.to_torch, policy), (export.load, __file__)]:
         with pytest.raises(UsageError, match=r"jaxrl-bridge\[export\]"):
             call(argument)
