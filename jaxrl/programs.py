@@ -51,7 +51,9 @@ def kept(like: Callable[..., Any]) -> Callable[[_Function], _Function]:
         def call(*arguments: Any) -> Any:
             if _folder is None:
                 return function(*arguments)
-            (leaves, structure), result = jax.tree.flatten(arguments), jax.tree.structure(like(*arguments))
+            leaves = jax.tree.leaves(arguments)
+            structure: Any = jax.tree.structure(arguments)
+            result: Any = jax.tree.structure(like(*arguments))
 
             def trace() -> bytes:
                 flat = jax.jit(lambda *leaves: result.flatten_up_to(function(*structure.unflatten(leaves))))

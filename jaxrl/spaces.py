@@ -92,8 +92,8 @@ def from_gymnasium(space: Any, name: str = "space") -> Space:
     kinds = gymnasium.spaces
     if isinstance(space, Space):
         return space
-    if isinstance(space, kinds.Box) and math.prod(space.shape):
-        return Box(_whole(space.shape), space.dtype.name, _bound(space.low), _bound(space.high))  # type: ignore[union-attr]
+    if isinstance(space, kinds.Box) and space.low.size:
+        return Box(_whole(space.shape), space.dtype.name, _bound(space.low), _bound(space.high))
     if isinstance(space, kinds.Discrete | kinds.MultiDiscrete) and np.size(space.start):
         sizes, start = _whole(space.n if isinstance(space, kinds.Discrete) else space.nvec), _whole(space.start)
         if min(start) < -(2**31) or max(map(sum, zip(start, sizes, strict=True))) > 2**31:

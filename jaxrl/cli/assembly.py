@@ -46,7 +46,7 @@ def with_options(env: Any, options: dict[str, Any]) -> Any:
     """An id or an env, made with `options`. What those of a host env mean is its own affair."""
     known = registry.BUILT_IN.get(env) if isinstance(env, str) else env if isinstance(env, Env) else None
     if known is not None:
-        counts = {field.name for field in dataclasses.fields(known) if type(field.default) is int}  # type: ignore[arg-type]
+        counts = {field.name for field in dataclasses.fields(known) if type(field.default) is int}
         options = {name: scalars.setting(f"env.{name}", value, name in counts) for name, value in options.items()}
     return registry.make(env, **interpret(options))
 

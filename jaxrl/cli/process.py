@@ -68,9 +68,9 @@ def join_cluster() -> None:
 def _use_compile_cache() -> None:
     """Keep compiled programs between starts. JAX's own variables move the cache or turn it off."""
     global _cache_folder
-    if not jax.config.jax_enable_compilation_cache:
+    if not jax.config.values["jax_enable_compilation_cache"]:
         return
-    if not jax.config.jax_compilation_cache_dir:
+    if not _jax_cache_folder():
         folder = platformdirs.user_cache_path("jaxrl") / "compiled"
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)  # Private, since what lies there is run.
@@ -78,10 +78,14 @@ def _use_compile_cache() -> None:
         except OSError:
             return
         jax.config.update("jax_compilation_cache_dir", str(folder))
-    if "://" not in jax.config.jax_compilation_cache_dir:
-        _cache_folder = Path(jax.config.jax_compilation_cache_dir)
+    if "://" not in _jax_cache_folder():
+        _cache_folder = Path(_jax_cache_folder())
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _jax_cache_folder() -> str:
+    return jax.config.values["jax_compilation_cache_dir"]
 
 
 def keep_programs(agent: Agent) -> None:
@@ -113,7 +117,7 @@ def plain_warnings() -> Iterator[None]:
         if found := _CACHE_TROUBLE.match(text):
             # A kill can cut an entry short, and JAX never writes over one.
             with contextlib.suppress(OSError):
-                for entry in Path(jax.config.jax_compilation_cache_dir).glob(f"{found[1]}-*"):
+                for entry in Path(_jax_cache_folder()).glob(f"{found[1]}-*"):
                     entry.unlink()
         elif text not in shown:
             shown.add(text)
