@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -62,7 +63,7 @@ def read(path, content, behavior=None):
 
 def start(folder, *arguments):
     """The command in a process group of its own, as a shell starts it, with its output in `folder`/log."""
-    inherited = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    inherited = {name: value for name, value in os.environ.items() if not re.match("JAX_.*CACHE", name)}
     environment = inherited | {"XDG_CACHE_HOME": str(folder / "cache"), "PYTHONPATH": str(HERE.parents[1])}
     with (folder / "log").open("w") as log:
         command = [sys.executable, "-P", "-c", _PROGRAM, *map(str, arguments)]
