@@ -6,9 +6,10 @@ simple_spread:
   gamma: 0.85
 
 simple_speaker_listener:
-  steps: 400_000
+  steps: 300_000
   batch_size: 128
   update_period: 50
+  network: {batch_norm: true}  # Without it, the speaker often settles on two messages for three goals.
   learning_rate: 3.0e-3
   gamma: 0.85
 
