@@ -180,11 +180,14 @@ class OnHost(Engine):
 
     def __init__(self, agent: Any, state: Any, tally: Tally | None) -> None:
         self.agent = jax.device_put(_canonical(agent)).replace(env=dataclasses.replace(agent.env))
-        self.state = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jnp.array(leaf), state)
+        state = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jnp.array(leaf), state)
+        self.state = jax.device_put(state, state.key.sharding)
         self.names = metric_names(self.agent, self.state)
         self.tally = tally or Tally.empty(len(self.names))
 
     def advance(self, updates: int) -> None:
+        # An array that is tied to its device and one that is not would each get a program of their own.
+        self.tally = jax.device_put(self.tally, self.state.key.sharding)
         if not updates:
             self.agent.env.live(self.agent.num_envs)
             _learn.lower(self.agent, self.state, agents.blank_rollout(self.agent, self.state), self.tally).compile()

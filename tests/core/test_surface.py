@@ -1,0 +1,35 @@
+"""The promise that a program written against a release keeps working. A name or argument may be added, never removed."""
+
+import inspect
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import export
+import jaxrl
+from docs.make_api import public
+
+PROMISED = Path(__file__).with_name("surface.json")
+
+
+def arguments(item):
+    """Each argument's name, whether it may be given by position, and its default."""
+    if inspect.ismodule(item) or not callable(item) or item in (jaxrl.Sweep, jaxrl.UsageError, jaxrl.NonFiniteError):
+        return []
+    given = inspect.signature(item.__init__ if inspect.isclass(item) and "__init__" in vars(item) else item).parameters
+    shown = (each.replace(annotation=each.empty) for name, each in given.items() if name != "self")
+    return [("" if each.kind is each.KEYWORD_ONLY else "@") + str(each) for each in shown]
+
+
+def surface():
+    return {name: arguments(item) for package in (jaxrl, export) for name, item in public(package)}
+
+
+def test_the_public_names_and_their_arguments_are_those_that_were_promised():
+    assert surface() == json.loads(PROMISED.read_text("utf-8"))
+
+
+def test_importing_everything_gives_no_warning_and_no_torch():
+    code = "from jaxrl import *; import export, sys; assert not {'torch', 'onnx', 'matplotlib'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-W", "error", "-c", code], check=True)
