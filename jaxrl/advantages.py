@@ -66,7 +66,7 @@ def endless_gae(
     `valid` are passed over, and a termination that no row follows is bootstrapped from its own value.
     """
 
-    def step_back(later: tuple[Array, Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array]:
+    def step_back(later: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array]:
         (later_advantage, later_value, follows), (reward, value, next_value, is_over, is_cut, is_valid) = later, row
         next_value = jnp.where(is_over, jnp.where(follows, later_value, value), next_value)
         trace = jnp.where(is_cut & ~is_over, 0.0, later_advantage)
@@ -74,7 +74,7 @@ def endless_gae(
         kept = jnp.where(is_valid, advantage, later_advantage), jnp.where(is_valid, value, later_value)
         return (*kept, follows | is_valid), advantage
 
-    nothing = jnp.zeros_like(values[0]), jnp.zeros_like(values[0]), jnp.zeros_like(valid[0])
+    nothing = tuple(jnp.zeros_like(array[0]) for array in (values, values, valid))
     rows = rewards, values, next_values, terminated, truncated, valid
     _, advantages = jax.lax.scan(step_back, nothing, rows, reverse=True)
     return advantages, advantages + values

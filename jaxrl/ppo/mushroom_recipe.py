@@ -26,7 +26,7 @@ from jaxrl.schedules import Coefficient, Schedule, fill_horizons, value_at
 _CRITIC_LEARNING_RATE = 3e-4
 
 
-class MushroomPPO(PPO):
+class MushroomPPO(PPO, kw_only=True):
     """Five settings are read on the original's clocks: `gae_lambda` and `num_epochs` count updates, `batch_size`
     counts epochs, and `clip_range` and `entropy_coefficient` count minibatches. Each count starts at 1."""
 
