@@ -78,7 +78,7 @@ class Agent(struct.PyTreeNode, kw_only=True):
         return f"Agent({self.algorithm} on {self.env_spec.name}, {self.num_envs} envs × {self.rollout_length} steps)"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**{"kw_only": True, "repr": False, **kwargs})
+        super().__init_subclass__(**{"repr": False, **kwargs})
 
     def create_state(self, weight_key: Array, **common: Any) -> Any:
         """The algorithm's first state. `common` has the fields of `State`, with no memory in the collector yet."""

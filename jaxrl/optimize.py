@@ -74,7 +74,8 @@ def adam_moments(state: optax.OptState, params: Any) -> tuple[int, Any, Any] | N
     if len(found) != 1:
         return None
     count, first, second = found[0]
-    if jax.tree.structure(first) == jax.tree.structure(params):
+    structures: list[Any] = [jax.tree.structure(tree) for tree in (first, params)]
+    if structures[0] == structures[1]:
         return int(count), first, second
     unpack = ravel_pytree(params)[1]
     return (int(count), unpack(first), unpack(second)) if hasattr(first, "shape") else None

@@ -53,7 +53,7 @@ class _Progress(NamedTuple):
     totals: Metrics
 
 
-class MADDPG(Agent):
+class MADDPG(Agent, kw_only=True):
     """The settings that `maddpg.standard` explains. `critics` has "maddpg" or "ddpg" for each agent."""
 
     algorithm = "maddpg"

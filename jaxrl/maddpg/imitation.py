@@ -36,7 +36,7 @@ Pairs = tuple[Sequence[Any], ...]
 """Each agent's encoded observations, and each agent's actions."""
 
 
-class GASIL(MADDPG):
+class GASIL(MADDPG, kw_only=True):
     """The further settings that `maddpg.gasil` explains."""
 
     algorithm = "gasil"

@@ -60,7 +60,8 @@ def build(kind: type[_Agent], settings: dict[str, Any]) -> _Agent:
         fields["output_penalty"] = 0.0 if fields["shared"] else _PER_AGENT_PENALTY
     fields["critics"] = _critics(fields["critics"], spec.agents or ("agent_0",))
     fields["init_from"] = _actors_of(fields["init_from"], spec)
-    agent = kind(**fields | {"network": _network(fields), "addons": checked_addons(fields["addons"])})
+    fields |= {"network": _network(fields), "addons": checked_addons(fields["addons"])}
+    agent = kind(**fields)
     for check_agent in (_check_network, _check_sharing, _check_addons, _check_sizes):
         check_agent(agent)
     return agent

@@ -77,7 +77,7 @@ class PPOState(State, kw_only=True):
     addons: dict[str, Any]
 
 
-class PPO(Agent):
+class PPO(Agent, kw_only=True):
     """The settings of all recipes, which their builders explain. One that a builder lacks stays at its default."""
 
     recipe: ClassVar[Recipe]
@@ -241,7 +241,7 @@ class PPO(Agent):
             empty = jnp.stack([~branch.any(-1) for branch in split_branches(rollout.mask, self.model.branches)])
             metrics["empty_masks"] = (empty.any(0) & rollout.valid).sum()
 
-        watched = {name: metrics[name] for name in metrics if name.endswith("/reward")}
+        watched: dict[str, Any] = {name: metrics[name] for name in metrics if name.endswith("/reward")}
         # A bad term spoils the weights, and with them every later minibatch's losses, so terms are named first.
         watched |= {name: metrics[name] for name in sorted(metrics, key=_blame_order) if name.endswith("loss")}
         watched |= {"gradient": metrics["grad_norm"], "weights": state.params, "observation statistics": normalizers}

@@ -78,7 +78,8 @@ def evaluate_critic(policy: Policy, rollout: Rollout, memory: Array | None) -> V
 
     if memory is None:
         steps = rollout.obs, rollout.next_obs, rollout.memory
-        return Values(*sharding.map_steps(evaluate_both, policy, steps), None, None)
+        now, then = sharding.map_steps(evaluate_both, policy, steps)
+        return Values(now, then, None, None)
     start = carried_over(rollout, memory)
     now, after = evaluate(policy, rollout.obs, start, rollout.breaks)
     kept = jnp.where(rollout.breaks[..., None], 0.0, after)

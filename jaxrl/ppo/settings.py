@@ -66,7 +66,8 @@ def build(kind: type[_Agent], settings: dict[str, Any], own_checks: dict[str, Ch
         fields["init_from"] = adapt.fit_to_spaces(
             fields["init_from"], spec.observation_space, spec.action_space, "init_from"
         )
-    agent = kind(**fields | {"network": _network(kind, fields), "addons": checked_addons(fields["addons"])})
+    fields |= {"network": _network(kind, fields), "addons": checked_addons(fields["addons"])}
+    agent = kind(**fields)
     agent = agent.replace(addons={name: addon.set_up(agent.model, name) for name, addon in agent.addons.items()})
 
     if agent.model.continuous_size and agent.network.std == "none":

@@ -72,7 +72,7 @@ def metric_names(agent: Agent, state: Any) -> list[str]:
 
 @programs.kept(lambda agent, state, tally, updates: (state, tally))
 def run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tuple[Any, Tally]:
-    def update(carry: tuple[Array, Any, Tally]) -> tuple[Array, Any, Tally]:
+    def update(carry: tuple[Any, Any, Tally]) -> tuple[Any, Any, Tally]:
         state, metrics = _step(agent, carry[1])
         return carry[0] + 1, sharding.replicate(state), sharding.replicate(carry[2].add(metrics))
 

@@ -80,7 +80,8 @@ def _in_jax(
 def _on_host(policy: Any, env: HostEnv, episodes: int, seed: int, sample: bool, max_steps: int) -> tuple[Any, Any]:
     """Each env plays one episode a round. Taking the first episodes to end would favour the short ones."""
     count = env.source.num_envs if env.is_prebuilt else min(episodes, _MOST_HOST_ENVS)
-    rounds, ended = [], np.ones(count, bool)
+    rounds: list[np.ndarray] = []
+    ended = np.ones(count, bool)
     with contextlib.closing(env.open(count)) as session:
         while len(rounds) * count < episodes and ended.all():
             returns, ended = _play(policy, session, count, seed + len(rounds) * count, sample, max_steps)

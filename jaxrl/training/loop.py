@@ -44,7 +44,7 @@ class Loop:
         self._save()
         with contextlib.ExitStack() as stack:
             if self._folder and options.tensorboard and devices.is_writer():
-                events = Events(self._folder.tensorboard, snapshot.grid and len(snapshot.grid))
+                events = Events(self._folder.tensorboard, None if snapshot.grid is None else len(snapshot.grid))
                 self._events = stack.enter_context(contextlib.closing(events))
                 events.write(snapshot.history)
             if start >= self._goal:
@@ -94,7 +94,7 @@ class Loop:
             seconds, rows, winner = snapshot.seconds + took, [], snapshot.best
             if is_point:
                 rows.append(reading.tally.summary(engine.names))
-                speed = np.float32((steps - mark[0]) / (seconds - mark[1]))
+                speed = np.asarray((steps - mark[0]) / (seconds - mark[1]), np.float32)
                 rows[0] |= {"steps": steps, "seconds": np.full(steps.shape, seconds), "steps_per_second": speed}
                 if self._options.eval_every:
                     rows[0]["eval_return"] = np.full(steps.shape, np.nan, np.float32)

@@ -1,5 +1,6 @@
 """How a run or a sweep is laid out on the devices."""
 
+import functools
 import math
 from typing import Any
 
@@ -59,7 +60,8 @@ def make_engine(snapshot: Snapshot) -> engines.Engine:
     offload = jax.default_backend() != "cpu" and size * state_bytes / count > sharding.memory_bytes() / 4
     indices = [np.minimum(np.arange(start, start + group), size - 1) for start in range(0, size, group)]
     parts = [rows((stacked, state, tally), index) for index in indices]
-    return engines.Groups([engines.Vectorized(*part, names, count, offload) for part in parts], size)
+    vectorized = functools.partial(engines.Vectorized, names=names, count=count, offload=offload)
+    return engines.Groups([vectorized(*part) for part in parts], size)
 
 
 def is_small(state: Any) -> bool:

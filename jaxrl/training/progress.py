@@ -22,14 +22,14 @@ class Progress:
     """Counts one run's steps. A sweep shows the mean return of its runs, and the speed of all together."""
 
     def __init__(self, name: str, start: int, goal: int, history: History, shown: bool) -> None:
-        self._history, self._rows_shown = history, len(history.rows)
+        self._history, self._rows_shown, self._goal = history, len(history.rows), goal
         is_drawn = shown and in_notebook() and importlib.util.find_spec("matplotlib") is not None
         self._curve = _LiveCurve(name, goal, history) if is_drawn else None
         stream = sys.stdout if in_notebook() else sys.stderr  # A notebook paints standard error red.
         self._bar = tqdm(
             desc=name,
             initial=start,
-            total=max(goal, start),
+            total=goal,
             file=stream,
             disable=not shown,
             unit_scale=True,
@@ -52,7 +52,7 @@ class Progress:
             self._bar.set_postfix_str(f"{score}{tqdm.format_sizeof(speed)} steps/s", refresh=False)
             if self._curve is not None and time.monotonic() >= self._curve.due:
                 self._curve.draw()
-        self._bar.update(min(steps, self._bar.total) - self._bar.n)
+        self._bar.update(min(steps, self._goal) - self._bar.n)
 
     def close(self) -> None:
         self._bar.close()

@@ -75,7 +75,7 @@ class Run(_Results):
     def _of(cls, source: Snapshot | Stored) -> "Run":
         run = cls.__new__(cls)
         is_whole = isinstance(source, Snapshot)
-        run._source = dataclasses.replace(source, state=jax.device_put(source.state)) if is_whole else source  # type: ignore[union-attr, call-arg]
+        run._source = dataclasses.replace(source, state=jax.device_put(source.state)) if is_whole else source  # type: ignore[union-attr]
         return run
 
     @property

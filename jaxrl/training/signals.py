@@ -30,7 +30,7 @@ def deferred() -> Iterator[list[int]]:
         yield received
     finally:
         for number, handler in taken.items():
-            signal.signal(number, handler)  # type: ignore[arg-type]
+            signal.signal(number, handler)
 
 
 def pass_on(number: int, message: str) -> None:

@@ -1,4 +1,4 @@
-"""The promise that a program written against a release keeps working. A name or argument may be added, never removed."""
+"""The promise that a program written against a release keeps working. Names and arguments only ever get added."""
 
 import inspect
 import json

@@ -58,7 +58,9 @@ def test_a_plain_object_with_the_same_methods_is_an_env():
 
 def stepping(**changes):
     def step(self, key, state, action):
-        parts = dict(zip(("state", "obs", "reward", "terminated", "truncated"), Walk.step(self, key, state, action), strict=True))
+        parts = dict(
+            zip(("state", "obs", "reward", "terminated", "truncated"), Walk.step(self, key, state, action), strict=True)
+        )
         return tuple((parts | changes).values())
 
     return {"step": step}
@@ -71,7 +73,10 @@ def stepping(**changes):
         ({"max_episode_steps": 0}, "max_episode_steps=0"),
         ({"reset": jaxrl.Env.reset}, "Faulty has no reset"),
         ({"reset": lambda self, key: jnp.zeros(2)}, r"reset must return \(state, obs\)"),
-        ({"reset": lambda self, key: ({"x": 0}, [0.0])}, r"state\['x'\] of Faulty is int32\[\] after reset but float32"),
+        (
+            {"reset": lambda self, key: ({"x": 0}, [0.0])},
+            r"state\['x'\] of Faulty is int32\[\] after reset but float32",
+        ),
         ({"reset": lambda self, key: ({"x": "start"}, [0.0])}, "state of Faulty holds a str"),
         ({"step": lambda self, key, state, action: (state, [0.0], 0, False)}, "step must return"),
         ({"step": lambda self, key, state, action: 1 if action else 0}, "jnp.where"),
