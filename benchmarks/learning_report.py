@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
-from scipy import stats
 
 from benchmarks.learning_tasks import TASKS
 
@@ -20,10 +19,16 @@ def interquartile_mean(scores: Any) -> tuple[Any, Any, Any]:
 
     A quarter of the seeds, rounded down, is dropped at each end (Agarwal et al. 2021, arXiv 2108.13264).
     """
-    scores = np.asarray(scores, float)
+    scores, cut = np.asarray(scores, float), len(scores) // 4
+
+    def middle(values: np.ndarray) -> Any:
+        # A curve is NaN until an episode ends. SciPy's trim_mean takes minutes on such data.
+        kept = np.sort(values, axis=0)[cut : len(values) - cut].mean(0)
+        return np.where(np.isnan(values).any(0), np.nan, kept)[()]
+
     resampled = scores[np.random.default_rng(0).integers(len(scores), size=(len(scores), 10_000))]
-    low, high = np.percentile(stats.trim_mean(resampled, 0.25), [2.5, 97.5], axis=0)
-    return stats.trim_mean(scores, 0.25), low, high
+    low, high = np.percentile(middle(resampled), [2.5, 97.5], axis=0)
+    return middle(scores), low, high
 
 
 def table(results: Results) -> str:
@@ -41,7 +46,7 @@ def table(results: Results) -> str:
         if "jax_returns" in seeds[0]:
             gap = max(np.abs(np.subtract(seed["returns"], seed["jax_returns"])).max() for seed in seeds)
             notes.append(
-                f"\n{env_id}: the file's and the JAX policy's return differ by at most {gap:.2g} an episode.\n"
+                f"\n{env_id}: the file's and the JAX policy's return differ by at most {gap:.2g} in any episode.\n"
             )
     return "".join([*(f"| {' | '.join(row)} |\n" for row in rows), *notes])
 
