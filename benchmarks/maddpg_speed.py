@@ -1,6 +1,7 @@
 """MADDPG's speed on simple_spread beside AgileRL's on mpe2, its cost against the buffer's size, and its peak memory.
 
-    python -m venv .venv-agilerl && .venv-agilerl/bin/pip install agilerl==2.58.0 torch==2.13.0 mpe2==1.2.0
+    python -m venv .venv-agilerl
+    .venv-agilerl/bin/pip install torch==2.13.0 agilerl==2.58.0 peft==0.21.0 transformers==5.14.1 mpe2==1.2.0
     python -m benchmarks.maddpg_speed --peer-python .venv-agilerl/bin/python
 
 Both sides step 16 envs, and every 100 env steps update three critics and three actors on 256 rows. Rates leave out

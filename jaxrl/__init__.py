@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxrl import addons, advantages, distributions, envs, losses, maddpg, normalizer, ppo, schedules
+    from jaxrl import addons, advantages, distributions, envs, losses, maddpg, normalizer, ppo, presets, schedules
     from jaxrl.agent import collect, init, step, update
     from jaxrl.envs import Env
     from jaxrl.errors import NonFiniteError, UsageError
@@ -42,6 +42,7 @@ __all__ = [
     "normalizer",
     "plot",
     "ppo",
+    "presets",
     "schedules",
     "step",
     "sweep",
