@@ -75,8 +75,8 @@ def spread(out: Path, seeds: int = 5) -> None:
 def speaker_listener(out: Path, seeds: int = 10) -> None:
     scores, distances, solved = [], [], 0
     colours = 0.15 + 0.5 * np.eye(3, dtype=np.float32)
-    # Seeds 0 to 9 took part in choosing the preset.
-    for run in train(out, "simple_speaker_listener", "--algo", "maddpg", "--seed", 10, "--seeds", seeds):
+    # Seeds 0 to 19 took part in choosing the preset.
+    for run in train(out, "simple_speaker_listener", "--algo", "maddpg", "--seed", 20, "--seeds", seeds):
         actors = actors_of(run)
         rewards = play(simple_speaker_listener_v4.parallel_env(), actors)
         scores.append(rewards.sum() / EPISODES)

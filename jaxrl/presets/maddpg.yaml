@@ -6,11 +6,11 @@ simple_spread:
   gamma: 0.85
 
 simple_speaker_listener:
-  steps: 300_000
+  steps: 600_000
   batch_size: 128
   update_period: 50
   network: {batch_norm: true}  # Without it, the speaker often settles on two messages for three goals.
-  learning_rate: 3.0e-3
+  learning_rate: {type: linear, start: 3.0e-3}
   gamma: 0.85
 
 Pendulum-v1:
