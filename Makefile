@@ -2,7 +2,7 @@
 PYTHON ?= python3
 NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 PYTEST := -m pytest -q -n 2 --dist loadfile
 
 .PHONY: demo test test-heavy test-newest lint format benchmark
@@ -21,7 +21,7 @@ test-heavy: .venv/installed-for-heavy-tests
 # The core tests on the newest Python and JAX, without PyTorch.
 test-newest:
 	$(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --upgrade --editable . jax pytest pytest-xdist hypothesis scipy
+	.venv-newest/bin/python -m pip install --quiet --no-compile --upgrade --editable . jax pytest pytest-xdist hypothesis scipy
 	.venv-newest/bin/python $(PYTEST) -m "not heavy" tests/core $(patsubst %,tests/training/test_%.py,train sweep devices formats)
 
 lint: .venv/installed-for-tests

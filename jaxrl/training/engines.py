@@ -192,10 +192,10 @@ class OnHost(Engine):
             self.agent.env.live(self.agent.num_envs)
             _learn.lower(self.agent, self.state, agents.blank_rollout(self.agent, self.state), self.tally).compile()
         for _ in range(updates):
-            state, rollout = agents.collect(self.agent, self.state)
-            self.state, self.tally = _learn(self.agent, state, rollout, self.tally)
             if np.asarray(self.state.fault.name)[0]:
                 break
+            state, rollout = agents.collect(self.agent, self.state)
+            self.state, self.tally = _learn(self.agent, state, rollout, self.tally)
 
     def close(self) -> None:
         self.agent.env.close()

@@ -102,5 +102,5 @@ def test_a_missing_package_names_the_extra(package, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     assert f"needs {package}; install jaxrl-bridge with its export extra" in refused(tmp_path, policy)
     for call, argument in [(export.to_torch, policy), (export.load, __file__)]:
-        with pytest.raises(UsageError, match=r"jaxrl-bridge\[export\]"):
+        with pytest.raises(UsageError, match="its export extra"):
             call(argument)
