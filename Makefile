@@ -2,8 +2,10 @@
 PYTHON ?= python3
 NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile
+PIP := $(BIN)/python -m pip install --quiet
 PYTEST := -m pytest -q -n 2 --dist loadfile
+# The tests use little of their large packages, so those are compiled as they are imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-heavy test-newest lint format benchmark
 
@@ -44,10 +46,10 @@ benchmark: .venv/installed-for-heavy-tests
 	touch $@
 
 .venv/installed-for-tests: .venv/installed tests/originals.txt
-	$(PIP) --editable ".[export,plot,tensorboard,video,pettingzoo,dev]"
-	$(PIP) --no-deps --ignore-requires-python --requirement tests/originals.txt
+	$(PIP) --no-compile --editable ".[export,plot,tensorboard,video,pettingzoo,dev]"
+	$(PIP) --no-compile --no-deps --ignore-requires-python --requirement tests/originals.txt
 	touch $@
 
 .venv/installed-for-heavy-tests: .venv/installed-for-tests
-	$(PIP) --no-warn-conflicts --editable ".[playground]" "gymnasium[mujoco]" ipykernel nbclient
+	$(PIP) --no-compile --no-warn-conflicts --editable ".[playground]" "gymnasium[mujoco]" ipykernel nbclient
 	touch $@

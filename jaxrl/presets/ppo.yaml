@@ -76,7 +76,7 @@ HalfCheetah-v5:
 
 Hopper-v5:
   <<: *mujoco
-  gamma: 0.995
+  network: {initial_log_std: -0.5}  # With less noise and a gamma of 0.995 it can settle for standing still.
 
 Walker2d-v5:
   <<: *mujoco
