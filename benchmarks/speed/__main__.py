@@ -17,11 +17,12 @@ from benchmarks.speed.workloads import BREAKOUT, HOST_CARTPOLE, HOST_HOPPER, SMA
 COMPARISONS = {
     "small": (SMALL, ["Rejax"]),
     "wide": (WIDE, ["Rejax"]),
-    "sweep": (SWEEP, ["Rejax", "Rejax, all devices"]),
+    "sweep": (SWEEP, ["Rejax"]),
     "breakout": (BREAKOUT, ["Rejax"]),
     "host-cartpole": (HOST_CARTPOLE, ["SB3", "SBX"]),
     "host-hopper": (HOST_HOPPER, ["SB3", "SBX"]),
 }
+VARIANTS = {"small": ["jaxrl, one device"], "wide": ["jaxrl, one device"], "sweep": ["Rejax, all devices"]}
 SECTIONS = (*COMPARISONS, "start", "kernels", "solve", "scaling")
 
 
@@ -34,9 +35,9 @@ def measure(contender: str, task: str, work: Work) -> dict[str, Any]:
     return processes.run(library, task, work)
 
 
-def compare(name: str, rounds: int) -> dict[str, list[dict[str, Any]]]:
+def compare(name: str, rounds: int, is_quick: bool) -> dict[str, list[dict[str, Any]]]:
     work, peers = COMPARISONS[name]
-    contenders = ["jaxrl", *peers] + ["jaxrl, one device"] * (name in ("small", "wide", "sweep"))
+    contenders = ["jaxrl", *peers, *([] if is_quick else VARIANTS.get(name, []))]
     turns = [[measure(contender, "throughput", work) for contender in contenders] for _ in range(rounds)]
     return dict(zip(contenders, map(list, zip(*turns, strict=True)), strict=True))
 
@@ -75,17 +76,18 @@ def describe_machine() -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"some of {', '.join(SECTIONS)}")
-    parser.add_argument("--quick", action="store_true", help="one turn each in place of three, and smaller sizes")
+    parser.add_argument("--quick", action="store_true", help="one turn each, fewer variants and smaller sizes")
+    parser.add_argument("--turns", type=int, help="of each library; 3 by default")
     parser.add_argument("--out", type=Path, default=processes.ROOT / "benchmarks" / "results")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(SECTIONS)}")
     processes.install_peers()
-    rounds, results = 1 if options.quick else 3, {"format": 1, "machine": describe_machine()}
+    rounds, results = options.turns or (1 if options.quick else 3), {"format": 1, "machine": describe_machine()}
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.sections or SECTIONS:
         if name in COMPARISONS:
-            results.setdefault("comparisons", {})[name] = compare(name, rounds)
+            results.setdefault("comparisons", {})[name] = compare(name, rounds, options.quick)
         elif name == "start":
             results[name] = [processes.two_starts() for _ in range(rounds)]
         elif name == "kernels":

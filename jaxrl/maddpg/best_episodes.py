@@ -49,7 +49,8 @@ class BestEpisodes(struct.PyTreeNode):
     def add(self, steps: Any, reward: Array, rollout: Rollout) -> "BestEpisodes":
         """Take in `steps` [T, B, ...] with their `reward` [T, B], whose episodes end where those of `rollout` do.
 
-        Once the buffer is full, an episode replaces the worst only if it is strictly better.
+        On a tie the newer episode stays. Otherwise the first successes, however roundabout, would be imitated for
+        good, and resembling them would pay more than finishing.
         """
         (capacity, length), num_envs = jax.tree.leaves(self.steps)[0].shape[:2], reward.shape[1]
 
@@ -61,16 +62,16 @@ class BestEpisodes(struct.PyTreeNode):
 
         rows = reward, rollout.ended, rollout.breaks
         running, (returns, lengths) = jax.lax.scan(count, carried_over(rollout, self.running), rows)
-        returns = jnp.concatenate([self.returns, jnp.where(rollout.ended, returns, -jnp.inf).ravel()])
-        lengths = jnp.concatenate([self.lengths, jnp.where(rollout.ended, lengths, 0).ravel()])
-        returns, chosen = jax.lax.top_k(returns, capacity)  # On a tie it takes the lower index, which is the older.
+        returns = jnp.concatenate([jnp.where(rollout.ended, returns, -jnp.inf).ravel()[::-1], self.returns])
+        lengths = jnp.concatenate([jnp.where(rollout.ended, lengths, 0).ravel()[::-1], self.lengths])
+        returns, chosen = jax.lax.top_k(returns, capacity)  # On a tie it takes the lower index, which is the newer.
 
         window = jax.tree.map(lambda old, new: jnp.concatenate([old, new.astype(old.dtype)]), self.recent, steps)
-        end, env = jnp.divmod(jnp.maximum(chosen - capacity, 0), num_envs)
+        end, env = jnp.divmod(jnp.maximum(reward.size - 1 - chosen, 0), num_envs)
         fresh = jax.tree.map(lambda array: array[end[:, None] + jnp.arange(length)[None], env[:, None]], window)
-        kept = jax.tree.map(lambda array: array[jnp.minimum(chosen, capacity - 1)], self.steps)
+        kept = jax.tree.map(lambda array: array[jnp.maximum(chosen - reward.size, 0)], self.steps)
         return BestEpisodes(
-            select_rows(chosen < capacity, kept, fresh),
+            select_rows(chosen >= reward.size, kept, fresh),
             returns,
             lengths[chosen],
             jax.tree.map(lambda array: array[len(reward) :], window),

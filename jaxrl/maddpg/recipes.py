@@ -103,7 +103,7 @@ def gasil(
     noise_scale: Coefficient = NOISE,
     output_penalty: Coefficient | None = None,
     max_grad_norm: float | None = 0.5,
-    imitation_weight: Coefficient = 1.0,
+    imitation_weight: Coefficient = 0.1,
     reward_weight: Coefficient = 1.0,
     dynamic: bool = False,
     reward_shape: str = "signed",

@@ -141,11 +141,12 @@ def test_independent_agents_each_keep_their_own_best_episodes():
 
 @pytest.mark.heavy
 def test_a_non_finite_imitation_reward_raises_and_leaves_the_last_checkpoint(tmp_path):
+    # The discriminator's first step, in update 5, leaves weights that are huge but finite.
     agent = on_clock(maddpg.gasil, discriminator_learning_rate=1e38)
-    with pytest.raises(FloatingPointError, match=r"Non-finite imitation_reward .* update 5"):
+    with pytest.raises(FloatingPointError, match=r"Non-finite imitation_reward .* update 6"):
         jaxrl.train(agent, 100, out=tmp_path / "run", progress=False, log_every=10, checkpoint_seconds=1e-9)
     kept = jaxrl.load(tmp_path / "run", agent=agent)
-    assert kept.steps == 40 and np.isfinite(flat(kept.state.learners)).all()
+    assert kept.steps == 50 and np.isfinite(flat(kept.state.learners)).all()
 
 
 @pytest.mark.heavy

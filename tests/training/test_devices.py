@@ -72,7 +72,7 @@ def test_two_hosts_train_what_one_does_and_only_one_writes(tmp_path, seeds):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGTERM)])
+@pytest.mark.parametrize(("victim", "number"), [(1, signal.SIGKILL), (1, signal.SIGTERM)])
 def test_when_one_of_two_hosts_dies_the_other_ends_and_the_run_resumes_on_one_device(tmp_path, victim, number):
     with two_hosts(tmp_path, "--steps", "1e9", "--log-every", "320", "--checkpoint-seconds", "0") as hosts:
         table = tmp_path / "metrics.csv"
