@@ -13,13 +13,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from safetensors.numpy import load_file
 
 SCENARIOS = ("ppo", "sweep", "gasil")
-_UPDATES, _STEPS_PER_UPDATE = 100, 32
+_UPDATES, _STEPS_PER_UPDATE = 200, 32
 _TIMED = ("seconds", "steps_per_second")
 
 
@@ -86,11 +87,11 @@ def contents(out: Path) -> Any:
 
 
 def trial(scenario: str, kills: int, folder: Path, seed: int = 0) -> list[bool]:
-    """For each run, which takes up to five of the `kills`, whether it ends as the one that was left alone."""
+    """For each run, which takes up to ten of the `kills`, whether it ends as the one that was left alone."""
     pace, dice, results = finish(scenario, folder / "undisturbed"), random.Random(seed), []
     while kills:
         out = folder / f"run_{len(results)}"
-        for _ in range(min(kills, 5)):
+        for _ in range(min(kills, 10)):
             kills -= kill(scenario, out, (min(pace[0], 4.0), pace[1]), dice)
         finish(scenario, out)
         results.append(contents(out) == contents(folder / "undisturbed"))
@@ -100,14 +101,17 @@ def trial(scenario: str, kills: int, folder: Path, seed: int = 0) -> list[bool]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
-    kills, outcomes = parser.parse_args().kills, []
-    for index, scenario in enumerate(SCENARIOS):
-        own = len(range(index, kills, len(SCENARIOS)))
+    kills = parser.parse_args().kills
+
+    def run(index: int) -> bool:
+        scenario, own = SCENARIOS[index], len(range(index, kills, len(SCENARIOS)))
         with tempfile.TemporaryDirectory() as folder:
             results = trial(scenario, own, Path(folder), seed=index)
         print(f"{scenario}: {own} kills; {sum(results)} of {len(results)} runs end bit for bit the same", flush=True)
-        outcomes += results
-    return int(not all(outcomes))
+        return all(results)
+
+    with ThreadPoolExecutor() as pool:
+        return int(not all(list(pool.map(run, range(len(SCENARIOS))))))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def throughput(work: Work) -> dict[str, Any]:
     jax.devices()
     if work.seeds == 1:
         return workloads.measure(work, lambda: train(agent, work.steps, **quiet))
-    return workloads.measure(work, lambda: sweep(agent, work.steps, range(work.seeds), **quiet), 1)
+    return workloads.measure(work, lambda: sweep(agent, work.steps, range(work.seeds), **quiet))
 
 
 def long_run(work: Work) -> dict[str, Any]:

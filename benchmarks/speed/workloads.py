@@ -41,7 +41,7 @@ class Work(NamedTuple):
 
 SMALL = Work()
 WIDE = Work(num_envs=1024, rollout_length=32, num_minibatches=8, updates=12)
-SWEEP = Work(seeds=32, updates=100)
+SWEEP = Work(seeds=32, updates=25)
 BREAKOUT = Work("Breakout-MinAtar", num_envs=64, num_minibatches=8, updates=2)
 HOST_CARTPOLE = Work(on_host=True, updates=30)
 HOST_HOPPER = Work("Hopper-v5", 1, 2048, 32, 10, updates=2, on_host=True)

@@ -33,7 +33,8 @@ def test_a_member_equals_the_same_run_done_alone(runs):
 @pytest.mark.parametrize("algorithm", toys.ALGORITHMS)
 def test_a_member_equals_the_run_alone_in_every_algorithm(algorithm):
     agent = toys.every_algorithm()[algorithm]
-    lists = {"curiosity.strength": [0.0, 1.0]} if algorithm == "ppo" else {"learning_rate": [0.1, agent.learning_rate]}
+    own = {"ppo": {"curiosity.strength": [0.0, 1.0]}, "gasil": {"imitation_weight": [9.0, 0.1]}}
+    lists = own.get(algorithm, {"gamma": [0.5, agent.gamma]})
     runs = jaxrl.sweep(agent, 48, [7], progress=False, **lists)
     assert_close(runs[1].state, jaxrl.train(agent, 48, seed=7, progress=False).state, 1e-4)
     assert runs[0].metrics["value_loss" if "ppo" in algorithm else "q_target"][-1] != pytest.approx(
