@@ -64,7 +64,7 @@ def test_the_best_episodes_are_kept_across_rollouts_with_ties_and_negative_retur
                 rewards, own = zip(*running[place[1]], strict=True)
                 finished.append((sum(rewards), list(own[-5:])))
                 running[place[1]] = []
-        assert episodes_in(best) == sorted(finished[::-1], key=lambda episode: -episode[0])[:3]
+        assert episodes_in(best) == sorted(finished, key=lambda episode: episode[0])[::-1][:3]
         assert int(best.episodes) == len(finished) and best.is_empty == (not finished)
 
 
