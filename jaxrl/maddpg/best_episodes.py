@@ -71,7 +71,7 @@ class BestEpisodes(struct.PyTreeNode):
         fresh = jax.tree.map(lambda array: array[end[:, None] + jnp.arange(length)[None], env[:, None]], window)
         kept = jax.tree.map(lambda array: array[jnp.maximum(chosen - reward.size, 0)], self.steps)
         return BestEpisodes(
-            select_rows(chosen >= reward.size, kept, fresh),
+            select_rows((chosen >= reward.size) | (lengths[chosen] == 0), kept, fresh),
             returns,
             lengths[chosen],
             jax.tree.map(lambda array: array[len(reward) :], window),
