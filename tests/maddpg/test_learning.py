@@ -12,7 +12,8 @@ import jaxrl
 from jaxrl import Network, maddpg, ppo
 from jaxrl.addons import AttractionKL
 from jaxrl.cli.train import Request, plan
-from tests.maddpg.toys import Aim, Corridor, flat
+from tests.addons.envs import Corridor
+from tests.maddpg.toys import Aim, flat
 
 pytestmark = pytest.mark.heavy
 

@@ -12,7 +12,8 @@ from jaxrl.addons import ICM, AttractionKL
 from jaxrl.agent import state_shapes
 from jaxrl.cli.train import Request, plan
 from jaxrl.schedules import Linear
-from tests.maddpg.toys import NAMES, Aim, Clock, Corridor, on_clock, policy_of
+from tests.addons.envs import Corridor
+from tests.maddpg.toys import NAMES, Aim, Clock, on_clock, policy_of
 
 TEAM = policy_of(on_clock())
 SPEAKER = "simple_speaker_listener"

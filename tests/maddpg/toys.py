@@ -64,21 +64,6 @@ class Aim(jaxrl.Env):
         return (), jnp.ones(1), 1 - self.steepness * (action[0] - self.best) ** 2, self.ends > 0, False
 
 
-class Corridor(jaxrl.Env):
-    """Five cells, and only the last pays."""
-
-    observation_space = spaces.Discrete(5)
-    action_space = spaces.Discrete(2)
-    max_episode_steps = 20
-
-    def reset(self, key):
-        return jnp.int32(0), jnp.int32(0)
-
-    def step(self, key, cell, action):
-        cell = jnp.maximum(cell + 2 * action - 1, 0)
-        return cell, cell, jnp.float32(cell == 4), cell == 4, False
-
-
 def on_clock(builder=maddpg.standard, env=None, **settings):
     """An agent whose every update runs one round, and whose episodes take five updates."""
     sizes = {"num_envs": 2, "rollout_length": 5, "update_period": 10, "target_period": 2}
