@@ -11,7 +11,7 @@ from jaxrl.agent import Agent
 from jaxrl.cli import scalars, sources
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar, interpret, is_nothing
-from jaxrl.envs import Env, registry
+from jaxrl.envs import Env, foreign, registry
 from jaxrl.errors import UsageError
 from jaxrl.networks import Network
 
@@ -44,11 +44,16 @@ def make_env(section: Any) -> Any:
 
 def with_options(env: Any, options: dict[str, Any]) -> Any:
     """An id or an env, made with `options`. What those of a host env mean is its own affair."""
-    known = registry.BUILT_IN.get(env) if isinstance(env, str) else env if isinstance(env, Env) else None
-    if known is not None:
-        counts = {field.name for field in dataclasses.fields(known) if type(field.default) is int}
+    kind = registry.BUILT_IN.get(env) if isinstance(env, str) else type(env)
+    if kind is not None and issubclass(kind, Env):
+        counts = {field.name for field in dataclasses.fields(kind) if type(field.default) is int}
         options = {name: scalars.setting(f"env.{name}", value, name in counts) for name, value in options.items()}
-    return registry.make(env, **interpret(options))
+    made = registry.make(env, **interpret(options))
+    if isinstance(made, foreign.Foreign):  # Only its library knows which options are counts.
+        for name, value in foreign.flattened(options).items():
+            if type(made.options.get(name)) is int:
+                scalars.count(f"env.{name}", value, minimum=0)
+    return made
 
 
 def _value(path: str, value: Any, default: Any = None) -> Any:
@@ -69,6 +74,10 @@ def _value(path: str, value: Any, default: Any = None) -> Any:
         return _record(path, {"type": "network"} | scalars.mapping(path, value), Network)
     if isinstance(value, dict):
         return interpret(value) if isinstance(default, str) else _record(path, value, schedules.Schedule)
+    if name.endswith("hidden") and isinstance(value, Scalar):
+        raise UsageError(f"{path}={value} must list the layers' widths in brackets, such as [64,64].")
+    if name == "horizon":  # A float, since it may be infinite.
+        scalars.refuse_separators(path, value)
     return scalars.setting(path, value, is_count=type(default) is int)
 
 

@@ -57,11 +57,16 @@ def is_nothing(value: Any) -> bool:
     return value is None or (isinstance(value, Scalar) and interpret(value) is None)
 
 
-def count(name: str, value: Any, minimum: int = 1) -> int:
-    """A whole number within its limit. One with a thousands separator is never taken for a smaller one."""
+def refuse_separators(name: str, value: Any) -> None:
+    """For a number of things, which must never be taken for a smaller one, as 500.000 would be."""
     if isinstance(value, Scalar) and re.fullmatch(r"[1-9][0-9]{0,2}([.,' ][0-9]{3})+", value.strip()):
         digits = re.sub(r"\D", "", value)
         raise UsageError(f"{name}={value} has a separator that may be a decimal mark; write it like {digits}.")
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number within its limit."""
+    refuse_separators(name, value)
     return limits.check(name, checks.count(name, interpret(value), minimum))
 
 

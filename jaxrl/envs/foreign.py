@@ -59,8 +59,8 @@ def broadcasting(function: Callable[..., _Result]) -> Callable[..., _Result]:
     return allowed
 
 
-def flattened(options: Mapping[str, Any], groups: tuple[str, ...]) -> dict[str, Any]:
-    """`options` under dotted names. `groups` are the adapter's own fields, in which a stored run has its options."""
+def flattened(options: Mapping[str, Any], groups: tuple[str, ...] = ("options", "params")) -> dict[str, Any]:
+    """`options` under dotted names. `groups` are an adapter's own fields, in which a stored run has its options."""
     flat: dict[str, Any] = {}
     for name in sorted(options, key=lambda name: name not in groups):
         if isinstance(options[name], Mapping):

@@ -55,7 +55,7 @@ class Gymnax(foreign.Foreign):
         return state, obs, reward, terminated, env.is_truncated(state, params)
 
     def configured(self, options: Mapping[str, Any]) -> Self:
-        given = {**self.options, **self.params, **foreign.flattened(options, ("options", "params"))}
+        given = {**self.options, **self.params, **foreign.flattened(options)}
         plain = _construct(self.name, ())
         defaults = {**records.fields(plain.default_params), **_keywords(plain)}
         checks.known_settings(self.id, given, defaults)

@@ -70,8 +70,8 @@ class Playground(foreign.Foreign):
         return state, obs, reward, state.done, False
 
     def configured(self, options: Mapping[str, Any]) -> Self:
-        given = {**self.options, **foreign.flattened(options, ("options",))}
-        defaults = foreign.flattened(_config(self.name, Playground().options).to_dict(), ())
+        given = {**self.options, **foreign.flattened(options)}
+        defaults = foreign.flattened(_config(self.name, {}).to_dict(), ())
         checks.known_settings(self.id, given, defaults)
         return self.replace(options={name: foreign.like(name, given[name], defaults[name]) for name in given})
 

@@ -1,5 +1,6 @@
 """Settings files as people save them, damaged, and past the limits."""
 
+import inspect
 import json
 import random
 import re
@@ -8,7 +9,7 @@ import tracemalloc
 import pytest
 import yaml
 
-from jaxrl import UsageError
+from jaxrl import UsageError, builders
 from jaxrl.cli import config
 from tests.cli.harness import SETTINGS, TRAINER, read, refusal
 
@@ -101,6 +102,8 @@ def test_anchors_merges_and_dotted_names(tmp_path):
         ("steps: 500,000", "write it like 500000"),
         ("network: {hidden: [1.000]}", "write it like 1000"),
         ("env: {max_episode_steps: 1.000}", "write it like 1000"),
+        ("learning_rate: {type: linear, start: 1e-3, horizon: 500.000}", "write it like 500000"),
+        ("network:\n  hidden: 128,128", "in brackets"),
         ("gamma: 0,99", "as in 0.99"),
         ("num_envs: 2.5", "whole number"),
         ("num_envs: true", "whole number"),
@@ -124,6 +127,16 @@ def test_what_is_ambiguous_or_misspelt_is_refused_with_its_cause(tmp_path, conte
     (tmp_path / "a.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
     assert words in refusal("train", "CartPole-v1", "--config", "a.yaml", "--out", "run")
     assert [path.name for path in tmp_path.iterdir()] == ["a.yaml"]
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "ppo-mushroom", "ppo-mlagents", "maddpg", "gasil"])
+def test_no_count_with_a_thousands_separator_is_taken_for_a_small_one(tmp_path, algorithm):
+    parameters = inspect.signature(builders.BUILDERS[algorithm]).parameters.values()
+    counts = [each.name for each in parameters if each.annotation in (int, int | None)]
+    assert len(counts) > 4
+    for name in counts:
+        with pytest.raises(UsageError, match=f"{name}=2.000 .* write it like 2000"):
+            read(tmp_path / "a.yaml", f"algorithm: {algorithm}\n{name}: 2.000")
 
 
 LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{k + 1}: &a{k + 1} [{f'*a{k}, ' * 9}]\n" for k in range(20))

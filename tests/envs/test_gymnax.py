@@ -101,6 +101,11 @@ def test_a_wrong_id_or_option_is_named(name, options, words):
         make(f"gymnax:{name}", **options)
 
 
+def test_the_command_takes_no_count_with_a_thousands_separator_for_a_small_one():
+    with pytest.raises(jaxrl.UsageError, match="write it like 1000"):
+        train.plan(train.Request("gymnax:CartPole-v1", assignments=("env.max_steps_in_episode=1.000",)))
+
+
 def test_a_live_gymnax_env_is_told_to_register(gymnax):
     with pytest.raises(jaxrl.UsageError, match="Register CartPole with its library, and pass gymnax:"):
         make(gymnax.make("CartPole-v1")[0])
