@@ -64,7 +64,9 @@ def _recognized(document: Any, path: Path, behavior: str | None, num_envs: int |
     if behavior is not None:
         raise UsageError("It is not an ML-Agents trainer file, so it has no behaviours; leave --behavior out.")
     if "settings" not in document:
-        return Config(_with_known_case(layers.nest(document.items())))
+        # A network whose lines are all commented out changes nothing, whereas `null` removes the preset's.
+        pairs = [(name, value) for name, value in document.items() if (name, value) != ("network", None)]
+        return Config(_with_known_case(layers.nest(pairs)))
     checks.known_settings("A run's settings.json", document, _RUN_KEYS)
     if (version := checks.count("format", interpret(document.get("format", FORMAT_VERSION)))) > FORMAT_VERSION:
         raise UsageError(f"It has format version {version}, and this release reads {FORMAT_VERSION}; upgrade jaxrl.")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from jaxrl import builders, checks
-from jaxrl.cli import layers, scalars
+from jaxrl.cli import scalars
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import interpret, is_nothing
 from jaxrl.errors import UsageError, suggest
@@ -26,6 +26,7 @@ _TRAINER = {
     **{"trainer_type": "ppo", "max_steps": 500_000, "time_horizon": 64, "reward_signals": {"extrinsic": {}}},
     **dict.fromkeys(("hyperparameters", "network_settings", "init_path", "self_play", "behavioral_cloning")),
 }
+_SECTIONS = ("hyperparameters", "network_settings", "reward_signals", "extrinsic")
 _SCHEDULED = {"learning_rate": "learning_rate", "beta": "entropy_coefficient", "epsilon": "clip_range"}
 _ENCODERS = ("simple", "nature_cnn", "resnet", "match3", "fully_connected")
 
@@ -73,7 +74,7 @@ def translate(document: dict[str, Any], behavior: str | None, num_envs: int | No
     given = scalars.mapping("behaviors", document.get("behaviors"))
     defaults = scalars.mapping(_DEFAULTS_KEY, document.get(_DEFAULTS_KEY))
     base = {} if is_nothing(document.get(_DEFAULTS_KEY)) else _completed(_DEFAULTS_KEY, defaults)
-    trainers = {name: _completed(name, layers.merge(base, scalars.mapping(name, own))) for name, own in given.items()}
+    trainers = {name: _completed(name, _inherit(base, scalars.mapping(name, own))) for name, own in given.items()}
     name = _chosen(behavior, list(trainers), bool(base))
     layer = _settings(name, trainers.get(name, base), num_envs)
     if (seed := interpret(run["env_settings"].get("seed", -1))) != -1:
@@ -97,6 +98,14 @@ def _chosen(behavior: str | None, names: list[str], has_defaults: bool) -> str:
     return behavior or names[0]
 
 
+def _inherit(base: Any, own: Any) -> Any:
+    """`own` over `base`, key by key. An empty section changes nothing, but an empty part, such as `memory`, is off."""
+    if not isinstance(base, dict) or not isinstance(own, dict):
+        return own
+    given = own | {key: {} for key in _SECTIONS if key in own and is_nothing(own[key])}
+    return base | {key: _inherit(base.get(key), value) for key, value in given.items()}
+
+
 def _section(name: str, given: Any, defaults: dict[str, Any], unused: Collection[str] = ()) -> dict[str, Any]:
     section = scalars.mapping(name, given)
     checks.known_settings(name, section, [*defaults, *unused])
@@ -112,6 +121,10 @@ def _completed(name: str, given: dict[str, Any]) -> dict[str, Any]:
         followers = dict.fromkeys(("beta_schedule", "epsilon_schedule"), own.get("learning_rate_schedule", "linear"))
         trainer["hyperparameters"] = _section(f"{name}.hyperparameters", own, _HYPERPARAMETERS | followers)
     signals = _section(f"{name}.reward_signals", trainer["reward_signals"], {}, (*_SIGNALS, "gail", "rnd"))
+    if is_nothing(signals.get("curiosity", {})):
+        raise UsageError(
+            f"{name}.reward_signals.curiosity is empty; remove it, or write `curiosity: {{}}` to train with it."
+        )
     for kind in signals.keys() & _SIGNALS.keys():
         path = f"{name}.reward_signals.{kind}"
         signal = _section(path, signals[kind], _SIGNALS[kind])
@@ -166,11 +179,8 @@ def _body(network: dict[str, Any]) -> tuple[int, int, str, bool]:
 
 def _settings(name: str, trainer: dict[str, Any], num_envs: int | None) -> Layer:
     _refuse_what_we_lack(name, trainer)
-    hyper, signals, memory = (
-        trainer["hyperparameters"],
-        trainer["reward_signals"],
-        trainer["network_settings"]["memory"],
-    )
+    hyper, signals = trainer["hyperparameters"], trainer["reward_signals"]
+    memory = trainer["network_settings"]["memory"]
     width, depth, encoder, normalize = _body(trainer["network_settings"])
     extrinsic = signals.get("extrinsic", _SIGNAL | {"strength": 0.0})
     layer = {

@@ -95,6 +95,12 @@ def test_a_preset_announces_itself_and_yields_to_the_file_and_the_flags():
     assert (plain.notices, plain.agent.num_envs, plain.steps) == ([], 4, 1_000_000)
 
 
+@pytest.mark.parametrize(("line", "action_range"), [("network:  # hidden: [8]", 1.0), ("network: null", None)])
+def test_an_empty_network_keeps_the_presets_and_null_removes_it(line, action_range):
+    Path("a.yaml").write_text(line)
+    assert train.plan(train.Request("Pendulum-v1", config="a.yaml")).agent.network.action_range == action_range
+
+
 def test_eval_prints_the_librarys_returns(run):
     report = json.loads(succeed("eval", run, "--episodes", 3, "--seed", 5, "--json").out)
     returns = jaxrl.evaluate(jaxrl.load(run).policy, "CartPole-v1", 3, 5)

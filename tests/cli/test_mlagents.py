@@ -32,6 +32,19 @@ def test_one_behaviour_takes_nothing_from_another(tmp_path):
     assert (found["steps"], found["gamma"], found["addons"], found["network"]["memory_size"]) == (20_000, 0.99, {}, 0)
 
 
+@pytest.mark.parametrize("section", ["hyperparameters:", "network_settings: null", "reward_signals:\n      extrinsic:"])
+def test_a_section_that_is_left_empty_is_inherited(tmp_path, section):
+    defaults = "hyperparameters: {batch_size: 64}, network_settings: {num_layers: 3}"
+    defaults += ", reward_signals: {extrinsic: {gamma: 0.5}}"
+    found = read(tmp_path / "a.yaml", f"default_settings: {{{defaults}}}\nbehaviors:\n  A:\n    {section}")
+    assert (found["batch_size"], found["network"]["hidden"], found["gamma"]) == (64, [128] * 3, 0.5)
+
+
+def test_a_behaviour_turns_off_the_memory_that_it_would_inherit(tmp_path):
+    text = "default_settings: {network_settings: {memory: {}}}\nbehaviors: {A: {network_settings: {memory: null}}}"
+    assert read(tmp_path / "a.yaml", text)["network"]["memory_size"] == 0
+
+
 def test_what_is_left_out_has_the_originals_default(tmp_path):
     found = read(tmp_path / "a.yaml", "behaviors:\n  3DBall:\n    trainer_type: ppo")
     expected = {"steps": 500_000, "batch_size": 1024, "num_epochs": 3, "gae_lambda": 0.95, "time_horizon": 64}
@@ -114,6 +127,7 @@ def test_any_sizes_that_the_original_takes_are_taken(tmp_path):
         ("behavioral_cloning: {demo_path: a.demo}", "uses behavioral_cloning"),
         ("reward_signals: {extrinsic: {}, gail: {demo_path: a.demo}}", "the reward signal gail"),
         ("reward_signals: {rnd: {}}", "the reward signal rnd"),
+        ("reward_signals: {extrinsic: {}, curiosity: null}", "curiosity is empty"),
         ("reward_signals: {curiousity: {}}", "did you mean 'curiosity'"),
         ("hyperparameters: {num_epochs: 3}", "did you mean 'num_epoch'"),
         ("hyperparameters: {lambd: 1.5}", "lambd=1.5"),
