@@ -22,10 +22,11 @@ _AS_TYPED = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": "", "\u200b":
 
 
 class _Node(NamedTuple):
-    """A value, with the number of values and of levels that it has once its aliases are expanded."""
+    """A value, with the numbers of values, characters and levels that it has once its aliases are expanded."""
 
     value: Any
-    size: int = 1
+    values: int = 1
+    characters: int = 0
     levels: int = 0
 
 
@@ -46,18 +47,16 @@ def parse(text: str) -> Any:
     text = _tidy(text)
     try:
         events = yaml.parse(text, yaml.SafeLoader)
-        documents = [
-            _Composer(events).node(next(events), 0).value
-            for event in events
-            if isinstance(event, yaml.DocumentStartEvent)
-        ]
+        composer = _Composer(events)
+        starts = (event for event in events if isinstance(event, yaml.DocumentStartEvent))
+        documents = [composer.node(next(events), 0).value for _ in starts]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         within = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
         raise UsageError(f"Line {line} is not valid YAML or JSON: {error.problem}{within}.") from error
+    except UsageError:
+        raise
     except (yaml.YAMLError, ValueError, OverflowError) as error:
-        if isinstance(error, UsageError):
-            raise
         raise UsageError(f"It is not YAML or JSON text: {str(error).splitlines()[0]}.") from error
     documents = [document for document in documents if document is not None]
     if len(documents) > 1:
@@ -77,58 +76,66 @@ def _decode(data: bytes) -> str:
 
 def _tidy(text: str) -> str:
     """`text` without what editors add and PyYAML refuses: tabs, unseen characters, and comments in JSON."""
-    text = re.sub(r"\r+\n|\r", "\n", text).translate(_AS_TYPED)
+    text = re.sub(r"\r?\r\n|\r", "\n", text).translate(_AS_TYPED)
     if text.lstrip().startswith(("{", "//", "/*")):
         text = _STRING_OR_COMMENT.sub(
             lambda found: found[0] if found[0][0] == '"' else "\n" * found[0].count("\n"), text
         )
     else:
-        indents = [re.match(r"[ \t]*+(?=[^#])|", line)[0] for line in text.split("\n")]  # type: ignore[index]
+        indents = [_indent(line) for line in text.split("\n")]
         with_tabs = [number for number, indent in enumerate(indents, 1) if "\t" in indent]
         if with_tabs and any(" " in indent for indent in indents):
             raise UsageError(f"Line {with_tabs[0]} is indented with a tab, and the file has spaces too; use spaces.")
     return text.replace("\t", "  ")
 
 
+def _indent(line: str) -> str:
+    """That of a blank line or a comment does not count."""
+    rest = line.lstrip(" \t")
+    return line.removesuffix(rest) if rest and not rest.startswith("#") else ""
+
+
 class _Composer:
-    """Builds one document from the parser's events. PyYAML's own composer has no limits and drops repeated keys."""
+    """Builds documents from the parser's events. PyYAML's own composer has no limits and drops repeated keys."""
 
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
         self._anchors: dict[str, _Node] = {}
-        self._values = 0
+        self._values = self._characters = 0
 
     def node(self, event: Any, level: int) -> _Node:
-        line, before = event.start_mark.line + 1, self._values
+        line, values_before, characters_before = event.start_mark.line + 1, self._values, self._characters
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise UsageError(f"Line {line} refers to *{event.anchor}, which is not defined above it.")
             node = self._anchors[event.anchor]
-            self._count(line, node.size, level + node.levels)
+            self._count(line, node.values, node.characters, level + node.levels)
             return node
         if event.tag not in _TAGS:
             raise UsageError(f"Line {line} has the tag {event.tag!r}; a settings file holds plain data, so remove it.")
-        self._count(line, 1, level)
         if isinstance(event, yaml.ScalarEvent):
-            node = _Node(_scalar(event))
+            self._count(line, 1, len(event.value), level)
+            node = _Node(_scalar(event), characters=len(event.value))
         else:
+            self._count(line, 1, 0, level)
             lines, children = [], []
             while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
                 lines.append(child.start_mark.line + 1)
                 children.append(self.node(child, level + 1))
             values = [child.value for child in children]
             value = values if isinstance(event, yaml.SequenceStartEvent) else _mapping(values, lines)
-            node = _Node(value, self._values - before, 1 + max((child.levels for child in children), default=0))
+            levels = 1 + max((child.levels for child in children), default=0)
+            node = _Node(value, self._values - values_before, self._characters - characters_before, levels)
         if event.anchor is not None:
             self._anchors[event.anchor] = node
         return node
 
-    def _count(self, line: int, values: int, level: int) -> None:
+    def _count(self, line: int, values: int, characters: int, level: int) -> None:
         self._values += values
-        if self._values > MOST_VALUES:
-            raise UsageError(
-                f"By line {line} it holds over {MOST_VALUES:,} values, aliases expanded; that is the limit."
-            )
+        self._characters += characters
+        if self._values > MOST_VALUES or self._characters > MOST_BYTES:
+            limit = f"{MOST_VALUES:,} values" if self._values > MOST_VALUES else f"{MOST_BYTES:,} characters"
+            raise UsageError(f"By line {line} it holds over {limit}, aliases expanded; that is the limit.")
         if level > MOST_LEVELS:
             raise UsageError(f"Line {line} is nested deeper than {MOST_LEVELS} levels, which is the limit.")
 

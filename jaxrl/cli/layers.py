@@ -4,6 +4,7 @@ A layer is a tree of dicts: a builder's arguments beside `algorithm`, `steps` an
 env's options.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,16 +37,14 @@ def nest(pairs: Iterable[tuple[str, Any]]) -> Layer:
     >>> nest([("env", "DeepSea"), ("env.size", 10)])
     {'env': {'id': 'DeepSea', 'size': 10}}
     """
-    layer: Layer = {}
+    entries = []
     for name, value in pairs:
         if name == "env" and isinstance(value, str):
             name = "env.id"
         if name.count(".") >= documents.MOST_LEVELS:
             raise UsageError(f"{name[:40]}… is nested deeper than {documents.MOST_LEVELS} levels, which is the limit.")
-        for key in reversed(name.split(".")):
-            value = {key: value}
-        layer = _union(layer, value, "")
-    return layer
+        entries.append((name.split("."), value))
+    return _tree(entries, "")
 
 
 def stack(*layers: Layer) -> Layer:
@@ -86,8 +85,17 @@ def _identity(name: str) -> tuple[bool, str]:
     return name in registry.BUILT_IN, bare
 
 
-def _union(first: Any, second: Any, path: str) -> Any:
-    if not isinstance(first, dict) or not isinstance(second, dict):
-        raise UsageError(f"{path} is given twice; keep one.")
-    both = {key: _union(first[key], second[key], f"{path}.{key}".lstrip(".")) for key in first if key in second}
-    return first | second | both
+def _tree(entries: list[tuple[list[str], Any]], path: str) -> Any:
+    """What lies at `path`, from the values at or below it, each with the keys that lead to it from there."""
+    if len(entries) == 1 and not entries[0][0]:
+        return entries[0][1]
+    branches = defaultdict(list)
+    for keys, value in entries:
+        if keys:
+            branches[keys[0]].append((keys[1:], value))
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                branches[key].append(([], item))
+        else:
+            raise UsageError(f"{path} is given twice; keep one.")
+    return {key: _tree(branch, f"{path}.{key}".lstrip(".")) for key, branch in branches.items()}

@@ -4,6 +4,7 @@ import inspect
 import json
 import random
 import re
+import time
 import tracemalloc
 
 import pytest
@@ -150,6 +151,7 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{k + 1}: &a{k + 1} {{<<: [*a{k}, *a{k}]
         pytest.param("gamma: " + "[" * 100_000, "deeper than 32", id="nesting"),
         pytest.param("a." * 400 + "a: 1", "deeper than 32", id="dots"),
         pytest.param(LAUGHS, "over 50,000 values", id="aliases"),
+        pytest.param(f"algorithm: [&a {'x' * 10_000}{', *a' * 10_000}]", "1,048,576 characters", id="long aliases"),
         pytest.param(MERGES, "limit", id="merges"),
         pytest.param("steps: " + "9" * 100_000, "whole number", id="digits"),
         pytest.param(f"network: {{hidden: {[4] * 257}}}", "257 entries", id="layers"),
@@ -171,6 +173,14 @@ def test_past_a_limit_the_refusal_takes_little_memory(tmp_path, content, words):
     finally:
         tracemalloc.stop()
     assert words in line and len(line) < 1000 and peak < 50 * 2**20
+
+
+def test_a_file_of_old_mac_line_ends_alone_is_refused_quickly(tmp_path):
+    """A pattern that looks ahead for the line feed takes a minute here."""
+    (tmp_path / "a.yaml").write_bytes(b"\r" * 2**18)
+    start = time.process_time()
+    assert "holds no settings" in refusal("train", "CartPole-v1", "--config", "a.yaml")
+    assert time.process_time() - start < 15
 
 
 def test_a_file_without_end_is_not_read_whole():
