@@ -36,11 +36,9 @@ class Config(NamedTuple):
 def read(path: Path, behavior: str | None = None, num_envs: int | None = None) -> Config:
     """Our own settings (kind "settings"), a run's settings.json ("run"), or a trainer file of "mlagents"."""
     try:
-        config = _recognized(documents.read(path), path, behavior, num_envs)
-        _refuse_imports(config.layer)
+        return _recognized(documents.read(path), path, behavior, num_envs)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
-    return config
 
 
 def of_run(description: dict[str, Any], arrays: Arrays) -> Layer:
@@ -48,10 +46,12 @@ def of_run(description: dict[str, Any], arrays: Arrays) -> Layer:
     settings = scalars.mapping("settings", description["settings"])
     env = _stored_env(settings.pop("env", None), arrays)
     layer = {name: _restored(name, value, arrays) for name, value in settings.items()} | {"env": env}
-    kept = {name: description.get(key) for name, key in [("algorithm",) * 2, ("seed",) * 2, ("steps", "goal")]}
-    layer |= {name: value for name, value in kept.items() if not scalars.is_nothing(value)}
-    _refuse_imports(layer)
-    return layer
+    kept = {
+        "algorithm": description.get("algorithm"),
+        "seed": description.get("seed"),
+        "steps": description.get("goal"),
+    }
+    return layer | {name: value for name, value in kept.items() if not scalars.is_nothing(value)}
 
 
 def _recognized(document: Any, path: Path, behavior: str | None, num_envs: int | None) -> Config:
@@ -84,12 +84,6 @@ def _with_known_case(layer: Layer) -> Layer:
         ids = {name.lower(): name for name in (*known, *(f"gymnasium:{name}" for name in gymnasium.registry))}
         layer["env"]["id"] = ids.get(typed.strip().lower(), typed)
     return layer
-
-
-def _refuse_imports(layer: Layer) -> None:
-    env_id = layers.env_id(layer)
-    if env_id is not None and registry.imports_module(env_id := scalars.text("env", env_id)):
-        raise UsageError(f"A file may not choose a module to import, as {env_id!r} does; give it as ENV instead.")
 
 
 def _stored_env(record: Any, arrays: Arrays) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from jaxrl.agent import Agent
 from jaxrl.cli import assembly, config, layers, limits, mlagents, paths, process, scalars, ship, sources
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar
+from jaxrl.envs import registry
 from jaxrl.errors import UsageError
 from jaxrl.training import devices
 from jaxrl.training.checkpoint import Checkpoint
@@ -140,6 +141,8 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
         raise UsageError(f"The run in {request.out} was trained with {base['algorithm']}, not with {algorithm}.")
     if stored is not None and layers.env_id(base) is None:
         raise UsageError(f"The env of the run in {request.out} is your own code; go on with it in Python.")
+    if layers.env_id(flags) is None:
+        _refuse_imports(layers.env_id(layers.stack(base, file.layer)))
     try:
         assembly.check_names(algorithm, file.layer)
     except UsageError as error:
@@ -152,6 +155,12 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
         if base:
             notices.append(f"Using the {algorithm} preset for {layers.env_id(given)}; --no-preset turns it off.")
     return algorithm, layers.stack(base, given), notices
+
+
+def _refuse_imports(env_id: Any) -> None:
+    """For an id that comes from a settings file or a stored run, neither of which may run code."""
+    if env_id is not None and registry.imports_module(env_id := scalars.text("env", env_id)):
+        raise UsageError(f"A file may not choose a module to import, as {env_id!r} does; give it as ENV too.")
 
 
 def _file(request: Request, flags: Layer) -> config.Config:

@@ -15,6 +15,7 @@ from PIL import Image
 
 import jaxrl
 from jaxrl import presets, schedules
+from jaxrl.agent import state_shapes
 from jaxrl.cli import train
 from tests.cli.harness import TINY, call, refusal, succeed
 
@@ -60,6 +61,16 @@ def test_resume_needs_only_the_folder_and_equals_the_whole_command(run):
     succeed("train", "CartPole-v1", *TINY, *FALLING, "--seed", 3, "--out", "again", "--resume", "--steps", 200)
     assert jaxrl.load(run).steps == 224 and same(jaxrl.load(run).state, jaxrl.load("again").state)
     assert "Trained for 224 steps" in succeed("train", "--out", run, "--resume").out
+
+
+def test_a_run_on_a_pettingzoo_env_of_your_own_resumes_if_the_command_names_it(monkeypatch):
+    Path("my_team.py").write_text("from tests.maddpg.test_pettingzoo import Scripted as parallel_env")
+    monkeypatch.syspath_prepend(Path.cwd())
+    agent = jaxrl.maddpg.standard("pettingzoo:my_team", buffer_size=512, network=jaxrl.Network(hidden=(4,)))
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state_shapes(agent))  # Nothing is compiled.
+    jaxrl.Run(agent, zeros).save("run")
+    assert "give it as ENV" in refusal("train", "--out", "run", "--resume")
+    assert train.plan(train.Request("pettingzoo:my_team", out="run", resume=True)).agent.buffer_size == 512
 
 
 def test_a_runs_settings_file_repeats_the_run(run):

@@ -119,7 +119,6 @@ def test_anchors_merges_and_dotted_names(tmp_path):
         ("network:\n  hidden: [4]\n\tactivation: relu", "Line 3 is indented with a tab"),
         ("network: {hidden: [4}", "Line 1 is not valid"),
         ("gamma: !!python/object/apply:os.mkdir [made]", "plain data"),
-        ("env: this:Thing-v0", "may not choose a module"),
         ("gamma: 0.9".encode("utf-16")[:-1], "cut short"),
         (bytes(range(1, 256)), "not YAML or JSON"),
     ],
@@ -128,6 +127,13 @@ def test_what_is_ambiguous_or_misspelt_is_refused_with_its_cause(tmp_path, conte
     (tmp_path / "a.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
     assert words in refusal("train", "CartPole-v1", "--config", "a.yaml", "--out", "run")
     assert [path.name for path in tmp_path.iterdir()] == ["a.yaml"]
+
+
+@pytest.mark.parametrize("env_id", ["mine:Thing-v0", "gymnasium:mine:Thing-v0", "pettingzoo:mine"])
+def test_a_file_imports_no_module(tmp_path, env_id):
+    (tmp_path / "mine.py").write_text("raise SystemExit('The file has run code.')")
+    (tmp_path / "a.yaml").write_text(f"env: {env_id}")
+    assert "may not choose a module" in refusal("train", "--config", "a.yaml")
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "ppo-mushroom", "ppo-mlagents", "maddpg", "gasil"])
