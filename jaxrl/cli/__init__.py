@@ -22,6 +22,13 @@ _HINTS = click.option(
 )
 
 
+def _only_one(_: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """Click would keep the last and drop the rest without a word."""
+    if len(values) > 1:
+        raise UsageError(f"{option.opts[0]} is given {len(values)} times; keep one, and change it with --set.")
+    return values[0] if values else None
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(jaxrl.__version__, "--version", message="jaxrl %(version)s")
 def _command() -> None:
@@ -41,7 +48,13 @@ def _command() -> None:
 @click.option("--seed", metavar="S", help="Default: 0.")
 @click.option("--seeds", metavar="N", help="Train N runs at once, with seeds from S on.")
 @click.option("--out", metavar="DIR", help="The folder for the settings, the metrics and the checkpoint.")
-@click.option("--config", metavar="FILE", help="Settings as YAML or JSON, or an ML-Agents trainer file.")
+@click.option(
+    "--config",
+    metavar="FILE",
+    multiple=True,
+    callback=_only_one,
+    help="Settings as YAML or JSON, or an ML-Agents trainer file.",
+)
 @click.option("--behavior", metavar="NAME", help="Which behaviour of an ML-Agents file to train.")
 @click.option("--set", "assignments", metavar="NAME=VALUE", multiple=True, help="Such as network.hidden=[64,64].")
 @click.option("--no-preset", is_flag=True, help="Start from the algorithm's defaults.")
@@ -67,7 +80,7 @@ def _train(**options: Any) -> None:
 @click.option("--episodes", metavar="N", default="20", help="Default: 20.")
 @click.option("--seed", metavar="S", default="0", help="Of the episodes. Default: 0.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each policy.")
-@click.option("--video", metavar="FILE", help="Record the first episode as .gif or .mp4.")
+@click.option("--video", metavar="FILE", help="Also record an episode as .gif or .mp4.")
 @_RUN
 @_BEST
 @_HINTS
@@ -117,7 +130,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UsageError as error:
         return _fail(error, 2)
     except (NonFiniteError, OSError) as error:
-        print(*(f"{note}\n" for note in getattr(error, "__notes__", ())), sep="", end="", file=sys.stderr)
+        for note in getattr(error, "__notes__", ()):
+            print(note, file=sys.stderr)
         return _fail(error, 1)
     except MemoryError:
         return _fail("The memory has run out; lower num_envs, rollout_length, the network's widths or --seeds.", 1)
@@ -158,5 +172,7 @@ def _take_over_process(name: str) -> None:
 def _fail(error: object, status: int) -> int:
     """Print one line, however long or odd the user's text in it is."""
     line = "".join(letter if letter.isprintable() else " " for letter in str(error))
-    print(f"Error: {line if len(line) <= 900 else f'{line[:600]} … {line[-200:]}'}", file=sys.stderr)
+    if len(line) > 900:
+        line = f"{line[:600]} … {line[-200:]}"
+    print(f"Error: {line}", file=sys.stderr)
     return status

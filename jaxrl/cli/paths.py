@@ -10,7 +10,13 @@ from jaxrl.errors import UsageError
 
 def of(name: str, text: str) -> Path:
     """The path that the argument `name` holds, with ~ expanded."""
-    return Path(os.path.expanduser(scalars.text(name, text, strip=False)))
+    path = Path(scalars.text(name, text, strip=False))
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise UsageError(
+            f"{name} {path} starts with ~, but names no home folder; write ./{path} if it is here."
+        ) from None
 
 
 def check_writable(folder: Path, name: str) -> None:

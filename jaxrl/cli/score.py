@@ -33,6 +33,8 @@ def run(request: Request) -> None:
     video = None if request.video is None else paths.to_write("--video", request.video)
     hints = layers.nest(map(layers.assignment, request.hints))
     options = scalars.mapping("env", hints.pop("env", None))
+    if "id" in options:
+        raise UsageError("--set changes only the env's options; name another env with --env.")
     named = None if request.env is None else assembly.make_env(options | {"id": request.env})
     for found in sources.from_flags(request.source, request.member, request.best, hints):
         if named is None and found.agent is None:

@@ -71,7 +71,7 @@ def flattened(options: Mapping[str, Any], groups: tuple[str, ...] = ("options", 
     return flat
 
 
-def like(name: str, value: Any, default: Any) -> Any:
+def checked_option(name: str, value: Any, default: Any) -> Any:
     """The option `value`, checked as a flag, a whole number or a float if its `default` is one."""
     if type(default) is bool:
         return checks.flag(name, value)

@@ -59,7 +59,7 @@ class Gymnax(foreign.Foreign):
         plain = _construct(self.name, ())
         defaults = {**records.fields(plain.default_params), **_keywords(plain)}
         checks.known_settings(self.id, given, defaults)
-        given = {name: foreign.like(name, value, defaults[name]) for name, value in given.items()}
+        given = {name: foreign.checked_option(name, value, defaults[name]) for name, value in given.items()}
         leaves = [name for name in defaults if type(defaults[name]) is float and name not in _keywords(plain)]
         static = self.replace(options={name: given[name] for name in given if name not in leaves}, params={})
         params = static._made()[1]

@@ -130,12 +130,11 @@ def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEn
         env = factory(source, options)()
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise UsageError(f"{source} cannot be made: {error}") from error
-    except (TypeError, ValueError, AttributeError, AssertionError) as error:
+    except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
         if not options or isinstance(error, UsageError):
             raise
-        raise UsageError(
-            f"{source} does not take the options {options}: {str(error).split(' was raised')[0]}"
-        ) from error
+        cause = str(error).partition(" was raised")[0]  # Gymnasium goes on to repeat the options.
+        raise UsageError(f"{source} does not take the options {options}: {cause}") from error
     if isinstance(env, VectorEnv):
         return describe(env, {}, subprocesses)
     if not isinstance(env, gymnasium.Env):

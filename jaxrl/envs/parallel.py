@@ -1,6 +1,5 @@
 """A PettingZoo parallel env as one Gymnasium env with Dict spaces and a vector of rewards."""
 
-import importlib
 import re
 import sys
 from collections.abc import Callable
@@ -10,6 +9,7 @@ import gymnasium
 import numpy as np
 
 from jaxrl import spaces
+from jaxrl.envs import modules
 from jaxrl.errors import UsageError
 
 PREFIX = "pettingzoo:"
@@ -90,13 +90,7 @@ def find(name: str) -> str:
     if not re.fullmatch(r"\w+(\.\w+)*", module):
         raise UsageError(f"Unknown env {name!r}; {_HINT}")
     for candidate in (module, f"pettingzoo.{module}", *(f"{package}.{module}" for package in _PACKAGES)):
-        try:
-            found = importlib.import_module(candidate)
-        except ImportError as error:
-            is_absent = isinstance(error, ModuleNotFoundError) and f"{candidate}.".startswith(f"{error.name}.")
-            if is_absent:
-                continue
-            raise UsageError(f"{name} cannot be made: {error}; install what it needs.") from error
+        found = modules.imported(candidate, name)
         if hasattr(found, "parallel_env"):
             return PREFIX + candidate
         if hasattr(found, "env"):

@@ -73,7 +73,8 @@ class Playground(foreign.Foreign):
         given = {**self.options, **foreign.flattened(options)}
         defaults = foreign.flattened(_config(self.name, {}).to_dict(), ())
         checks.known_settings(self.id, given, defaults)
-        return self.replace(options={name: foreign.like(name, given[name], defaults[name]) for name in given})
+        checked = {name: foreign.checked_option(name, value, defaults[name]) for name, value in given.items()}
+        return self.replace(options=checked)
 
 
 def _registry() -> ModuleType:

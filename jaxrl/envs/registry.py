@@ -1,17 +1,15 @@
 """From whatever a user calls an env to one that the library can step."""
 
 import dataclasses
-import importlib
 from typing import Any
 
 import gymnasium
-import jax
 from flax import struct
 from gymnasium.vector import VectorEnv
 from jax import Array
 
-from jaxrl import checks, records
-from jaxrl.envs import batched, classic, foreign, host, miscoordination, parallel, particles, tasks
+from jaxrl import checks
+from jaxrl.envs import batched, classic, foreign, host, miscoordination, modules, parallel, particles, tasks
 from jaxrl.envs.gymnax import Gymnax
 from jaxrl.envs.host import HostEnv
 from jaxrl.envs.playground import Playground
@@ -119,18 +117,17 @@ def _gymnasium_id(name: str) -> str:
     if module:
         if not all(part.isidentifier() for part in module.split(".")):
             raise UsageError(f"{module!r} in {name!r} is not a module name or a prefix; {suggest(module, PREFIXES)}")
-        try:
-            importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            hint = suggest(module, PREFIXES)
-            raise UsageError(f"{module!r} in {name!r} is not an installed module or a prefix; {hint}") from error
+        if modules.imported(module, name) is None:
+            raise UsageError(
+                f"{module!r} in {name!r} is not an installed module or a prefix; {suggest(module, PREFIXES)}"
+            )
     return host.find_gymnasium(env_id, tuple(BUILT_IN)).id
 
 
 def _with_options(env: Env, options: dict[str, Any]) -> Env:
-    current = records.fields(env)
-    checks.known_settings(name_of(env), options, current)
-    options = {name: foreign.like(name, value, current[name]) for name, value in options.items()}
+    defaults = {field.name: field.default for field in dataclasses.fields(env) if field.init}
+    checks.known_settings(name_of(env), options, defaults)
+    options = {name: foreign.checked_option(name, value, defaults[name]) for name, value in options.items()}
     return dataclasses.replace(env, **options) if options else env
 
 
@@ -150,5 +147,5 @@ class _Static(Env):
     def step(self, key: Array, state: Any, action: Any) -> Any:
         return self.env.step(key, state, action)
 
-    def action_mask(self, state: Any) -> jax.Array | None:
+    def action_mask(self, state: Any) -> Array | None:
         return self.env.action_mask(state) if hasattr(self.env, "action_mask") else None

@@ -73,3 +73,7 @@ def test_spaces_time_limits_and_first_observations_equal_gymnasiums(env_id):
     our_obs = np.asarray(jax.jit(jax.vmap(ours.reset))(jax.random.split(jax.random.key(0), 1000))[1])
     their_obs = np.array([theirs.reset(seed=seed)[0] for seed in range(1000)])
     assert stats.ks_2samp(our_obs, their_obs).pvalue.min() > 1e-4
+
+
+def test_a_float_option_that_was_given_as_a_whole_number_still_takes_a_fraction():
+    assert jaxrl.envs.make(jaxrl.envs.classic.CartPole(gravity=10), gravity=3.7).gravity == 3.7

@@ -165,3 +165,11 @@ def test_gymnasiums_native_cartpole_keeps_the_options():
 def test_a_mistake_in_a_host_env_is_named(make, words):
     with pytest.raises(jaxrl.UsageError, match=words):
         envs.make(make).open(2)
+
+
+@pytest.mark.parametrize("env_id", ["needy:Thing-v0", "pettingzoo:needy"])
+def test_what_the_module_of_an_id_lacks_is_named(tmp_path, monkeypatch, env_id):
+    (tmp_path / "needy.py").write_text("import absent_simulator")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(jaxrl.UsageError, match="No module named 'absent_simulator'; install what it needs"):
+        envs.make(env_id)
