@@ -30,6 +30,12 @@ def test_the_settings_of_a_preset_for_an_optional_env_are_valid(env_id, monkeypa
     assert agent.num_envs % agent.num_minibatches == agent.rollout_length % agent.num_minibatches == 0
 
 
+def test_a_target_brings_its_own_network_in_python_and_in_the_command():
+    expected = jaxrl.ppo.standard("Pendulum-v1", target="mushroom").network
+    assert presets.load("ppo", "Pendulum-v1", target="mushroom").agent.network == expected
+    assert train.plan(train.Request("Pendulum-v1", assignments=("target=mushroom",))).agent.network == expected
+
+
 def test_a_missing_preset_is_refused_with_the_nearest():
     with pytest.raises(jaxrl.UsageError, match="no ppo preset for 'CartPole-v0'; did you mean 'CartPole-v1'"):
         presets.load("ppo", "CartPole-v0")

@@ -149,9 +149,8 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
         raise UsageError(f"{request.config}: {error}") from error
 
     if stored is None and file.kind == "settings" and not request.no_preset:
-        base = presets.find(algorithm, str(layers.env_id(given)))
-        if not all(scalars.is_nothing(given.get(name)) for name in ("init_from", "target")):
-            base.pop("network", None)  # Either brings its own.
+        changed = [name for name, value in given.items() if not scalars.is_nothing(value)]
+        base = presets.find(algorithm, str(layers.env_id(given)), changed)
         if base:
             notices.append(f"Using the {algorithm} preset for {layers.env_id(given)}; --no-preset turns it off.")
     return algorithm, layers.stack(base, given), notices

@@ -1,4 +1,7 @@
-"""Tiny tasks with known answers. Each needs one more part of an agent to work, so a failure points at that part."""
+"""Tiny tasks with known answers. Each needs one more part of an agent to work, so a failure points at that part.
+
+A task's `answers(gamma)` has `obs`, and the `value` and the `action` under `mask` that a trained policy gives there.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,16 +13,7 @@ from jax import Array
 
 from jaxrl.envs.protocol import Env
 
-__all__ = [
-    "Answers",
-    "ConstantReward",
-    "DelayedReward",
-    "MaskedChoice",
-    "MatchingChoice",
-    "MatchingNumber",
-    "ObservedReward",
-    "Probe",
-]
+__all__ = ["ConstantReward", "DelayedReward", "MaskedChoice", "MatchingChoice", "MatchingNumber", "ObservedReward"]
 
 _SIGNS = np.array([[-1], [1]], np.float32)
 

@@ -1,5 +1,6 @@
 """Tuned settings that `jaxrl train` starts from: one YAML file for each algorithm, keyed by env id."""
 
+from collections.abc import Collection
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jaxrl.envs import registry
 from jaxrl.errors import UsageError, suggest
 from jaxrl.networks import Network
 
-__all__ = ["Preset", "find", "load"]
+__all__ = ["Preset", "load"]
 
 
 class Preset(NamedTuple):
@@ -21,13 +22,18 @@ class Preset(NamedTuple):
     steps: int
 
 
-def find(algorithm: str, env_id: str) -> dict[str, Any]:
+def find(algorithm: str, env_id: str, changed: Collection[str] = ()) -> dict[str, Any]:
     """The preset as plain data, in the form of a settings file; empty if there is none.
+
+    `changed` names the settings that the user gives. `init_from` and `target` each bring a network of their own.
 
     >>> find("ppo", "gymnasium:CartPole-v1") == find("ppo", "CartPole-v1") != {}
     True
     """
-    return _table(algorithm).get(env_id.removeprefix("gymnasium:"), {})
+    preset = _table(algorithm).get(env_id.removeprefix("gymnasium:"), {})
+    if "init_from" in changed or "target" in changed:
+        preset.pop("network", None)
+    return preset
 
 
 def load(algorithm: str, env_id: str, **changes: Any) -> Preset:
@@ -37,7 +43,8 @@ def load(algorithm: str, env_id: str, **changes: Any) -> Preset:
     Preset(agent=Agent(ppo on CartPole-v1, 8 envs × 32 steps), steps=100000)
     """
     algorithm = checks.choice("algorithm", algorithm, builders.BUILDERS)
-    settings = dict(records.decode(find(algorithm, str(env_id)), {}))
+    changed = [name for name, value in changes.items() if value is not None]
+    settings = records.decode(find(algorithm, str(env_id), changed), {})
     if not settings:
         raise UsageError(f"There is no {algorithm} preset for {env_id!r}; {suggest(env_id, _table(algorithm))}")
     steps, env = settings.pop("steps"), registry.make(env_id, **settings.pop("env", {}))
