@@ -56,12 +56,6 @@ def encode_observation(space: Space, obs: Any) -> Features:
     return tuple(map(encode, spaces.leaves(space), spaces.split(space, obs)))
 
 
-def flatten_observation(space: Space, obs: Any) -> Array:
-    """All the features of `obs` [..., *shape], images too, as one vector [..., D]."""
-    batch = batch_shape(space, obs)
-    return jnp.concatenate([part.reshape(*batch, -1) for part in encode_observation(space, obs)], axis=-1)
-
-
 def one_hot(indices: Array, sizes: tuple[int, ...]) -> Array:
     """`indices` [..., K] as K joined one-hot vectors, float32 [..., sum(sizes)]."""
     parts = [jax.nn.one_hot(indices[..., branch], size, dtype=jnp.float32) for branch, size in enumerate(sizes)]

@@ -47,7 +47,7 @@ def join_cluster() -> None:
     method = None if None in (address, count, index) else "deactivate"
     if address is not None and not re.fullmatch(r".+:[0-9]+", address):
         raise UsageError(f"{_CLUSTER[0]}={address!r} must be HOST:PORT.")
-    if None not in (count, index) and not index < count:  # type: ignore[operator]
+    if count is not None and index is not None and index >= count:
         raise UsageError(f"{_CLUSTER[2]}={index} must be below {_CLUSTER[1]}={count}; it counts from 0.")
     # JAX would listen on all interfaces, even for processes on one machine.
     bind = address if address is not None and address.startswith(("127.", "localhost:", "[::1]:")) else None

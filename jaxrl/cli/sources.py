@@ -72,20 +72,21 @@ def load(source: str, index: int | None, best: bool, hints: dict[str, Any]) -> l
     path = paths.of("SOURCE", source)
     if not os.path.exists(path):
         raise UsageError(f"{path} does not exist; give a run folder or a checkpoint file.")
-    folder = path if path.is_dir() else path.parent if path.name == Folder(path.parent).latest.name else None
+    folder = _run_folder(path)
     if folder is not None and hints:
         raise UsageError(f"{path} is a run, which says all that it needs; leave out {', '.join(hints)}.")
     if folder is None and best:
         raise UsageError(f"{path} holds one policy, and --best picks from a run folder; leave it out.")
     loaded = jaxrl.load(folder) if folder else export_package().load(path, **_hints(hints))
-    if isinstance(loaded, Sweep) and index is None:
+    if not isinstance(loaded, Sweep):
+        if index is not None:
+            raise UsageError(f"There is no run {index} to pick: {path} holds no sweep.")
+        return [of_run(loaded, best) if folder else Source(loaded)]
+    if index is None:
         return members(loaded, best)
-    if isinstance(loaded, Sweep) and index is not None and index < len(loaded):
-        loaded = loaded[index]
-    elif index is not None:
-        holds = f"runs 0 to {len(loaded) - 1}" if isinstance(loaded, Sweep) else "no sweep"
-        raise UsageError(f"There is no run {index} to pick: {path} holds {holds}.")
-    return [of_run(loaded, best) if folder else Source(loaded)]
+    if index >= len(loaded):
+        raise UsageError(f"There is no run {index} to pick: {path} holds runs 0 to {len(loaded) - 1}.")
+    return [of_run(loaded[index], best)]
 
 
 def of_run(run: Run, best: bool = False, member: int | None = None) -> Source:
@@ -105,6 +106,13 @@ def members(sweep: Sweep, best: bool = False) -> list[Source]:
     if not found:
         raise jaxrl.NonFiniteError("No run of the sweep has stayed finite.")
     return found
+
+
+def _run_folder(path: Path) -> Path | None:
+    """A run is named by its folder, or by its checkpoint in there."""
+    if path.is_dir():
+        return path
+    return path.parent if path.name == Folder(path.parent).latest.name else None
 
 
 def _hints(hints: dict[str, Any]) -> dict[str, Any]:

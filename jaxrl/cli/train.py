@@ -106,7 +106,7 @@ def _options(request: Request) -> dict[str, Any]:
     if request.checkpoint_seconds is not None:
         seconds = scalars.setting("checkpoint_seconds", Scalar(request.checkpoint_seconds))
         options["checkpoint_seconds"] = checks.number("checkpoint_seconds", seconds)
-    return options | {"tensorboard": True} if request.tensorboard else options
+    return options | {"tensorboard": request.tensorboard}
 
 
 def _stored(request: Request) -> Checkpoint | None:

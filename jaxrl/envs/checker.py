@@ -193,7 +193,5 @@ def _random_action(spec: EnvSpec, key: Array, mask: Array | None) -> Any:
 def _names(spec: EnvSpec) -> list[str]:
     """How a user would write each leaf of the observation, such as `obs['image']`."""
     numbered = spaces.join(spec.observation_space, range(len(spaces.leaves(spec.observation_space))))
-    return [
-        f"obs{jax.tree_util.keystr(path)}"
-        for path, _ in sorted(jax.tree.leaves_with_path(numbered), key=lambda x: x[1])
-    ]
+    paths = {number: path for path, number in jax.tree.leaves_with_path(numbered)}  # JAX sorts a dict's keys.
+    return [f"obs{jax.tree_util.keystr(paths[number])}" for number in sorted(paths)]

@@ -172,8 +172,10 @@ def find_gymnasium(env_id: str, others: tuple[str, ...] = ()) -> registration.En
 
 
 def _spec(env: Any, observation_space: Any, action_space: Any) -> EnvSpec:
-    name = env.spec.id if getattr(env, "spec", None) else type(env.unwrapped).__name__
-    name, agents = (env.name, env.agents) if isinstance(env, parallel.AllAgents) else (name, ())
+    if isinstance(env, parallel.AllAgents):
+        name, agents = env.name, env.agents
+    else:
+        name, agents = env.spec.id if getattr(env, "spec", None) else type(env.unwrapped).__name__, ()
     return EnvSpec(
         name,
         spaces.from_gymnasium(observation_space, f"observation space of {name}"),

@@ -85,9 +85,10 @@ class InProcess:
             return View(obs, self._masks(infos)), Outcome(reward, obs, self._none, self._none), self._all
         outcome = Outcome(reward, obs, np.array(terminated, bool), np.array(truncated, bool))
         ended = {b: None for b, result in enumerate(results) if result[2] or result[3]}
-        after = dict(enumerate(zip(rows, infos, strict=True))) | dict(zip(ended, self._reset_each(ended), strict=True))
-        rows, infos = zip(*after.values(), strict=True)
-        return View(self._stack(rows), self._masks(infos)), outcome, self._all
+        next_rows, next_infos = list(rows), list(infos)
+        for b, first in zip(ended, self._reset_each(ended), strict=True):
+            next_rows[b], next_infos[b] = first
+        return View(self._stack(next_rows), self._masks(next_infos)), outcome, self._all
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:  # One that raises does not keep the others open.

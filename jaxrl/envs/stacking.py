@@ -31,8 +31,9 @@ def unstacker(space: Space) -> Callable[[Any], Sequence[Any]]:
         return lambda batch: batch.tolist()
     if isinstance(space, Leaf):
         convert = converter(space, lambda leaf: leaf.dtype)
-        # A Box of no axes must stay an array.
-        return (lambda batch: list(convert(batch))) if space.shape else lambda batch: [*map(np.array, convert(batch))]
+        if space.shape:
+            return lambda batch: list(convert(batch))
+        return lambda batch: [np.array(row) for row in convert(batch)]  # A Box of no axes must stay an array.
     columns = [unstacker(leaf) for leaf in spaces.leaves(space)]
 
     def unstack(batch: Any) -> list[Any]:

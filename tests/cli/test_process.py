@@ -23,9 +23,7 @@ ENDLESS = ["--steps", "1e12", "--log-every", 32, "--out", "run"]
 def launch(tmp_path):
     started = []
 
-    def launch(
-        *arguments,
-    ):
+    def launch(*arguments):
         started.append(start(tmp_path, *arguments))
         return started[-1]
 

@@ -37,8 +37,8 @@ def test_a_space_survives_json(name):
 def test_features_are_what_gymnasium_flattens(name):
     space = SPACES[name]
     obs = first_of(space)
-    features = jax.jit(encoding.flatten_observation, static_argnums=0)(spaces.from_gymnasium(space), obs)
-    np.testing.assert_allclose(features, gymnasium.spaces.flatten(space, obs), rtol=1e-6)
+    features = jax.jit(encoding.encode_observation, static_argnums=0)(spaces.from_gymnasium(space), obs)
+    np.testing.assert_allclose(np.concatenate(features), gymnasium.spaces.flatten(space, obs), rtol=1e-6)
 
 
 def test_only_bytes_over_their_whole_range_are_divided_by_255():
