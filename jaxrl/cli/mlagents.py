@@ -102,7 +102,7 @@ def _inherit(base: Any, own: Any) -> Any:
     """`own` over `base`, key by key. An empty section changes nothing, but an empty part, such as `memory`, is off."""
     if not isinstance(base, dict) or not isinstance(own, dict):
         return own
-    given = own | {key: {} for key in _SECTIONS if key in own and is_nothing(own[key])}
+    given: dict[str, Any] = own | {key: {} for key in _SECTIONS if key in own and is_nothing(own[key])}
     return base | {key: _inherit(base.get(key), value) for key, value in given.items()}
 
 

@@ -79,6 +79,11 @@ def test_each_kind_of_value_is_read(tmp_path):
     assert (found["addons"]["curiosity"]["type"], found["addons"]["curiosity"]["strength"]) == ("icm", 0.02)
 
 
+def test_a_tag_keeps_an_option_of_a_host_env_as_text(tmp_path):
+    found = read(tmp_path / "a.yaml", "env: {id: 'tests.envs.toys:Clock-v0', rewards: [!!str 007, '007', !!str off]}")
+    assert found["env"]["options"]["rewards"] == ["007", 7, "off"]
+
+
 def test_anchors_merges_and_dotted_names(tmp_path):
     text = "learning_rate: &falling {type: linear, start: 1e-3}\nclip_range: {<<: *falling, start: 0.3}\n"
     found = read(tmp_path / "a.yaml", text + "network.hidden: &widths [8]\nnetwork.critic_hidden: *widths")

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import jaxrl
 from jaxrl import advantages, ppo
+from jaxrl.envs import batched, registry
 from tests.envs.toys import Clock
 
 
@@ -114,6 +115,16 @@ def test_an_episode_that_ends_both_ways_keeps_both_flags(adapter):
     env = host_env(adapter, functools.partial(Clock, terminates=True))
     outcome = steps_of(env, [np.full(2, time) for time in range(3)])[-1][1]
     assert outcome.terminated.all() and outcome.truncated.all()
+
+
+def test_a_jax_episode_that_terminates_at_its_time_limit_keeps_both_flags():
+    env, key = JaxClock(terminates=True), jax.random.key(0)
+    spec = registry.describe(env)
+    episode, flags = batched.start(env, spec, key), []
+    for time in range(3):
+        episode, outcome = batched.advance(env, spec, key, episode, time)
+        flags.append((outcome.terminated, outcome.truncated))
+    assert flags == [(False, False), (False, False), (True, True)]
 
 
 @pytest.mark.parametrize("adapter", HOST)
