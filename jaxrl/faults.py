@@ -12,7 +12,7 @@ from jax import Array
 from jaxrl.errors import NonFiniteError
 from jaxrl.rollout import Rollout
 
-_NAME_BYTES = 64
+NAME_BYTES = 64
 
 
 class Fault(struct.PyTreeNode):
@@ -29,7 +29,7 @@ class Fault(struct.PyTreeNode):
 
     @classmethod
     def none(cls) -> "Fault":
-        return cls(jnp.zeros(_NAME_BYTES, jnp.uint8), jnp.zeros(3, jnp.int32))
+        return cls(jnp.zeros(NAME_BYTES, jnp.uint8), jnp.zeros(3, jnp.int32))
 
     @property
     def found(self) -> Array:
@@ -45,7 +45,7 @@ class Fault(struct.PyTreeNode):
         bad = jnp.concatenate([in_rollout, *(_is_bad(tree, ())[None] for tree in results.values())])
         first = bad.argmax()
         row, later = first // len(data), first - len(in_rollout)
-        names = np.array([name.encode() for name in [*(name for name, _ in data), *results]], f"S{_NAME_BYTES}")
+        names = np.array([name.encode() for name in [*(name for name, _ in data), *results]], f"S{NAME_BYTES}")
         name = jnp.asarray(names.view(np.uint8).reshape(len(names), -1))[
             jnp.where(later < 0, first % len(data), later + len(data))
         ]

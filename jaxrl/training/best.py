@@ -40,8 +40,13 @@ def contest(agents: list[Agent], state: Any, best: Best | None) -> tuple[np.ndar
         np.nan if own.fault.found else evaluate(policy, agent.env, EPISODES, SEED).mean()
         for agent, own, policy in zip(agents, states, policies, strict=True)
     ]
-    now = jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), Best(np.float32(scores), stack(policies)))  # type: ignore[arg-type]
+    stacked = Best(np.array(scores, np.float32), stack(policies))
+    now = jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), stacked)
     if best is None:
         return now.score, now
-    wins = now.score >= best.score
-    return now.score, jax.tree.map(lambda new, old: np.where(wins.T, new.T, old.T).T, now, best)
+
+    def better(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+        wins = np.reshape(now.score >= best.score, batch + (1,) * (new.ndim - len(batch)))
+        return np.where(wins, new, old)
+
+    return now.score, jax.tree.map(better, now, best)

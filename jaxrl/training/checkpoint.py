@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxrl import files
 from jaxrl.errors import UsageError
+from jaxrl.faults import NAME_BYTES
 
 FORMAT_VERSION = 1
 MOST_DESCRIPTION_BYTES = 4 * 2**20
@@ -27,6 +30,7 @@ _FIELDS: dict[str, Any] = {
     "seconds": float,
     "versions": dict,
 }
+_SHAPES_IN_EVERY_STATE = {"key": (2,), "steps/words": (2,), "fault/name": (NAME_BYTES,), "fault/place": (3,)}
 
 
 class DamagedCheckpointError(UsageError):
@@ -40,6 +44,7 @@ class Checkpoint(NamedTuple):
     arrays: dict[str, np.ndarray]
 
     def section(self, prefix: str) -> dict[str, np.ndarray]:
+        """The arrays under `prefix`, by the rest of their paths."""
         return {
             key.removeprefix(f"{prefix}/"): array for key, array in self.arrays.items() if key.startswith(f"{prefix}/")
         }
@@ -49,12 +54,24 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     # safetensors writes a transposed array's memory as it lies.
     arrays = {key: np.asarray(array, order="C") for key, array in checkpoint.arrays.items()}
     text = json.dumps(checkpoint.description, allow_nan=False)
+    if len(text) > MOST_DESCRIPTION_BYTES:
+        raise UsageError(
+            f"The settings take {len(text):,} bytes, and a checkpoint holds {MOST_DESCRIPTION_BYTES:,}; give large "
+            "spaces the same bounds throughout, or train without a folder."
+        )
     metadata = {"jaxrl_format": str(FORMAT_VERSION), "description": text, "sha256": _checksum(text, arrays)}
-    try:
-        safetensors.numpy.save_file(arrays, path, metadata)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"Cannot write a checkpoint in {path.parent}: {error}") from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask.
+    # safetensors writes a temporary file of its own. In here, one that a kill leaves behind is found and removed.
+    with tempfile.TemporaryDirectory(prefix=files.PARTIAL_PREFIX, dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        draft.touch()
+        usual_mode = draft.stat().st_mode
+        try:
+            safetensors.numpy.save_file(arrays, draft, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write a checkpoint in {path.parent}: {error}") from error
+        with contextlib.suppress(OSError):  # Some network file systems have no modes.
+            draft.chmod(usual_mode)  # safetensors makes it private, whatever the umask.
+        draft.replace(path)
 
 
 def read(path: Path) -> Checkpoint:
@@ -79,7 +96,21 @@ def read(path: Path) -> Checkpoint:
         for name, kind in _FIELDS.items():
             if not isinstance(description[name], kind):
                 raise TypeError(f"{name} is a {type(description[name]).__name__}")
-    return Checkpoint(description, arrays)
+        checkpoint = Checkpoint(description, arrays)
+        _check_shapes(checkpoint)
+    return checkpoint
+
+
+def _check_shapes(checkpoint: Checkpoint) -> None:
+    """Those that need no agent. An axis of length 0 lets a tiny file declare any number of runs or log points."""
+    runs = checkpoint.arrays["state/key"].shape[:-1]
+    points = len(checkpoint.arrays["metrics/steps"])
+    column = (points, *runs) if points else (0,)
+    expected = {f"state/{name}": runs + shape for name, shape in _SHAPES_IN_EVERY_STATE.items()}
+    expected |= {f"metrics/{name}": column for name in ("episode_return", *checkpoint.section("metrics"))}
+    for key, shape in expected.items():
+        if 0 in runs or checkpoint.arrays[key].shape != shape:
+            raise ValueError(f"{key} has shape {checkpoint.arrays[key].shape}")
 
 
 @contextlib.contextmanager

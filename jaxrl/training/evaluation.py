@@ -20,6 +20,7 @@ from jaxrl.errors import UsageError
 from jaxrl.training import video as videos
 
 _MOST_HOST_ENVS = 10
+_MOST_STEPS = 2**31 - 1  # Compiled code counts them in int32.
 
 
 def evaluate(
@@ -38,11 +39,12 @@ def evaluate(
         env: anything that `jaxrl.envs.make` takes. Episode k of a host env is reset with `seed + k`.
         sample: draw actions instead of taking the deterministic ones.
         max_steps: an episode that has not ended by then is an error.
-        video: an .mp4 or .gif file for one further episode, of at most 2,000 steps. A built-in env is drawn by its
+        video: an .mp4 or .gif file for one episode with `seed`, cut at 2,000 steps. A built-in env is drawn by its
             original in Gymnasium or mpe2.
     """
     episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, minimum=0)
-    env, max_steps = registry.make(env), checks.count("max_steps", max_steps)
+    sample, max_steps = checks.flag("sample", sample), min(checks.count("max_steps", max_steps), _MOST_STEPS)
+    env = registry.make(env)
     spec = registry.describe(env)
     fit = multiagent.fit_to_agents if spec.agents else adapt.fit_to_spaces
     policy = fit(policy, spec.observation_space, spec.action_space, "the policy")
@@ -62,7 +64,12 @@ def evaluate(
 def _in_jax(
     policy: Any, env: Env, spec: EnvSpec, count: int, sample: bool, key: Array, max_steps: int
 ) -> tuple[Array, Array]:
+    """One episode in each of `count` envs: the returns [count], and which episodes ended."""
     reset_key, key = jax.random.split(key)
+
+    def goes_on(carry: tuple[Any, ...]) -> Array:
+        time, *_, ended = carry
+        return (time < max_steps) & ~ended.all()
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         time, now, memory, returns, ended = carry
@@ -74,7 +81,8 @@ def _in_jax(
 
     first = batched.start_many(env, spec, jax.random.split(reset_key, count))
     start = 0, first, policy.initial_memory(count), jnp.zeros(count, jnp.float32), jnp.zeros(count, bool)
-    return jax.lax.while_loop(lambda carry: (carry[0] < max_steps) & ~carry[4].all(), step, start)[3:]
+    *_, returns, ended = jax.lax.while_loop(goes_on, step, start)
+    return returns, ended
 
 
 def _on_host(policy: Any, env: HostEnv, episodes: int, seed: int, sample: bool, max_steps: int) -> tuple[Any, Any]:

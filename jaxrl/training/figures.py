@@ -44,7 +44,7 @@ def draw(curves: Sequence[Curve], metric: str, goal: int | None = None, unit: st
     axes.set_ylabel(metric, parse_math=False)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    labels = [curve.label + f" ({len(curve.values)} {unit})" * (len(curve.values) > 1) for curve in curves]
+    labels = [f"{label} ({len(values)} {unit})" if len(values) > 1 else label for label, _, values in curves]
     if len(curves) == 1:
         axes.set_title(labels[0], parse_math=False)
     else:
@@ -55,19 +55,21 @@ def draw(curves: Sequence[Curve], metric: str, goal: int | None = None, unit: st
     return figure
 
 
-def as_png(figure: Any) -> bytes:
+def _as_png(figure: Any) -> bytes:
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=96)
     return picture.getvalue()
 
 
 def _short(steps: float) -> str:
-    size, unit = next(pair for pair in [(1e9, "G"), (1e6, "M"), (1e3, "k"), (1, "")] if steps >= pair[0] or not pair[1])
-    return f"{steps / size:g}{unit}"
+    for size, unit in [(1e9, "G"), (1e6, "M"), (1e3, "k")]:
+        if steps >= size:
+            return f"{steps / size:g}{unit}"
+    return f"{steps:g}"
 
 
 @functools.cache
 def _figure_class() -> type:
     """A notebook shows a plain `Figure` only once pyplot has been used."""
     base = extras.require("matplotlib.figure", "plot", "Plotting").Figure
-    return type("Figure", (base,), {"_repr_png_": as_png})
+    return type("Figure", (base,), {"_repr_png_": _as_png})

@@ -54,8 +54,7 @@ class Folder:
         except filelock.Timeout:
             raise UsageError(f"Another process is writing to {self.path}; stop it, or choose another folder.") from None
         with held:
-            for leftover in self.path.glob(f"{files.PARTIAL_PREFIX}*"):
-                leftover.unlink()
+            files.remove_partial(self.path)
             yield
 
     def read(self) -> Checkpoint:

@@ -14,7 +14,7 @@ _FIRST = ("steps", "episode_return", "episode_length", "episodes", "steps_per_se
 
 
 def _is_per_episode(name: str) -> bool:
-    return name.startswith("episode_")
+    return name.partition("/")[0] in ("episode_return", "episode_length")
 
 
 class Tally(struct.PyTreeNode):
@@ -58,9 +58,8 @@ class History:
     """One row for each log point. A row maps a name to a scalar, or in a sweep to [runs]."""
 
     def __init__(self, columns: Mapping[str, np.ndarray] | None = None) -> None:
-        self.rows = (
-            [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] if columns else []
-        )
+        columns = columns or {}
+        self.rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def columns(self) -> dict[str, np.ndarray]:
         """Each metric as [points] or [points, runs]."""
@@ -80,18 +79,22 @@ class History:
         writer = csv.writer(text, lineterminator="\n")
         is_sweep = bool(self.rows) and np.ndim(self.rows[0]["steps"]) > 0
         if start == 0:
-            writer.writerow(
-                ["run"] * is_sweep + [f"'{name}" if name.startswith(tuple("=+-@")) else name for name in names]
-            )
+            writer.writerow(map(_as_text, ["run", *names] if is_sweep else names))
         for row in self.rows[start:]:
             cells = [np.atleast_1d(_cell(row, name)).astype(str) for name in names]
-            writer.writerows([run] * is_sweep + list(line) for run, line in enumerate(zip(*cells, strict=True)))
+            for run, line in enumerate(zip(*cells, strict=True)):
+                writer.writerow([run, *line] if is_sweep else line)
         return text.getvalue()
 
     def names(self) -> list[str]:
         """The first row has all metrics of earlier starts of training, and the last has any that this one adds."""
         names = {*self.rows[0], *self.rows[-1]} if self.rows else set(_FIRST[:2])
         return [name for name in _FIRST if name in names] + sorted(names - set(_FIRST))
+
+
+def _as_text(name: str) -> str:
+    """`name`, so that a spreadsheet does not run it as a formula."""
+    return f"'{name}" if name.startswith(("=", "+", "-", "@")) else name
 
 
 def _cell(row: Mapping[str, np.ndarray], name: str) -> np.ndarray:

@@ -1,9 +1,9 @@
-"""`plot`: runs, sweeps and their folders as one picture."""
+"""Which runs share a curve, what the curve is called, and the file that the picture goes to."""
 
 import json
 import os
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,16 +26,8 @@ class Trace(NamedTuple):
     metrics: Mapping[str, np.ndarray]
 
 
-def save(figure: Any, out: str | os.PathLike[str]) -> None:
-    path = Path(out).expanduser()
-    kind = checks.choice("picture format", path.suffix.removeprefix("."), _FORMATS)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with files.atomic_path(path) as temporary:
-        figure.savefig(temporary, format=kind, dpi=150)
-
-
-def curves(named: list[tuple[str | None, Trace]], metric: str) -> Iterator[Curve]:
-    """One curve for the traces that have the same name, or else the same settings."""
+def draw(named: list[tuple[str | None, Trace]], metric: str, out: str | os.PathLike[str] | None) -> Any:
+    """A figure with one curve for the traces that have the same name, or else the same settings."""
     groups: dict[str, list[tuple[str | None, Trace]]] = {}
     for name, trace in named:
         if not len(trace.metrics["steps"]):
@@ -43,25 +35,34 @@ def curves(named: list[tuple[str | None, Trace]], metric: str) -> Iterator[Curve
         if metric not in trace.metrics:
             raise UsageError(f"{name or trace.title} has no metric {metric!r}; {suggest(metric, trace.metrics)}")
         groups.setdefault(json.dumps([name or trace.settings, trace.point], default=repr), []).append((name, trace))
-    firsts = [group[0] for group in groups.values()]
-    for (name, first), group in zip(firsts, groups.values(), strict=True):
-        namesakes = [other for label, other in firsts if label == name and other.title == first.title]
-        apart = {
-            key: value
-            for key, value in first.settings.items()
-            if not name and any(other.settings.get(key) != value for other in namesakes)
-        } | dict(first.point)
-        title = name or ("" if apart and len(namesakes) == len(firsts) > 1 else first.title)
-        label = ", ".join(filter(None, [title, *(f"{key}={_text(value)}" for key, value in apart.items())]))
-        yield Curve(label, *([trace.metrics[key] for _, trace in group] for key in ("steps", metric)))
+    firsts, curves = [group[0] for group in groups.values()], []
+    for group in groups.values():
+        steps, values = ([trace.metrics[key] for _, trace in group] for key in ("steps", metric))
+        curves.append(Curve(_label(*group[0], firsts), steps, values))
+    figure = figures.draw(curves, metric)
+    if out is not None:
+        _save(figure, Path(out).expanduser())
+    return figure
+
+
+def _label(name: str | None, trace: Trace, firsts: list[tuple[str | None, Trace]]) -> str:
+    """The name or the title, and what sets a curve apart from its namesakes. `firsts` has a trace of every curve."""
+    namesakes = [other for label, other in firsts if label == name and other.title == trace.title]
+    apart = {
+        key: value
+        for key, value in trace.settings.items()
+        if not name and any(other.settings.get(key) != value for other in namesakes)
+    } | dict(trace.point)
+    title = name or ("" if apart and len(namesakes) == len(firsts) > 1 else trace.title)
+    return ", ".join(filter(None, [title, *(f"{key}={_text(value)}" for key, value in apart.items())]))
 
 
 def _text(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else textwrap.shorten(str(value), 60, placeholder="…")
 
 
-def draw(named: list[tuple[str | None, Trace]], metric: str, out: str | os.PathLike[str] | None) -> Any:
-    figure = figures.draw(list(curves(named, metric)), metric)
-    if out is not None:
-        save(figure, out)
-    return figure
+def _save(figure: Any, path: Path) -> None:
+    kind = checks.choice("picture format", path.suffix.removeprefix("."), _FORMATS)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.atomic_path(path) as temporary:
+        figure.savefig(temporary, format=kind, dpi=150)

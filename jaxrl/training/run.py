@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl import extras
-from jaxrl.agent import Agent
+from jaxrl.agent import Agent, check_is_agent, state_shapes
 from jaxrl.errors import UsageError
 from jaxrl.records import CustomPartError
 from jaxrl.training import plots
@@ -31,6 +31,7 @@ class _Results:
         snapshot, folder = self._source.whole(), Folder(path)
         if snapshot.grid is None:
             snapshot.state.fault.raise_if_found("It is not saved.")
+            _check_belongs(snapshot.agent, snapshot.state)
         with folder.writing():
             if not overwrite:
                 folder.refuse_if_used("pass overwrite=True")
@@ -38,7 +39,7 @@ class _Results:
 
     def plot(self, metric: str = "episode_return", out: Path | None = None) -> Any:
         """`jaxrl.plot` of these results alone."""
-        return plot(self, out, metric)
+        return plot(self, metric, out)
 
     def to_frame(self) -> Any:
         """The metrics as a pandas data frame with a row for each log point, and in a sweep for each run."""
@@ -74,8 +75,9 @@ class Run(_Results):
     @classmethod
     def _of(cls, source: Snapshot | Stored) -> "Run":
         run = cls.__new__(cls)
-        is_whole = isinstance(source, Snapshot)
-        run._source = dataclasses.replace(source, state=jax.device_put(source.state)) if is_whole else source  # type: ignore[union-attr]
+        if isinstance(source, Snapshot):
+            source = dataclasses.replace(source, state=jax.device_put(source.state))
+        run._source = source
         return run
 
     @property
@@ -97,9 +99,11 @@ class Run(_Results):
     @property
     def best_policy(self) -> Any:
         """The policy with the highest `eval_return`, in a run that was trained with `eval_every`."""
-        if self._source.best is None:
+        if (best := self._source.best) is None:
             raise UsageError("This run has not been evaluated, so it has no best policy; train with eval_every.")
-        return jax.device_put(self._source.best.policy)
+        if np.isnan(best.score):  # A run of a sweep that failed before its first evaluation.
+            self._source.fault.raise_if_found()
+        return jax.device_put(best.policy)
 
     @property
     def metrics(self) -> dict[str, np.ndarray]:
@@ -153,6 +157,8 @@ def load(path: Path, agent: Agent | None = None) -> Any:
     If the agent has an env, an add-on, an optimiser or a module of your own, the metrics and a built-in network's
     policy load alone. Pass the `agent` to get its state as well.
     """
+    if agent is not None:
+        check_is_agent(agent)
     checkpoint = Folder(path).read()
     try:
         return _results(Snapshot.from_checkpoint(checkpoint, agent))
@@ -160,7 +166,7 @@ def load(path: Path, agent: Agent | None = None) -> Any:
         return _results(Stored(checkpoint, str(error)))
 
 
-def plot(runs: Any, out: Path | None = None, metric: str = "episode_return") -> Any:
+def plot(runs: Any, metric: str = "episode_return", out: Path | None = None) -> Any:
     """Draw `metric` against steps, and return the matplotlib figure.
 
     Runs that differ only in their seed share a line, their median, and a band between their quartiles.
@@ -186,3 +192,18 @@ def plot(runs: Any, out: Path | None = None, metric: str = "episode_return") -> 
 
 def _results(source: Snapshot | Stored) -> Run | Sweep:
     return Run._of(source) if source.grid is None else Sweep(source)
+
+
+def _check_belongs(agent: Agent, state: Any) -> None:
+    """A state that is saved with another agent could never be loaded."""
+
+    def forms(tree: Any) -> set[tuple[str, Any, Any]]:
+        leaves = jax.tree.leaves_with_path(tree)
+        return {
+            (jax.tree_util.keystr(path), np.shape(leaf), str(getattr(leaf, "dtype", None))) for path, leaf in leaves
+        }
+
+    if differences := forms(state) ^ forms(state_shapes(agent)):
+        raise UsageError(
+            f"state{min(differences)[0]} is not as this agent's init makes it; pass the agent that the state came from."
+        )

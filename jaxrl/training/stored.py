@@ -9,6 +9,8 @@ import jax
 from jaxrl import records
 from jaxrl.counter import Counter
 from jaxrl.faults import Fault
+from jaxrl.multiagent import MultiAgentPolicy
+from jaxrl.policy import Policy
 from jaxrl.records import CustomPartError
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.best import Best
@@ -19,7 +21,12 @@ from jaxrl.training.history import History
 
 @dataclasses.dataclass
 class Stored:
-    """It answers as a `Snapshot` does, and with `reason` where that takes the agent. `run` picks one of a sweep."""
+    """It answers as a `Snapshot` does, as far as it can without the agent.
+
+    Attributes:
+        reason: the error for whatever takes the agent.
+        run: picks one run of a sweep.
+    """
 
     checkpoint: Checkpoint
     reason: str = ""
@@ -40,7 +47,18 @@ class Stored:
 
     @functools.cached_property
     def grid(self) -> Grid | None:
-        return Grid.from_checkpoint(self.checkpoint) if self.run is None else None
+        """A swept value that is the user's own object stands as its place in its list, such as "env[0]"."""
+        description, arrays = self.checkpoint
+        if self.run is not None:
+            return None
+        if (sweep := description["sweep"]) is not None:
+            with checkpoints.interpreting():
+                lists = [
+                    [name, [f"{name}[{k}]" if _is_custom(value, arrays) else value for k, value in enumerate(values)]]
+                    for name, values in sweep["lists"]
+                ]
+            description = description | {"sweep": sweep | {"lists": lists}}
+        return Grid.from_checkpoint(Checkpoint(description, arrays))
 
     @functools.cached_property
     def history(self) -> History:
@@ -49,11 +67,11 @@ class Stored:
 
     @property
     def steps(self) -> Counter:
-        return self._own(Counter(**self.checkpoint.section("state/steps")))  # type: ignore[arg-type]
+        return self._own(Counter(self._state["steps/words"]))
 
     @property
     def fault(self) -> Fault:
-        return self._own(Fault(**self.checkpoint.section("state/fault")))  # type: ignore[arg-type]
+        return self._own(Fault(self._state["fault/name"], self._state["fault/place"]))
 
     def policy(self) -> Any:
         return self._own(self._policies())
@@ -62,12 +80,27 @@ class Stored:
     def best(self) -> Best | None:
         return self._own(Best.from_checkpoint(self.checkpoint, self._policies))
 
+    @property
+    def _state(self) -> dict[str, Any]:
+        return self.checkpoint.section("state")
+
     def _policies(self) -> Any:
         try:
             with checkpoints.interpreting():
-                return records.decode(self.checkpoint.description["policy"], self.checkpoint.arrays)
+                policy = records.decode(self.checkpoint.description["policy"], self.checkpoint.arrays)
+                if not isinstance(policy, Policy | MultiAgentPolicy):
+                    raise TypeError(f"the policy is a {type(policy).__name__}")
+                return policy
         except CustomPartError:
             raise CustomPartError(self.reason) from None
 
     def _own(self, tree: Any) -> Any:
         return tree if self.run is None else jax.tree.map(lambda leaf: leaf[self.run], tree)
+
+
+def _is_custom(data: Any, arrays: dict[str, Any]) -> bool:
+    try:
+        records.decode(data, arrays)
+    except CustomPartError:
+        return True
+    return False

@@ -1,6 +1,8 @@
 import errno
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,7 @@ import safetensors.numpy
 
 import jaxrl
 from jaxrl.training import checkpoint as checkpoints
-from tests.core.toys import assert_identical, cartpole, untimed
+from tests.core.toys import Drift, assert_identical, cartpole, drifting, untimed
 
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 OFTEN = {"progress": False, "log_every": 32, "checkpoint_seconds": 0}
@@ -102,12 +104,67 @@ def test_a_description_that_was_edited_and_sealed_again_gives_a_run_or_one_line(
         (lambda d: d["settings"].update(gamma=json.loads("[" * 700 + "]" * 700)), "Recursion"),
     ],
 )
-def test_sizes_that_a_checkpoint_only_declares_are_refused(folder, change, words):
+def test_sizes_that_a_checkpoint_only_declares_are_refused(folder, change, words, monkeypatch):
     stored = checkpoints.read(folder / LATEST)
     change(stored.description)
-    checkpoints.write(folder / LATEST, stored)
+    with monkeypatch.context() as another_writer:
+        another_writer.setattr(checkpoints, "MOST_DESCRIPTION_BYTES", 2**30)
+        checkpoints.write(folder / LATEST, stored)
     with pytest.raises(jaxrl.UsageError, match=words):
         jaxrl.load(folder)
+
+
+@pytest.mark.parametrize("read", [jaxrl.load, jaxrl.plot])
+@pytest.mark.parametrize(
+    ("key", "shape"),
+    [
+        ("metrics/steps", (10**12, 0)),
+        ("state/key", (10**12, 0)),
+        ("metrics/entropy", (4,)),
+        ("metrics/episode_return", None),
+        ("state/fault/name", None),
+    ],
+)
+def test_an_array_that_is_missing_or_only_declares_its_size_is_refused(folder, read, key, shape):
+    stored = checkpoints.read(folder / LATEST)
+    old = stored.arrays.pop(key)
+    if shape is not None:
+        stored.arrays[key] = np.zeros(shape, old.dtype)
+    checkpoints.write(folder / LATEST, stored)
+    with pytest.raises(jaxrl.UsageError, match="not a run as jaxrl writes it"):
+        read(folder)
+
+
+def test_what_could_never_be_loaded_is_not_saved(original, tmp_path, monkeypatch):
+    run = original[0]
+    with pytest.raises(jaxrl.UsageError, match="pass the agent that the state came from"):
+        jaxrl.Run(run.agent.replace(num_envs=4), run.state).save(tmp_path)
+    monkeypatch.setattr(checkpoints, "MOST_DESCRIPTION_BYTES", 1000)
+    with pytest.raises(jaxrl.UsageError, match="a checkpoint holds 1,000"):
+        run.save(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} <= {".lock"}
+
+
+def test_a_wrong_agent_is_not_blamed_on_the_checkpoint(original):
+    with pytest.raises(jaxrl.UsageError, match="'ppo' is not an agent"):
+        jaxrl.load(original[1], "ppo")
+
+
+def test_a_checkpoint_follows_the_umask_also_in_a_folder_that_is_open_to_all(original, tmp_path):
+    tmp_path.chmod(0o777)
+    before = os.umask(0o027)
+    try:
+        original[0].save(tmp_path)
+    finally:
+        os.umask(before)
+    assert (tmp_path / LATEST).stat().st_mode & 0o777 == 0o640
+
+
+def test_a_sweep_over_objects_of_your_own_gives_its_metrics_and_policies(tmp_path):
+    runs = jaxrl.sweep(drifting(), 16, out=tmp_path, progress=False, env=[Drift(), Drift(at=2.0, in_reward=5.0)])
+    loaded = jaxrl.load(tmp_path)
+    assert loaded.settings == [{"env": "env[0]", "seed": 0}, {"env": "env[1]", "seed": 0}]
+    assert_identical((loaded.metrics, loaded[1].policy.params), (runs.metrics, runs[1].policy.params))
 
 
 def test_a_later_format_asks_for_an_upgrade(folder):
@@ -132,6 +189,18 @@ def test_a_full_disk_leaves_a_run_that_resumes(original, tmp_path, monkeypatch, 
     monkeypatch.undo()
     assert jaxrl.load(tmp_path).steps == 64
     assert_resumes_to(tmp_path, original[0])
+
+
+def test_a_kill_in_the_middle_of_a_write_leaves_nothing_behind_after_a_resume(original, folder):
+    """The system kills a process whose file outgrows its limit."""
+    code = (
+        "import resource, signal, sys; from jaxrl.training.folder import Folder; "
+        "folder = Folder(sys.argv[1]); stored = folder.read(); signal.signal(signal.SIGXFSZ, signal.SIG_DFL); "
+        "resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999)); "
+        "folder.write(stored, None)"
+    )
+    assert subprocess.run([sys.executable, "-B", "-c", code, folder]).returncode == -signal.SIGXFSZ
+    assert_resumes_to(folder, original[0])
 
 
 def test_a_write_that_the_system_refuses_is_an_os_error(folder):

@@ -7,6 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import jaxrl
 from jaxrl.training import best
 from jaxrl.training.figures import Curve
+from jaxrl.training.history import Tally
 from tests.core import toys
 from tests.core.toys import assert_identical, cartpole
 
@@ -64,6 +65,30 @@ def test_the_callback_tensorboard_and_the_data_frame_get_each_point_once(watched
     assert [(event.step, event.tensor_proto.float_val[0]) for event in events] == expected
 
 
+def test_only_the_return_and_the_length_are_weighted_by_the_episodes_that_ended():
+    names, tally = ["episodes", "episode_return/team", "episode_bonus/reward"], Tally.empty(3)
+    for values in np.float32([[1, 10, 10], [3, 2, 2]]):
+        tally = tally.add(dict(zip(names, values, strict=True)))
+    assert tally.summary(names) == dict(zip(names, [4, (10 + 3 * 2) / 4, (10 + 2) / 2], strict=True))
+
+
+def test_a_step_limit_past_32_bits_is_as_good_as_none(watched):
+    usual, endless = (
+        jaxrl.evaluate(watched[0].policy, "CartPole-v1", best.EPISODES, max_steps=limit) for limit in (500, 1e12)
+    )
+    assert endless.tolist() == usual.tolist()
+
+
+def test_a_run_of_a_sweep_that_failed_before_any_evaluation_has_no_best_policy(monkeypatch):
+    monkeypatch.setattr(best, "evaluate", lambda *_: np.ones(1))
+    envs = [toys.Drift(), toys.Drift(at=2.0, in_reward=np.nan)]
+    with pytest.warns(UserWarning, match="Run 1 of the sweep has failed"):
+        runs = jaxrl.sweep(toys.drifting(), 16, eval_every=16, progress=False, env=envs)
+    assert_identical(runs[0].best_policy.params, runs[0].policy.params)
+    with pytest.raises(jaxrl.NonFiniteError, match="reward"):
+        _ = runs[1].best_policy
+
+
 def test_the_bar_shows_the_steps_and_the_return(watched, capsys):
     jaxrl.train(cartpole(), 320)
     last = capsys.readouterr().err.split("\r")[-1]
@@ -79,7 +104,7 @@ def test_a_band_spans_the_quartiles_of_the_seeds_that_have_a_value():
 def test_runs_that_differ_only_in_their_seed_share_a_line(watched, tmp_path):
     run, out, _ = watched
     other_seed, other_gamma = (jaxrl.train(cartpole(gamma=g), 320, seed=1, **QUIET) for g in (0.99, 0.5))
-    figure = jaxrl.plot([out, other_seed, other_gamma], tmp_path / "new" / "curves.png", "entropy")
+    figure = jaxrl.plot([out, other_seed, other_gamma], "entropy", tmp_path / "new" / "curves.png")
     lines = figure.axes[0].lines
     assert len(lines) == 2
     assert lines[0].get_ydata() == pytest.approx((run.metrics["entropy"] + other_seed.metrics["entropy"]) / 2)
@@ -91,7 +116,7 @@ def test_runs_that_differ_only_in_their_seed_share_a_line(watched, tmp_path):
 
 def test_labels_stay_text(watched, tmp_path):
     labels = [r"_$\nothing{$", "<b>"]
-    figure = jaxrl.plot(dict.fromkeys(labels, watched[0]), tmp_path / "curves.svg")
+    figure = jaxrl.plot(dict.fromkeys(labels, watched[0]), out=tmp_path / "curves.svg")
     assert [text.get_text() for text in figure.legends[0].get_texts()] == labels
 
 
@@ -105,6 +130,7 @@ def test_labels_stay_text(watched, tmp_path):
         (lambda run: jaxrl.evaluate(run.policy, "CartPole-v1", video="film.avi"), "video format 'avi'"),
         (lambda run: jaxrl.evaluate(run.policy, run.agent.env.replace(gravity=1.0), video="a.gif"), "draws nothing"),
         (lambda run: jaxrl.evaluate(run.policy, "Pendulum-v1"), "does not match"),
+        (lambda run: jaxrl.evaluate(run.policy, "CartPole-v1", sample="no"), "true or false"),
     ],
 )
 def test_a_mistake_is_named(watched, call, words):
