@@ -32,6 +32,17 @@ class MultiAgentPolicy(struct.PyTreeNode):
     agents: tuple[str, ...] = struct.field(pytree_node=False)
     policies: tuple[Policy, ...]
 
+    def __post_init__(self) -> None:
+        # A list would make it another kind of pytree. JAX also rebuilds it around placeholders, which pass as they are.
+        vars(self).update(agents=tuple(self.agents))
+        if isinstance(self.policies, list | tuple):
+            vars(self).update(policies=tuple(self.policies))
+            if not len(set(self.agents)) == len(self.agents) == len(self.policies):
+                raise UsageError(
+                    f"There are {len(self.policies)} policies for the agents {list(self.agents)}; give each policy "
+                    "a name of its own."
+                )
+
     def __getitem__(self, name: str) -> Policy:
         if name not in self.agents:
             raise UnknownAgentError(f"There is no agent {name!r}; {suggest(name, self.agents)}")
@@ -86,6 +97,20 @@ class MultiAgentPolicy(struct.PyTreeNode):
 
     def __repr__(self) -> str:
         return f"MultiAgentPolicy({', '.join(self.agents)})"
+
+
+def teams_in(tree: Any) -> list[MultiAgentPolicy]:
+    """The multi-agent policies in a pytree."""
+    return [node for node in jax.tree.leaves(tree, is_leaf=_is_team) if _is_team(node)]
+
+
+def for_agent(tree: Any, agent: str) -> Any:
+    """`tree` with the policy of `agent` in place of each multi-agent policy."""
+    return jax.tree.map(lambda node: node[agent] if _is_team(node) else node, tree, is_leaf=_is_team)
+
+
+def _is_team(node: Any) -> bool:
+    return isinstance(node, MultiAgentPolicy)
 
 
 def fit_to_agents(policy: Any, observation_space: Any, action_space: Any, name: str) -> MultiAgentPolicy:

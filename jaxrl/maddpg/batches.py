@@ -25,6 +25,10 @@ class Batch(NamedTuple):
     terminated: Sequence[Array]
 
 
+def agent_names(spec: EnvSpec) -> tuple[str, ...]:
+    return spec.agents or ("agent_0",)
+
+
 class Team(NamedTuple):
     """An env's agents, whose actors all have one `network`. A single-agent env is a team of one."""
 
@@ -38,7 +42,7 @@ class Team(NamedTuple):
 
     def by_agent(self, value: Any) -> list[Any]:
         """A space, an observation, an action or a policy of the env, as a list over its agents."""
-        return [value[name] for name in self.spec.agents] or [value]
+        return [value[name] for name in self.spec.agents] if self.spec.agents else [value]
 
     def blank_transition(self) -> Rollout:
         """One row of replay, as zeros."""

@@ -15,11 +15,11 @@ from jaxrl.counter import Counter
 from jaxrl.distributions import split_branches
 from jaxrl.errors import UsageError
 from jaxrl.maddpg import networks, updates
-from jaxrl.maddpg.batches import Batch, Team
+from jaxrl.maddpg.batches import Batch, Team, agent_names
 from jaxrl.maddpg.exploration import Explorer
 from jaxrl.maddpg.networks import Judge
 from jaxrl.maddpg.updates import Draws, Learner, Learners
-from jaxrl.multiagent import MultiAgentPolicy
+from jaxrl.multiagent import MultiAgentPolicy, for_agent, teams_in
 from jaxrl.networks.model import Model
 from jaxrl.networks.spec import Network
 from jaxrl.optimize import Optimizer
@@ -83,7 +83,7 @@ class MADDPG(Agent, kw_only=True):
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.env_spec.agents or ("agent_0",)
+        return agent_names(self.env_spec)
 
     @property
     def centralized(self) -> tuple[bool, ...]:
@@ -113,22 +113,18 @@ class MADDPG(Agent, kw_only=True):
         return Judge(dataclasses.replace(self.network, hidden=hidden, body=None), self.models, seen)
 
     def policies(self, actors: Sequence[Learner]) -> tuple[Policy, ...]:
-        """Each agent's policy. One actor serves them all."""
+        """Each agent's policy. A shared actor serves them all."""
         pairs = zip(self.models, list(actors) * (len(self.names) // len(actors)), strict=True)
         return tuple(Policy(model, actor.params, actor.normalizers) for model, actor in pairs)
 
     def loss_terms(self, index: int) -> dict[str, LossTerm]:
         """The add-ons of agent `index`. A multi-agent policy in one stands for that agent's own, if it has one."""
-
-        def is_team(node: Any) -> bool:
-            return isinstance(node, MultiAgentPolicy)
-
-        agent, terms = self.names[index], {}
-        for name, addon in self.addons.items():
-            if all(agent in node for node in jax.tree.leaves(addon, is_leaf=is_team) if is_team(node)):
-                own = jax.tree.map(lambda node: node[agent] if is_team(node) else node, addon, is_leaf=is_team)
-                terms[name] = own.set_up(self.models[index], name)
-        return terms
+        agent = self.names[index]
+        return {
+            name: for_agent(addon, agent).set_up(self.models[index], name)
+            for name, addon in self.addons.items()
+            if all(agent in team for team in teams_in(addon))
+        }
 
     def rows_per_gradient_step(self) -> int:
         return self.batch_size
@@ -207,9 +203,8 @@ class MADDPG(Agent, kw_only=True):
             learners, metrics = agent.train_networks(state, progress.learners, jax.random.fold_in(key, number))
             rounds = progress.rounds.add(1)
             tau = jnp.where(rounds.words[1] % self.target_period == 0, agent.tau, 0.0)
-            actors, critics = (tuple(each.with_target_moved(tau) for each in group) for group in learners[:2])
             totals = jax.tree.map(jnp.add, progress.totals, metrics)
-            return sharding.replicate(_Progress(learners._replace(actors=actors, critics=critics), rounds, totals))
+            return sharding.replicate(_Progress(learners.with_targets_moved(tau), rounds, totals))
 
         start = _Progress(state.learners, state.rounds, jax.tree.map(jnp.zeros_like, state.report))
         learners, rounds, totals = jax.lax.fori_loop(0, due, run_round, start)
@@ -224,6 +219,7 @@ class MADDPG(Agent, kw_only=True):
         return Learned(state, metrics, {name: report[name] for name in blamed} | {"weights": weights})
 
     def remember(self, state: MADDPGState, rollout: Rollout) -> MADDPGState:
+        """`state` with the real steps of `rollout` [T, B, ...] in replay."""
         kept = Rollout(
             rollout.obs, rollout.action, rollout.reward, rollout.next_obs, rollout.terminated, rollout.truncated
         )
@@ -256,4 +252,5 @@ class MADDPG(Agent, kw_only=True):
         return batch, {}
 
     def draw_orders(self, key: Array) -> Array | None:
+        """Random orders [P, N] of the agents, or None without `permutations`."""
         return shuffle.permutations(key, self.permutations, len(self.names)) if self.permutations else None

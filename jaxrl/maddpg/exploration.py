@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl import encoding
-from jaxrl.distributions import Sample, split_branches
+from jaxrl.distributions import split_branches
 from jaxrl.maddpg.networks import output_bounds
 from jaxrl.policy import Policy
 
@@ -54,16 +54,18 @@ class Explorer(struct.PyTreeNode):
         normal, gumbel = noise
         memory = None if memory is None else memory - _REVERSION * memory + _VOLATILITY * normal
         offsets = split_branches(normal if memory is None else self.scale * memory, self._continuous_sizes)
-        observed = [obs[name] for name in self.agents] or [obs]
+        observed = [obs[name] for name in self.agents] if self.agents else [obs]
         actions = list(map(_act, self.policies, observed, offsets, split_branches(gumbel, self._logit_sizes)))
-        return dict(zip(self.agents, actions, strict=True)) if self.agents else actions[0], None, memory
+        action = dict(zip(self.agents, actions, strict=True)) if self.agents else actions[0]
+        return action, None, memory
 
 
 def _act(policy: Policy, obs: Any, offset: Array, gumbel: Array) -> Any:
+    """One agent's action, with `offset` [B, C] on its continuous outputs and `gumbel` [B, N] on its logits."""
     model, (distribution, _) = policy.model, policy.distribution(obs)
-    choices = distribution.from_noise(jnp.zeros_like(offset), gumbel).discrete
+    sample = distribution.from_noise(jnp.zeros_like(offset), gumbel)
     if distribution.continuous is not None:
         low, high = output_bounds(model)
         half_width = np.where(encoding.is_bounded(low, high), high / 2 - low / 2, np.float32(1))
-        offset = distribution.continuous.mode() + offset * half_width
-    return encoding.decode_action(model.action_space, Sample(offset, choices), model.network.output_range)
+        sample = sample._replace(continuous=distribution.continuous.mode() + offset * half_width)
+    return encoding.decode_action(model.action_space, sample, model.network.output_range)

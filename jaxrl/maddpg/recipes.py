@@ -56,7 +56,7 @@ def standard(
         critics: "maddpg" sees all agents' observations and actions, and "ddpg" only the agent's own. Give one for
             all, a list, or a dict by name or by team ("adversary" for "adversary_0"); the rest are "maddpg".
         shared: one actor and one critic serve all agents, which must be equal and have a common aim.
-        permutations: random agent orders that a critic sees each minibatch in. 0 keeps the natural order.
+        permutations: random agent orders that a "maddpg" critic sees each minibatch in. 0 keeps the natural order.
         stepwise: a critic step for each order, instead of one on their mean.
         buffer_size: the transitions that replay holds.
         batch_size: the transitions in a minibatch. Learning starts once replay holds as many.

@@ -11,16 +11,18 @@ from jaxrl import adapt, builders, checks, encoding, records, schedules, spaces,
 from jaxrl.addons.protocol import LossTerm, checked_addons
 from jaxrl.envs.protocol import EnvSpec
 from jaxrl.errors import UsageError, suggest
+from jaxrl.maddpg.batches import agent_names
 from jaxrl.maddpg.core import MADDPG
 from jaxrl.maddpg.imitation import REWARD_SHAPES
-from jaxrl.multiagent import MultiAgentPolicy, fit_to_agents
+from jaxrl.multiagent import MultiAgentPolicy, fit_to_agents, teams_in
+from jaxrl.networks.model import Model
 from jaxrl.networks.spec import Network, as_network
 from jaxrl.optimize import checked_optimizer
 from jaxrl.policy import Policy
 
 _Agent = TypeVar("_Agent", bound=MADDPG)
 _CRITICS = ("maddpg", "ddpg")
-_MOST_ROWS = 2**30  # Places in the buffer are int32, with room for adding a rollout to one.
+_LARGEST_COUNT = 2**30  # Compiled code counts in int32, and needs room to add a rollout to a count.
 _PER_AGENT_PENALTY = 1e-3
 _FOR_TEAMS, _FOR_DDPG = {"update_period": 100, "gamma": 0.95}, {"update_period": 4, "gamma": 0.99}
 _fraction = functools.partial(schedules.checked, high=1)
@@ -58,7 +60,7 @@ def build(kind: type[_Agent], settings: dict[str, Any]) -> _Agent:
         checked_optimizer("optimizer", fields["optimizer"], rate, is_default)
     if fields["output_penalty"] is None:
         fields["output_penalty"] = 0.0 if fields["shared"] else _PER_AGENT_PENALTY
-    fields["critics"] = _critics(fields["critics"], spec.agents or ("agent_0",))
+    fields["critics"] = _critics(fields["critics"], agent_names(spec))
     fields["init_from"] = _actors_of(fields["init_from"], spec)
     fields |= {"network": _network(fields), "addons": checked_addons(fields["addons"])}
     agent = kind(**fields)
@@ -113,9 +115,10 @@ def _network(fields: dict[str, Any]) -> Network:
         return network.with_defaults(**own | for_target | {"std": "none"})
     for policy in getattr(source, "policies", [source]):
         inherited = records.fields(policy.model.network)
+        del inherited["shared_critic"]  # That was about the critic which init_from leaves behind.
         network = network.with_defaults(**inherited)
         for name, value in inherited.items():
-            if getattr(network, name) != value and name not in ("critic_hidden", "shared_critic"):
+            if getattr(network, name) != value and name != "critic_hidden":
                 raise UsageError(
                     f"The network has {name}={getattr(network, name)!r}, but init_from has {value!r}; all actors "
                     "have the network of init_from."
@@ -130,8 +133,9 @@ def _check_sizes(agent: MADDPG) -> None:
             "buffer larger or the batch smaller."
         )
     agent.check_memory(1)
-    if agent.buffer_size > _MOST_ROWS:
-        raise UsageError(f"buffer_size={agent.buffer_size:,} is too many rows to count; use {_MOST_ROWS:,} at most.")
+    for name in (*_COUNTS, *_GASIL_COUNTS, "permutations"):
+        if (count := getattr(agent, name, 0)) > _LARGEST_COUNT:
+            raise UsageError(f"{name}={count:,} is too many to count; use {_LARGEST_COUNT:,} at most.")
 
 
 def _check_network(agent: MADDPG) -> None:
@@ -177,17 +181,17 @@ def _check_addons(agent: MADDPG) -> None:
     for name, addon in agent.addons.items():
         if not isinstance(addon, LossTerm):
             raise UsageError(f"addons[{name!r}] is a reward signal, and MADDPG takes only loss terms; use PPO for it.")
-        for node in jax.tree.leaves(addon, is_leaf=lambda node: isinstance(node, MultiAgentPolicy)):
-            if isinstance(node, MultiAgentPolicy) and not set(node) <= set(agent.names):
+        for team in teams_in(addon):
+            if not set(team) <= set(agent.names):
                 raise UsageError(
-                    f"addons[{name!r}] has a policy for {list(node)}, but the env has {list(agent.names)}; name its "
+                    f"addons[{name!r}] has a policy for {list(team)}, but the env has {list(agent.names)}; name its "
                     "agents alike with jaxrl.MultiAgentPolicy(names, policy.policies)."
                 )
     used = set()
     for index, model in enumerate(agent.models):
         for name, term in agent.loss_terms(index).items():
             used.add(name)
-            if jax.tree.leaves(jax.eval_shape(lambda key, t=term, m=model: t.init(key, m, 1), jax.random.key(0))):
+            if _has_state(term, model):
                 raise UsageError(
                     f"addons[{name!r}] carries state from step to step, such as a behaviour's memory, but MADDPG "
                     "replays single steps; use one without."
@@ -196,3 +200,7 @@ def _check_addons(agent: MADDPG) -> None:
         raise UsageError("shared=True has one actor, but an add-on has a policy for only some agents; give it all.")
     if unused := sorted(set(agent.addons) - used):
         raise UsageError(f"The policies in addons[{unused[0]!r}] have no agent in common; give each its own add-on.")
+
+
+def _has_state(term: LossTerm, model: Model) -> bool:
+    return bool(jax.tree.leaves(jax.eval_shape(lambda key: term.init(key, model, 1), jax.random.key(0))))

@@ -10,6 +10,7 @@ import optax
 from flax import struct
 from jax import Array
 
+from jaxrl import checks
 from jaxrl.agent import Metrics
 from jaxrl.encoding import Features
 from jaxrl.maddpg.batches import Batch, pick, reorder
@@ -48,6 +49,12 @@ class Learners(NamedTuple):
     actors: tuple[Learner, ...]
     critics: tuple[Learner, ...]
     discriminators: tuple[Learner, ...] = ()
+
+    def with_targets_moved(self, tau: Array) -> "Learners":
+        return self._replace(
+            actors=tuple(actor.with_target_moved(tau) for actor in self.actors),
+            critics=tuple(critic.with_target_moved(tau) for critic in self.critics),
+        )
 
 
 class Draws(NamedTuple):
@@ -92,8 +99,9 @@ def _train_critic(
     judge, optimizer = agent.critic(index), agent.critic_optimizer
 
     def loss(params: Params, order: Array | None) -> tuple[Array, Metrics]:
-        obs, action, reward, next_obs, terminated, then = reorder((*batch, next_action), order)
-        target = reward[index] + agent.gamma * jnp.where(terminated[index], 0.0, judge(critic.target, next_obs, then))
+        obs, action, reward, next_obs, terminated, next_actions = reorder((*batch, next_action), order)
+        next_value = judge(critic.target, next_obs, next_actions)
+        target = reward[index] + agent.gamma * jnp.where(terminated[index], 0.0, next_value)
         value = judge(params, obs, action)
         error = jnp.mean((value - target) ** 2)
         return error, {"critic_loss": error, "q_value": value, "q_target": target}
@@ -169,6 +177,7 @@ def _train_shared_actor(
             return _actor_loss(agent, output, agent.critic(0)(critics[0].params, *seen), terms)
 
         trained, metrics = actor.descend(agent.actor_optimizer, loss)
+        # The k-th other agent is agent k below `slot`, and agent k + 1 from there on.
         others = [pick(obs[k : k + 2], (slot <= k).astype(jnp.int32)) for k in slots[:-1] if agent.centralized[0]]
         return _having_seen(agent, trained, [own_obs, *others]), metrics
 
@@ -189,6 +198,7 @@ def _loss_terms(agent: "MADDPG", index: int, policy: Policy, output: Output, ste
         _, prepared = term.prepare(state, policy.model, rows)
         distribution = jax.tree.map(lambda array: array[None], output.distribution)
         terms[f"{name}/loss"] = term.loss(policy, rows, distribution, prepared)
+        checks.shape(f"The loss of {name!r}", terms[f"{name}/loss"], ())
     return terms
 
 

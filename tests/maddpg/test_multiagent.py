@@ -21,6 +21,14 @@ def test_a_team_acts_as_its_members_do_also_under_jit():
         np.testing.assert_array_equal(actions[name], CHOOSERS[name].act(OBS[name])[0])
 
 
+def test_a_team_is_made_from_lists_too_and_needs_one_name_for_each_policy():
+    again = MultiAgentPolicy(list(NAMES), list(CHOOSERS.policies))
+    assert jax.tree.structure(again) == jax.tree.structure(CHOOSERS)
+    for names in (["a", "b"], ["a", "b", "a"]):
+        with pytest.raises(UsageError, match="There are 3 policies for the agents"):
+            MultiAgentPolicy(names, CHOOSERS.policies)
+
+
 def test_equal_agents_draw_different_actions():
     twins = MultiAgentPolicy(("a", "b"), (jax.tree.map(np.zeros_like, CHOOSERS["a"]),) * 2)
     actions, _ = twins.act(dict.fromkeys("ab", OBS["a"]), jax.random.key(0))

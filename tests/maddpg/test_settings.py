@@ -7,13 +7,13 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl import MultiAgentPolicy, Network, UsageError, builders, maddpg
-from jaxrl.addons import ICM, AttractionKL
+from jaxrl import MultiAgentPolicy, Network, UsageError, builders, maddpg, ppo
+from jaxrl.addons import ICM, AttractionKL, LossTerm
 from jaxrl.agent import state_shapes
 from jaxrl.cli.train import Request, plan
 from jaxrl.schedules import Linear
 from tests.addons.envs import Corridor
-from tests.maddpg.toys import NAMES, Aim, Clock, on_clock, policy_of
+from tests.maddpg.toys import NAMES, Aim, Clock, filled, on_clock, policy_of
 
 TEAM = policy_of(on_clock())
 SPEAKER = "simple_speaker_listener"
@@ -32,6 +32,8 @@ REFUSED = [
     (Clock(), {"tau": 1.5}, "tau=1.5"),
     (Clock(), {"gamma": Linear(0.9, 2)}, "gamma.end=2"),
     (Clock(), {"update_period": 0}, "update_period=0"),
+    (Clock(), {"update_period": 2**31}, "update_period=2,147,483,648 is too many"),
+    (Clock(), {"target_period": 1e12}, "target_period=1,000,000,000,000 is too many"),
     (Clock(), {"noise_scale": float("nan")}, "noise_scale=nan"),
     (Clock(), {"imitation_weight": -1}, "imitation_weight=-1"),
     (Clock(), {"reward_shape": 0}, "Unknown reward_shape 0"),
@@ -109,6 +111,23 @@ def test_actors_start_from_the_policy_of_their_own_name():
     agent = on_clock(init_from=MultiAgentPolicy(NAMES[::-1], TEAM.policies[::-1]))
     for name, policy in zip(NAMES, agent.first_policies(None), strict=True):
         jax.tree.map(np.testing.assert_array_equal, policy.params, TEAM[name].params)
+
+
+def test_actors_start_from_a_ppo_policy_whose_critic_shared_its_body():
+    model = ppo.standard(Aim(), network=Network((8,), shared_critic=True)).model
+    source = jaxrl.Policy(model, filled(jax.eval_shape(model.init, jax.random.key(0))), (None,))
+    (actor,) = maddpg.standard(Aim(), init_from=source).first_policies(None)
+    jax.tree.map(np.testing.assert_array_equal, actor.params["actor"], source.params["actor"])
+
+
+def test_a_loss_term_that_gives_no_scalar_is_named():
+    class Unreduced(LossTerm):
+        def loss(self, policy, minibatch, distribution, prepared):
+            return minibatch.reward
+
+    agent = on_clock(env=Aim(), addons={"own": Unreduced()})
+    with pytest.raises(UsageError, match=r"The loss of 'own' has shape \(1, 8\)"):
+        jax.eval_shape(jaxrl.step, agent, state_shapes(agent))
 
 
 @pytest.mark.parametrize(

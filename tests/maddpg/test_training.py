@@ -9,15 +9,11 @@ from jaxrl import Network, Rollout, maddpg
 from jaxrl.agent import state_shapes
 from jaxrl.counter import Counter
 from jaxrl.schedules import Linear
-from tests.maddpg.toys import NAMES, Aim, advance, flat, on_clock, started, step
+from tests.maddpg.toys import NAMES, Aim, advance, flat, on_clock, started, step, zeros
 
 
 def weights(state, part="params"):
     return flat([getattr(learner, part) for learner in (*state.learners.actors, *state.learners.critics)])
-
-
-def zeros(shapes):
-    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
 
 def test_returns_are_labelled_per_agent_and_for_the_team():

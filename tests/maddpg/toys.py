@@ -87,6 +87,10 @@ def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
+def zeros(shapes):
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
+
 def filled(shapes, seed=0):
     """Random NumPy arrays in place of a pytree's shapes, which spares compiling an initialiser."""
     draw = np.random.default_rng(seed).uniform
