@@ -38,20 +38,22 @@ class Fault(struct.PyTreeNode):
     def watch(self, update: Array, rollout: Rollout, results: Mapping[str, Any]) -> "Fault":
         """Look at a checked `rollout`, earliest step first, and then at the named pytrees of `results` in order."""
         size, num_envs = rollout.valid.size, rollout.valid.shape[1]
-        data = [("observation", rollout.obs), ("action", rollout.action), ("observation", rollout.next_obs)]
-        data.append(("reward", rollout.reward))
+        data = [
+            ("observation", rollout.obs),
+            ("action", rollout.action),
+            ("observation", rollout.next_obs),
+            ("reward", rollout.reward),
+        ]
         # One vector with a place for everything that can go wrong, in the order in which it would have happened.
         in_rollout = jnp.stack([_is_bad(tree, rollout.valid.shape) for _, tree in data], axis=-1).ravel()
         bad = jnp.concatenate([in_rollout, *(_is_bad(tree, ())[None] for tree in results.values())])
         first = bad.argmax()
         row, later = first // len(data), first - len(in_rollout)
         names = np.array([name.encode() for name in [*(name for name, _ in data), *results]], f"S{NAME_BYTES}")
-        name = jnp.asarray(names.view(np.uint8).reshape(len(names), -1))[
-            jnp.where(later < 0, first % len(data), later + len(data))
-        ]
-        place = jnp.append(
-            update.astype(jnp.int32), jnp.where(row < size, jnp.stack([row // num_envs, row % num_envs]), -1)
-        )
+        culprit = jnp.where(later < 0, first % len(data), later + len(data))
+        name = jnp.asarray(names.view(np.uint8).reshape(len(names), -1))[culprit]
+        step_and_env = jnp.where(row < size, jnp.stack([row // num_envs, row % num_envs]), -1)
+        place = jnp.append(update.astype(jnp.int32), step_and_env)
         is_new = ~self.found & bad[first]
         return Fault(jnp.where(is_new, name, self.name), jnp.where(is_new, place.astype(jnp.int32), self.place))
 

@@ -28,34 +28,39 @@ class Part:
         return super().__new__(cls)
 
     def __init_subclass__(cls) -> None:
-        annotated = {
-            name: kind for base in reversed(cls.__mro__) for name, kind in inspect.get_annotations(base).items()
-        }
-        # A plain `gamma = 0.9` in a subclass is a new default for the inherited field, not an attribute that it hides.
-        cls.__annotations__ = {
-            n: k for n, k in annotated.items() if n in vars(cls) or n in inspect.get_annotations(cls)
-        }
-        for name, inherited in getattr(cls, "__dataclass_fields__", {}).items():
-            if name in vars(cls) and not isinstance(default := vars(cls)[name], dataclasses.Field):
-                keep: Any = {"metadata": inherited.metadata, "kw_only": inherited.kw_only}
-                setattr(cls, name, dataclasses.field(default=default, **keep))
+        _redeclare_new_defaults(cls)
         dataclasses.dataclass(frozen=True)(cls)
         cls._flax_dataclass = True  # type: ignore[attr-defined]  # Makes a `@struct.dataclass` on top harmless.
-        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-        static = [f.name for f in fields if f.type in _STATIC_TYPES or not f.metadata.get("pytree_node", True)]
-        dynamic = [f.name for f in fields if f.name not in static]
-
-        def flatten(part: Any) -> tuple[list[Any], tuple[Any, ...]]:
-            children = [(jax.tree_util.GetAttrKey(name), getattr(part, name)) for name in dynamic]
-            return children, tuple(getattr(part, name) for name in static)
-
-        def unflatten(fixed: tuple[Any, ...], children: Any) -> Any:
-            part = object.__new__(cls)
-            vars(part).update(zip(static + dynamic, (*fixed, *children), strict=True))
-            return part
-
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        _register_pytree(cls)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other fields."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def _redeclare_new_defaults(cls: type) -> None:
+    """Make a plain `gamma = 0.9` in a subclass the inherited field's new default, not an attribute that it hides."""
+    own = inspect.get_annotations(cls)
+    annotated = {name: kind for base in reversed(cls.__mro__) for name, kind in inspect.get_annotations(base).items()}
+    cls.__annotations__ = {name: kind for name, kind in annotated.items() if name in vars(cls) or name in own}
+    for name, inherited in getattr(cls, "__dataclass_fields__", {}).items():
+        if name in vars(cls) and not isinstance(default := vars(cls)[name], dataclasses.Field):
+            keep: Any = {"metadata": inherited.metadata, "kw_only": inherited.kw_only}
+            setattr(cls, name, dataclasses.field(default=default, **keep))
+
+
+def _register_pytree(cls: type) -> None:
+    fields = dataclasses.fields(cls)
+    static = [f.name for f in fields if f.type in _STATIC_TYPES or not f.metadata.get("pytree_node", True)]
+    dynamic = [f.name for f in fields if f.name not in static]
+
+    def flatten(part: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(part, name)) for name in dynamic]
+        return children, tuple(getattr(part, name) for name in static)
+
+    def unflatten(fixed: tuple[Any, ...], children: Any) -> Any:
+        part: Any = object.__new__(cls)
+        vars(part).update(zip(static + dynamic, (*fixed, *children), strict=True))
+        return part
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxrl import checks, records
 from jaxrl.errors import UsageError
 
-__all__ = ["Linear", "Power", "Schedule"]
+__all__ = ["Linear", "Power"]
 
 
 @records.register("linear")

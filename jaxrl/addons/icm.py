@@ -1,6 +1,6 @@
 """The intrinsic curiosity module (Pathak et al. 2017, arXiv 1705.05363), in the form that ML-Agents gives it."""
 
-from dataclasses import field
+from dataclasses import KW_ONLY, field
 from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
@@ -94,6 +94,7 @@ class ICM(RewardSignal):
     """
 
     strength: float = field(default=1.0, kw_only=False)
+    _: KW_ONLY
     learning_rate: float = 3e-4
     feature_size: int = 64
     num_layers: int = 2
@@ -139,7 +140,8 @@ class ICM(RewardSignal):
 
     def loss(self, params: Any, model: Model, minibatch: Rollout) -> tuple[Array, dict[str, Array]]:
         prediction = self.predict(params, model, minibatch)
-        forward, inverse = (masked_mean(error, minibatch.valid) for error in prediction[:2])
+        forward = masked_mean(prediction.forward_error, minibatch.valid)
+        inverse = masked_mean(prediction.inverse_error, minibatch.valid)
         return 10 * (0.2 * forward + 0.8 * inverse), {"forward_loss": forward, "inverse_loss": inverse}
 
     def update(self, state: ICMState, model: Model, minibatch: Rollout) -> tuple[ICMState, dict[str, Array]]:

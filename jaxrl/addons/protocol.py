@@ -20,11 +20,14 @@ class Addon(Part):
     """What both kinds have. `model` gives the `observation_space`, `action_space` and `network` of the learner."""
 
     def set_up(self, model: Model, name: str) -> Self:
-        """Called once by the builder, to refuse what does not fit. The result is what the agent keeps."""
+        """The add-on to use with `model`. This is the place to refuse what does not fit.
+
+        PPO calls it once, in the builder. MADDPG calls it for each agent, and again under `jit`.
+        """
         return self
 
     def init(self, key: Array, model: Model, num_envs: int) -> Any:
-        """The add-on's own state: a pytree of arrays, which is saved with the run."""
+        """The add-on's own state, which is saved with the run: a pytree of arrays, with keys as their `key_data`."""
         return ()
 
 
