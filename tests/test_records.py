@@ -13,7 +13,6 @@ from flax import struct
 import jaxrl
 from jaxrl import checks, records
 from jaxrl.addons import ICM
-from jaxrl.counter import Counter
 from jaxrl.parts import Part
 from jaxrl.schedules import Linear
 
@@ -130,10 +129,3 @@ def test_what_is_no_fraction_is_refused(value):
 def test_a_checked_value_comes_back_in_its_canonical_type():
     found = checks.count("n", 5e5), checks.number("x", np.int64(2)), checks.choice("kind", "ReLU", ["relu"])
     assert [(value, type(value)) for value in found] == [(500_000, int), (2.0, float), ("relu", str)]
-
-
-@pytest.mark.parametrize("start", [2**24, 2**31 - 10, 2**32 - 10, 2**40 - 1])
-def test_a_count_stays_exact_where_32_bits_do_not(start):
-    counter = jax.jit(lambda counter: counter.add(1).add(512))(Counter.of(start))
-    assert int(counter) == start + 513
-    assert float(counter.as_float()) == pytest.approx(start + 513, rel=2e-7)

@@ -133,8 +133,9 @@ def test_choices_are_drawn_by_their_probabilities_and_independently():
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int8, np.float32])
-def test_a_forbidden_choice_is_never_drawn_however_large_its_logit(dtype):
-    distribution = Categorical(np.array([1e9, -1e9, 0]), np.array([0, 1, 0], dtype))
+@pytest.mark.parametrize("allowed_logit", [0, -1e9])
+def test_a_forbidden_choice_is_never_drawn_however_large_its_logit(dtype, allowed_logit):
+    distribution = Categorical(np.array([1e9, allowed_logit, 0]), np.array([0, 1, 0], dtype))
     assert_array_equal(np.unique(distribution.sample(seed=KEY, sample_shape=10_000)), [1])
     assert (distribution.mode(), distribution.log_prob(jnp.array(1)), distribution.entropy()) == (1, 0, 0)
 
