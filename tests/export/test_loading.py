@@ -16,7 +16,7 @@ from gymnasium import spaces as gym
 
 import export
 from export.formats import archive
-from jaxrl import UsageError, spaces
+from jaxrl import UsageError, spaces, targets
 from tests.export.policies import HYBRID, IMAGE, VECTOR, assert_close, make_policy
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -82,6 +82,14 @@ def test_a_stored_checkpoint_of_format_version_1_still_acts_the_same():
     action, memory = policy.act(obs, mask=recorded["mask"], memory=recorded["memory"])
     actual = action | {"next_memory": memory, "value": policy.value(obs, recorded["memory"])}
     assert_close(actual, {name: recorded[name] for name in actual})
+
+
+@pytest.mark.parametrize("path", sorted(SAMPLES.glob("version_1_*.[pm]*")), ids=lambda path: path.name)
+def test_a_stored_file_of_each_other_layout_still_acts_the_same(path):
+    """The actions are those of each agent in JAX, from before it was exported."""
+    recorded = np.load(SAMPLES / "version_1_actions.npz")
+    actions = [member.act(recorded["obs"])[0] for member in targets.members(export.load(path))]
+    assert_close(np.stack(actions), recorded[path.name.removeprefix("version_1_")])
 
 
 def test_a_later_format_version_asks_for_an_upgrade(files, refusal):
