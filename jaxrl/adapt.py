@@ -21,22 +21,17 @@ def fit_to_spaces(policy: Policy, observation_space: Space, action_space: Space,
         raise UsageError(f"{name} is a {type(policy).__name__}; pass one agent's Policy, such as run.policy.")
     policy = _ignoring_other_keys(policy, observation_space)
     model = policy.model
-    stretches = model.network.output_range is not None
-    for kind, own, wanted, fits in [
-        (
-            "observation",
-            model.observation_space,
-            observation_space,
-            _observes(model.observation_space, observation_space),
-        ),
-        ("action", model.action_space, action_space, _acts(model.action_space, action_space, stretches)),
-    ]:
-        both_named = isinstance(own, spaces.Dict) and isinstance(wanted, spaces.Dict)
-        if not fits or (both_named and own.keys != wanted.keys):  # type: ignore[union-attr]
-            raise UsageError(
-                f"The {kind} space of {name} is {spaces.describe(own)}, which does not match the env's "
-                f"{spaces.describe(wanted)}; use a policy that was trained on these spaces."
-            )
+
+    def mismatch(kind: str, own: Space, wanted: Space) -> UsageError:
+        return UsageError(
+            f"The {kind} space of {name} is {spaces.describe(own)}, which does not match the env's "
+            f"{spaces.describe(wanted)}; use a policy that was trained on these spaces."
+        )
+
+    if not _observes(model.observation_space, observation_space):
+        raise mismatch("observation", model.observation_space, observation_space)
+    if not _acts(model.action_space, action_space, stretches=model.network.output_range is not None):
+        raise mismatch("action", model.action_space, action_space)
     model = dataclasses.replace(model, observation_space=observation_space, action_space=action_space)
     return policy.replace(model=model)
 
@@ -70,7 +65,7 @@ def _observes(own: Space, wanted: Space) -> bool:
         return mine.is_pixels == theirs.is_pixels or max((theirs if mine.is_pixels else mine).high) <= 1
 
     mine, theirs = spaces.leaves(own), spaces.leaves(wanted)
-    return len(mine) == len(theirs) and all(map(fits, mine, theirs))
+    return _keys_agree(own, wanted) and len(mine) == len(theirs) and all(map(fits, mine, theirs))
 
 
 def _acts(own: Space, wanted: Space, stretches: bool) -> bool:
@@ -79,4 +74,13 @@ def _acts(own: Space, wanted: Space, stretches: bool) -> bool:
     mine, theirs = encoding.action_scaling(own, None), encoding.action_scaling(wanted, None)
     same = (mine.low == theirs.low) & (mine.high == theirs.high)
     relative = stretches & (mine.low == -1) & (mine.high == 1)
-    return bool((same | relative | ~encoding.is_bounded(mine.low, mine.high)).all())
+    return _keys_agree(own, wanted) and bool((same | relative | ~encoding.is_bounded(mine.low, mine.high)).all())
+
+
+def _keys_agree(own: Space, wanted: Space) -> bool:
+    """Parts are matched by position, so wherever both spaces name them, the names must be in the same order."""
+    if isinstance(own, Leaf) or isinstance(wanted, Leaf):
+        return True
+    if isinstance(own, spaces.Dict) and isinstance(wanted, spaces.Dict) and own.keys != wanted.keys:
+        return False
+    return len(own.parts) != len(wanted.parts) or all(map(_keys_agree, own.parts, wanted.parts))
