@@ -76,6 +76,7 @@ def check_counts(counts: Mapping[str, int]) -> None:
 
 
 def _count(data: Any, depth: int, in_actions: bool, counts: collections.Counter[str]) -> None:
+    """Add up what `data` declares, before anything is built from it."""
     if not isinstance(data, dict | list):
         return
     check_counts({"levels of nesting": depth})
@@ -86,6 +87,8 @@ def _count(data: Any, depth: int, in_actions: bool, counts: collections.Counter[
         case "box" | "discrete":
             counts["parts of spaces"] += 1
             counts["numbers in its spaces"] += int(min(math.prod(map(math.fabs, record["shape"])), 1e30))
-            counts["discrete branches"] += len(record.get("sizes", ())) * in_actions
+            counts["discrete branches"] += len(record.get("sizes", ())) if in_actions else 0
+        case str(kind) if kind not in ("model", "dict_space", "tuple_space", "dict", "float"):
+            raise UsageError(f"its description has a {kind[:40]!r}, which no export writes")
     for key, part in data.items() if isinstance(data, dict) else enumerate(data):
         _count(part, depth + 1, in_actions or key == "action_space", counts)

@@ -1,6 +1,7 @@
 """Reading a checkpoint of any target into a policy."""
 
 import dataclasses
+import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,18 @@ from .targets.table import TARGETS
 
 def load(path: Path, source: str | None, hints: dict[str, Any]) -> Any:
     checks.known_settings("export.load", hints, {hint for target in TARGETS.values() for hint in target.hints})
+    hints = {name: value for name, value in hints.items() if value is not None}
     try:
-        contents, described = _open(archive.read_bytes(path))
+        policy = read(archive.read_bytes(path), source, hints)
+    except UsageError as error:
+        raise UsageError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, policy)
+
+
+def read(data: bytes, source: str | None, hints: dict[str, Any]) -> Any:
+    """The policy, in NumPy, in the bytes of a file. An error is a clause that calls the file "it"."""
+    try:
+        contents, described = _open(data)
         name = _recognise(contents, described, source)
         target = TARGETS[name]
         if unused := [hint for hint in hints if hint not in target.hints]:
@@ -31,25 +42,26 @@ def load(path: Path, source: str | None, hints: dict[str, Any]) -> Any:
             described = Description(name, target.infer(contents, **hints), {})
         else:
             _check_hints(hints, described.details)
-        policy = target.read(contents, described._replace(details=described.details | hints))
-    except UsageError as error:
-        raise UsageError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
+        return target.read(contents, described._replace(details=described.details | hints))
+    except UsageError:
+        raise
     except Exception as error:  # Whatever a reader trips over in a file that is not what it should be.
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:120]
-        raise UsageError(f"Cannot load {path}: it is damaged or is not a checkpoint ({cause}).") from error
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, policy)
+        raise UsageError(f"it is damaged or is not a checkpoint ({cause})") from error
 
 
 def _open(data: bytes) -> tuple[Any, Description | None]:
     contents: Any
     text: str | bytes | None
     file = archive.open_zip(data) if archive.is_zip(data) else None
-    if file is not None and msh.is_msh(file):
+    if file is None and data.startswith(pickle.PROTO):  # PyTorch's format from before 1.6.
+        contents, text = checkpoint.read(data, pickled=data)
+    elif file is not None and msh.is_msh(file):
         contents, text = msh.read(file)
     elif file is not None and archive.find(file, "constants.pkl"):
         return _scripted(file)
-    elif data.startswith(b"\x80") if file is None else archive.find(file, "data.pkl"):
-        contents, text = checkpoint.read(data)
+    elif file is not None and archive.find(file, "data.pkl"):
+        contents, text = checkpoint.read(data, pickled=pickles.main_pickle(file))
     else:
         raise UsageError("it is not a PyTorch or MushroomRL checkpoint, and .onnx and .pt2 files are not read back")
     return contents, None if text is None else description.read(text)
@@ -61,8 +73,12 @@ def _scripted(file: zipfile.ZipFile) -> tuple[Any, Description]:
     described = None if entry is None else description.read(file.read(entry))
     if described is None or described.target != "torch":
         raise UsageError("it is TorchScript, which is code and is never run here; load the checkpoint instead")
+    seen: set[int] = set()
 
     def parameters(module: pickles.Instance, depth: int) -> weights.State:
+        if id(module) in seen:
+            raise UsageError("it is damaged, as one of its modules appears twice")
+        seen.add(id(module))
         state: weights.State = {}
         for name, part in module.state.items():
             if isinstance(part, pickles.Instance) and depth < archive.MOST_DEPTH:

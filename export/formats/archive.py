@@ -13,9 +13,12 @@ MOST_DEPTH = 32
 
 
 def read_bytes(path: Path) -> bytes:
-    if (size := path.stat().st_size) > MOST_BYTES:
-        raise UsageError(f"it has {size:,} bytes, and the limit is {MOST_BYTES:,}")
-    return path.read_bytes()
+    try:
+        if (size := path.stat().st_size) > MOST_BYTES:
+            raise UsageError(f"it has {size:,} bytes, and the limit is {MOST_BYTES:,}")
+        return path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"it cannot be read ({error.strerror})") from error
 
 
 def is_zip(data: bytes) -> bool:
@@ -33,6 +36,9 @@ def open_zip(data: bytes) -> zipfile.ZipFile:
         raise UsageError(f"it has {len(entries):,} entries, and the limit is {MOST_ENTRIES:,}")
     if (size := sum(entry.file_size for entry in entries)) > MOST_BYTES:
         raise UsageError(f"it unpacks to {size:,} bytes, and the limit is {MOST_BYTES:,}")
+    # Python unpacks bzip2 and LZMA in full, whatever size an entry declares.
+    if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
+        raise UsageError("it is damaged, or compressed in a way that PyTorch never uses")
     # A changed length or attribute can hide an entry, or make PyTorch skip its bytes, and leave every checksum right.
     if len(entries) != data.count(b"PK\x01\x02", archive.start_dir) or any(
         entry.external_attr & 0x10 and not entry.is_dir() for entry in entries

@@ -18,6 +18,8 @@ from ..weights import State
 from . import archive
 
 _MOST_VALUES = 200_000
+_MAKES_BYTES = re.compile(rb"\nbytearray\n|_codecs\nencode\n")
+"""`weights_only` allows these calls, with which a few bytes of pickle make gigabytes."""
 
 
 def write(tree: Mapping[str, Any], text: str) -> bytes:
@@ -42,8 +44,10 @@ def with_tensors(tree: Any) -> Any:
     return layers.tensor(tree) if isinstance(tree, np.ndarray) else tree
 
 
-def read(data: bytes) -> tuple[dict[Any, Any], str | None]:
-    """The contents, with NumPy arrays for tensors, and the description if there is one."""
+def read(data: bytes, pickled: bytes) -> tuple[dict[Any, Any], str | None]:
+    """The contents, with NumPy arrays for tensors, and any description. `pickled` is the pickle within `data`."""
+    if _MAKES_BYTES.search(pickled):
+        raise UsageError("it holds raw bytes or NumPy values, which are not read; save the state_dict alone")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

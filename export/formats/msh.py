@@ -82,7 +82,7 @@ def _read(file: zipfile.ZipFile, unread: set[str], folder: str, room: list[int])
     if f"{folder}config" not in unread:
         return None
     unread.remove(f"{folder}config")
-    kind, methods, primitives = pickles.loads(file.read(f"{folder}config")).values()
+    kind, methods, primitives = pickles.load(file, f"{folder}config").values()
     if kind.name == "builtins.list":
         return [_read(file, unread, f"{folder}{k}/", room) for k in range(min(primitives["len"], len(unread) + 1))]
     attributes = dict.fromkeys(methods) | primitives
@@ -91,7 +91,7 @@ def _read(file: zipfile.ZipFile, unread: set[str], folder: str, room: list[int])
         if entry.endswith(".mushroom"):
             attributes[name] = _read(file, unread, f"{entry}/", room)
         elif entry in unread and entry.endswith(".pickle"):
-            attributes[name] = pickles.loads(file.read(entry))
+            attributes[name] = pickles.load(file, entry)
         elif entry in unread and entry.endswith(".numpy"):
             attributes[name] = _from_npy(file.read(entry))
         elif entry in unread and entry.endswith(".torch"):

@@ -103,8 +103,6 @@ _ALLOWED: dict[str, Any] = {
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, storages: zipfile.ZipFile | None) -> None:
-        if len(data) > MOST_PICKLE_BYTES:
-            raise UsageError(f"it has a pickle of {len(data):,} bytes, and the limit is {MOST_PICKLE_BYTES:,}")
         # Walking the opcodes checks every declared length before the unpickler allocates it.
         if any(code.name.endswith("PUT") and slot > len(data) for code, slot, _ in pickletools.genops(data)):  # type: ignore[operator]
             raise UsageError("one of its pickles is damaged")
@@ -125,15 +123,27 @@ class _Unpickler(pickle.Unpickler):
         return np.frombuffer(self._read[key], _STORAGES[kind.name.removeprefix("torch.").removesuffix("Storage")])
 
 
-def loads(data: bytes) -> Any:
-    return _Unpickler(data, None).load()
+def load(file: zipfile.ZipFile, entry: str) -> Any:
+    """The object in an entry that is a plain pickle."""
+    return _Unpickler(_read(file, entry), None).load()
 
 
 def load_torch(file: zipfile.ZipFile) -> Any:
     """The object in an archive of `torch.save` or `torch.jit.save`."""
-    if (name := archive.find(file, "data.pkl")) is None:
+    return _Unpickler(main_pickle(file), file).load()
+
+
+def main_pickle(file: zipfile.ZipFile) -> bytes:
+    """The entry of PyTorch's archive that has everything but the tensors' numbers."""
+    if (entry := archive.find(file, "data.pkl")) is None:
         raise UsageError("one of its parts is not a PyTorch file")
-    return _Unpickler(file.read(name), file).load()
+    return _read(file, entry)
+
+
+def _read(file: zipfile.ZipFile, entry: str) -> bytes:
+    if (size := file.getinfo(entry).file_size) > MOST_PICKLE_BYTES:
+        raise UsageError(f"it has a pickle of {size:,} bytes, and the limit is {MOST_PICKLE_BYTES:,}")
+    return file.read(entry)
 
 
 class Foreign(NamedTuple):

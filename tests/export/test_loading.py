@@ -3,6 +3,7 @@
 import collections
 import io
 import json
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -15,9 +16,10 @@ import torch
 from gymnasium import spaces as gym
 
 import export
-from export.formats import archive
+from export.formats import archive, pickles
 from jaxrl import UsageError, spaces, targets
 from tests.export.policies import HYBRID, IMAGE, VECTOR, assert_close, make_policy
+from tests.targets.samples import entries, zipped
 
 SAMPLES = Path(__file__).with_name("samples")
 MU = "action_model._continuous_distribution.mu.weight"
@@ -236,6 +238,52 @@ def test_a_description_with_any_value_changed_to_nonsense_is_an_error(files, ref
     for part in ("observation_space", "action_space", "network"):
         for field in model[part]:
             refusal(redescribed(files["torch.pth"], lambda x, a=part, b=field: x["model"][a].update({b: ["nonsense"]})))
+
+
+@pytest.mark.parametrize("kind", ["Box", "cartpole"])
+def test_a_description_builds_only_the_records_whose_sizes_are_counted(kind, files, refusal):
+    contents = redescribed(files["torch.pth"], lambda described: described["model"]["action_space"].update(type=kind))
+    assert f"its description has a {kind!r}" in refusal(contents)
+
+
+def test_a_value_scale_that_is_not_finite_is_refused(files, refusal):
+    contents = redescribed(files["torch.pth"], lambda x: x["details"]["agents"][0].update(value_scale=np.nan))
+    assert "value_scale=nan must be a finite number" in refusal(contents)
+
+
+def test_what_could_unpack_to_any_size_is_refused(files, theirs, refusal):
+    class Zeros:
+        def __reduce__(self):
+            return bytearray, (1000,)
+
+    stored = entries(files["torch.pth"])
+    assert "compressed in a way that PyTorch never uses" in refusal(zipped(stored, zipfile.ZIP_BZIP2))
+    padded = stored | {"archive/data.pkl": stored["archive/data.pkl"] + bytes(pickles.MOST_PICKLE_BYTES)}
+    assert "bytes, and the limit is 16,777,216" in refusal(zipped(padded, zipfile.ZIP_DEFLATED))
+    for is_zip in (True, False):
+        torch.save(theirs | {"extra": Zeros()}, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
+        assert "it holds raw bytes" in refusal(file.getvalue())
+
+
+def test_torchscript_whose_modules_hold_each_other_is_refused(files, refusal):
+    module = torch.nn.Identity()
+    vars(module).clear()
+    vars(module).update(itself=module)
+    looped = entries(files["torch.pt"]) | {"archive/data.pkl": pickle.dumps(module, 2)}
+    assert "one of its modules appears twice" in refusal(zipped(looped))
+
+
+def test_a_file_that_cannot_be_read_is_not_called_damaged(files, refusal, monkeypatch):
+    def denied(path):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    data = files["torch.pth"].read_bytes()
+    monkeypatch.setattr(Path, "read_bytes", denied)
+    assert refusal(data).endswith(": it cannot be read (Permission denied).")
+
+
+def test_a_hint_of_none_is_no_hint(policy, files):
+    assert_close(export.load(files["current.pt"], action_squashing=None).params, policy.params, tolerance=0)
 
 
 def oversized(files):

@@ -158,6 +158,7 @@ def test_each_missing_extra_misshapen_or_nan_key_is_named(target, described, fil
         (lambda file: file["init_dict"].pop("discrete_action"), "'discrete_action'"),
         (lambda file: file["init_dict"].update(hidden_dim=10**9), "network needs"),
         (lambda file: file["init_dict"]["agent_init_params"][0].update(num_in_pol=-1), "num_in_pol=-1"),
+        (lambda file: file["init_dict"]["agent_init_params"][0].update(num_out_pol=2**23), "numbers in its spaces"),
         (lambda file: file["agent_params"].pop(), "2 agents, but 'agent_params' has 1"),
         (lambda file: file["agent_params"].clear(), "no agents"),
         (lambda file: file["agent_params"][0].pop("policy"), r"'policy' in agent_params\[0\]"),

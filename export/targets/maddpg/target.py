@@ -78,17 +78,17 @@ class Maddpg(Target):
         batch_norm = not all(map(_is_unnormalized, states))
         network = Network((hidden, hidden), "relu", batch_norm=batch_norm, std="none", squash=True, initializer="torch")
 
-        def model(sizes: Any) -> Model:
-            observed, outputs = (
-                checks.count(name, _entry(sizes, name, int, "'agent_init_params'"))
-                for name in ("num_in_pol", "num_out_pol")
-            )
-            actions = vector.one_choice(outputs) if discrete else vector.unit_box(outputs)
-            return Model(spaces.Box((observed,)), actions, network, ())
+        def sizes(agent: Any) -> list[int]:
+            names = "num_in_pol", "num_out_pol"
+            return [checks.count(name, _entry(agent, name, int, "'agent_init_params'")) for name in names]
 
-        all_sizes = _entry(settings, "agent_init_params", list, "'init_dict'")
-        check_counts({"layers": 2 * len(all_sizes)})
-        return {f"agent_{index}": model(sizes) for index, sizes in enumerate(all_sizes)}
+        team = list(map(sizes, _entry(settings, "agent_init_params", list, "'init_dict'")))
+        check_counts({"layers": 2 * len(team), "numbers in its spaces": sum(map(sum, team))})
+        actions = vector.one_choice if discrete else vector.unit_box
+        return {
+            f"agent_{index}": Model(spaces.Box((observed,)), actions(outputs), network, ())
+            for index, (observed, outputs) in enumerate(team)
+        }
 
     def read(self, contents: Any, description: Description) -> Any:
         models, states = description.models, _states(contents)

@@ -1,11 +1,12 @@
 """The `torch` target's state_dict and checkpoint."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxrl import spaces, targets
+from jaxrl import checks, spaces, targets
 from jaxrl.multiagent import MultiAgentPolicy
 from jaxrl.networks.model import Model, Params
 from jaxrl.policy import Policy
@@ -126,4 +127,4 @@ def _template(model: Model, details: dict[str, Any]) -> tuple[Params, list[Any]]
 def _policy(model: Model, tree: Any, details: dict[str, Any]) -> Policy:
     pairs = zip(tree[1], details["normalizers"], strict=True)
     normalizers = tuple(entries and weights.normalizer(**entries, **settings) for entries, settings in pairs)
-    return Policy(model, tree[0], normalizers, float(details["value_scale"]))
+    return Policy(model, tree[0], normalizers, checks.number("value_scale", details["value_scale"], -math.inf))
