@@ -103,6 +103,8 @@ def _checked(source: Source, path: Any, target: str, format: str | None) -> tupl
     targets.check(target, policy)
     if path.is_dir():
         raise UsageError(f"{path} is a folder; name the file to write, such as {path / 'policy.pt'}.")
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a regular file, and would be replaced by one; choose another name.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"Cannot write {path}, as {folder} is not a folder that can be written to; choose another.")

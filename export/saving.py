@@ -1,4 +1,4 @@
-"""Writing a target in a format, and verifying the file before it gets its name."""
+"""Writing a target in a format, once the file's bytes have been reloaded and verified."""
 
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ def to_torch(policy: Any, run: Run | None, target: str) -> torch.nn.Module:
 def save(
     policy: Any, run: Run | None, path: Path, name: str, format: str, tolerance: float, observations: Any, masked: bool
 ) -> float:
-    """The largest difference."""
+    """Write the file of the target `name` if it passes verification, and return its largest difference from JAX."""
     target, (policy, run) = TARGETS[name], _on_host(policy, run)
     trials = verification.trials(policy, masked, observations)
     exported = target.adapt(policy, run)
@@ -55,35 +55,39 @@ def save(
         case "torchscript":
             data = torchscript.write(target.module(exported), text)
         case "pt2":
-            data = program.write(target.module(exported), arguments(exported, [each[0][0] for each in trials]), text)
+            example = arguments(exported, list(map(verification.drawn_inputs, trials)))  # The file keeps it.
+            data = program.write(target.module(exported), example, text)
         case "onnx":
             graph = onnx_graph.Graph(target.opset)
             data = graph.serialize(inputs, outputs, target.graph(graph, exported), text)
         case _:
             data = target.write(exported, run, text)
 
+    with layers.own_randomness(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        try:
+            probe = _reloaded(data, name, format, exported)
+        except UsageError as error:
+            raise UsageError(f"{path} was not written, since export.load would refuse it: {error}.") from error
+        difference, output = verification.largest_difference(policy, exported, trials, probe)
+    if not difference <= tolerance:
+        raise UsageError(
+            f"The export's {output} differs from JAX's by {difference:.1e} of its scale, past "
+            f"tolerance={tolerance:g}, so {path} was not written; raise the tolerance if that is close enough."
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic_path(path) as temporary:
         temporary.write_bytes(data)
-        with layers.own_randomness(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            probe = _reloaded(temporary, name, format, exported)
-            difference, output = verification.largest_difference(policy, exported, trials, probe)
-        if not difference <= tolerance:
-            raise UsageError(
-                f"The export's {output} differs from JAX's by {difference:.1e} of its scale, past "
-                f"tolerance={tolerance:g}, so {path} was not written; raise the tolerance if that is close enough."
-            )
     return difference
 
 
-def _reloaded(path: Path, name: str, format: str, exported: Any) -> Probe:
+def _reloaded(data: bytes, name: str, format: str, exported: Any) -> Probe:
     target = TARGETS[name]
     if format == "onnx":
-        return target.probe_graph(onnx_graph.reload(path.read_bytes()), exported)
+        return target.probe_graph(onnx_graph.reload(data), exported)
     if format == "checkpoint":
-        loaded = folding.on_host(loading.load(path, name, {}))
+        loaded = folding.on_host(loading.read(data, name, {}))
         return target.probe(target.module(loaded), loaded)
-    return target.probe((program if format == "pt2" else torchscript).reload(path.read_bytes()), exported)
+    return target.probe((program if format == "pt2" else torchscript).reload(data), exported)
 
 
 def _on_host(policy: Any, run: Run | None) -> tuple[Any, Run | None]:

@@ -72,6 +72,12 @@ def trials(policy: Any, masked: bool, observations: Any) -> list[Trial]:
     return [_trial(member, obs, steps, masked, random) for member, obs in pairs]
 
 
+def drawn_inputs(trial: Trial) -> Inputs:
+    """The first step of `trial`, without the rows that the user gave."""
+    inputs, _ = trial[0]
+    return jax.tree.map(lambda array: array[-BATCH:], inputs)
+
+
 def largest_difference(policy: Any, exported: Any, trials: list[Trial], probe: Probe) -> tuple[float, str]:
     """The largest difference, at batch 1 and larger, as a share of its output's scale, and that output's name.
 
@@ -136,23 +142,27 @@ def draw(leaf: spaces.Leaf, normalizer: Normalizer | None, rows: int, random: np
 
 
 def _given(policy: Any, observations: Any) -> list[list[np.ndarray] | None]:
-    team = targets.members(policy)
+    """For each agent, the user's observations as one array [B, ...] for each leaf, or None."""
     if observations is None:
-        return [None] * len(team)
-    if not isinstance(policy, Policy) and (not isinstance(observations, Mapping) or set(observations) != set(policy)):
+        return [None] * len(targets.members(policy))
+    if isinstance(policy, Policy):
+        return [_checked_batch(policy.model.observation_space, observations)]
+    if not isinstance(observations, Mapping) or set(observations) != set(policy):
         raise UsageError(f"observations must be a dict with the keys {list(policy)}.")
-    given: list[list[np.ndarray] | None] = []
-    for member, obs in zip(
-        team, [observations] if isinstance(policy, Policy) else map(observations.get, policy), strict=True
-    ):
-        space = member.model.observation_space
-        obs = spaces.map_leaves(lambda leaf, array: np.asarray(array, leaf.dtype), space, obs)
-        if len(encoding.batch_shape(space, obs, "observations")) != 1:
-            raise UsageError(f"observations must be one batch, [B, ...], of {spaces.describe(space)}.")
-        if not all(np.isfinite(array).all() for array in jax.tree.leaves(obs)):
-            raise UsageError("The observations hold a NaN or an infinity; verify on finite ones.")
-        given.append(spaces.split(space, obs))
-    return given
+    return [_checked_batch(policy[name].model.observation_space, observations[name]) for name in policy]
+
+
+def _checked_batch(space: spaces.Space, obs: Any) -> list[np.ndarray]:
+    parts = spaces.split(space, obs)
+    try:
+        arrays = [np.asarray(part, leaf.dtype) for leaf, part in zip(spaces.leaves(space), parts, strict=True)]
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(f"observations must be arrays of numbers, [B, ...], of {spaces.describe(space)}.") from error
+    if len(encoding.batch_shape(space, spaces.join(space, arrays), "observations")) != 1:
+        raise UsageError(f"observations must be one batch, [B, ...], of {spaces.describe(space)}.")
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise UsageError("The observations hold a NaN or an infinity; verify on finite ones.")
+    return arrays
 
 
 def _trial(

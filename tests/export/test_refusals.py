@@ -1,6 +1,7 @@
 """What `save` and `to_torch` refuse, and how they say so."""
 
 import math
+import os
 import sys
 
 import flax.linen as nn
@@ -10,6 +11,7 @@ import pytest
 from gymnasium import spaces as gym
 
 import export
+from export import description
 from jaxrl import UsageError, ppo
 from tests.export.policies import HYBRID, IMAGE, VECTOR, make_policy, make_team
 
@@ -68,6 +70,7 @@ def test_a_builder_picks_a_network_for_its_target_or_refuses_before_training():
         (["policy.pt"], {"observations": np.zeros((3, 4))}, "observations has shape (3, 4)"),
         (["policy.pt"], {"observations": np.zeros(5)}, "must be one batch"),
         (["policy.pt"], {"observations": np.full((1, 5), np.nan)}, "observations hold a NaN"),
+        (["policy.pt"], {"observations": "obs.npy"}, "observations must be arrays of numbers"),
         ([""], {}, "is a folder; name the file"),
     ],
 )
@@ -94,6 +97,20 @@ def test_a_file_in_place_of_the_folder_is_named(tmp_path):
     (tmp_path / "taken").write_text("")
     with pytest.raises(UsageError, match="taken is not a folder"):
         export.save(make_policy(), tmp_path / "taken" / "policy.pt")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="It needs a named pipe.")
+def test_a_pipe_or_a_device_is_not_replaced_by_a_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe.onnx")
+    with pytest.raises(UsageError, match="pipe.onnx is not a regular file"):
+        export.save(make_policy(), tmp_path / "pipe.onnx")
+    assert (tmp_path / "pipe.onnx").is_fifo()
+
+
+def test_a_checkpoint_that_could_not_be_loaded_is_refused_by_its_own_name_and_leaves_no_folder(tmp_path, monkeypatch):
+    monkeypatch.setitem(description.MOST, "layers", 1)
+    message = refused(tmp_path, make_policy(), "new/policy.pth")
+    assert "policy.pth was not written, since export.load would refuse it: it has 2 layers" in message
 
 
 @pytest.mark.parametrize("package", ["torch", "onnx", "onnxruntime"])

@@ -150,6 +150,20 @@ def test_a_forbidden_choice_is_never_taken_and_an_empty_mask_gives_the_first(suf
         assert [set(drawn[row::3].tolist()) for row in range(3)] == [{1}, {0, 1, 2}, {2}]
 
 
+@pytest.mark.parametrize("target", ["mlagents", "mlagents-legacy"])
+def test_an_mlagents_module_never_draws_a_forbidden_choice(target):
+    policy = make_policy(action=gym.Discrete(3), activation="swish")
+    policy.params["action"]["logits"] = {"kernel": np.zeros((6, 3), np.float32), "bias": np.float32([1e9, 0, 0])}
+    module = export.to_torch(policy, target)
+    obs, masks = torch.zeros(2000, 5), torch.tensor([[0, 1, 0], [0, 0, 0]]).repeat(1000, 1)
+    if target == "mlagents":
+        drawn = dict(zip(module.output_names, module([obs], masks), strict=True))["discrete_actions"]
+    else:
+        module.distribution.delta = 0.1  # At its real size, it would show once in ten million draws.
+        drawn = module.sample_actions([obs], [], masks)[0]
+    assert [set(drawn[row::2, 0].tolist()) for row in range(2)] == [{1}, {0, 1, 2}]
+
+
 def test_each_file_describes_its_inputs_and_outputs(files):
     extra = [{"jaxrl.json": ""}, {"jaxrl.json": ""}]
     torch.jit.load(files[".pt"], _extra_files=extra[0])
@@ -187,6 +201,15 @@ def test_a_team_exports_whole_and_one_agent_at_a_time(suffix, tmp_path):
     assert_close(actions, expected)
     alone = export.save(team["agent_1"], tmp_path / f"alone{suffix}", tolerance=1e-5).path
     assert_close(reopen(team["agent_1"], alone)(obs["agent_1"])[0], expected["agent_1"])
+
+
+def test_a_team_refuses_a_mask_for_an_agent_that_it_does_not_have(tmp_path):
+    team = make_team(gym.Discrete(2))
+    obs, only_second = tensors({name: observe(team[name], batch=1) for name in team}), torch.tensor([[0, 1]])
+    for module in (export.to_torch(team), torch.jit.load(export.save(team, tmp_path / "team.pt").path)):
+        assert module(obs, {"agent_1": only_second})["agent_1"].tolist() == [1]
+        with pytest.raises((ValueError, torch.jit.Error), match="mask has the key agent1, but the agents are"):
+            module(obs, {"agent1": only_second})
 
 
 @pytest.mark.parametrize(("target", "suffix"), [("torch", ".pt"), ("torch", ".pth"), ("mlagents", ".pt")])
@@ -245,10 +268,29 @@ def test_verification_runs_on_the_users_observations_too(tmp_path, monkeypatch):
         export.save(policy, tmp_path / "policy.pth", observations=100 * observe(policy))
 
 
+def test_the_users_observations_are_not_stored_in_a_program(tmp_path):
+    private = np.full((100, 5), 1.2345, np.float32)
+    path = export.save(make_policy(streams=()), tmp_path / "policy.pt2", observations=private).path
+    (example,), _ = torch.export.load(path).example_inputs
+    assert private[0].tobytes() not in bytes(example.untyped_storage())
+
+
+def test_onnx_needs_neither_torchs_exporter_nor_onnxscript(tmp_path, monkeypatch):
+    for name in {"onnxscript", "torch.onnx", *(name for name in sys.modules if name.startswith("torch.onnx."))}:
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setitem(vars(torch), "onnx", None)
+    policy = make_policy(activation="swish")
+    for target in ("mlagents", "mlagents-legacy", "torch"):
+        written = export.save(policy, tmp_path / target / "policy.onnx", target).path
+        assert list(written.parent.iterdir()) == [written]
+    act = reopen(policy, written.rename(tmp_path / "moved.onnx"))
+    for batch in (1, 7):
+        assert_close(act(observe(policy, batch)), policy.act(observe(policy, batch)))
+
+
 def test_only_torchscript_needs_torch_jit(tmp_path, monkeypatch):
     for name in ("script", "trace", "save", "load"):
         monkeypatch.delattr(torch.jit, name)
-    monkeypatch.delattr(torch.onnx, "export")
     for target, suffix in [("torch", ".onnx"), ("torch", ".pth"), ("mlagents", ".onnx"), ("mlagents", ".pt")]:
         assert export.save(make_policy(activation="swish"), tmp_path / f"policy{suffix}", target).difference < 1e-5
 

@@ -141,7 +141,8 @@ class SeparateActorCritic(Deciding):
             )
         else:
             branches = self._probabilities(encoding, masks)
-            choices = [branch.multinomial(1) for branch in branches]
+            # From before δ is added, which would give a forbidden choice a chance.
+            choices = [branch.multinomial(1) for branch in self.distribution.forward(encoding, masks)]
             if not all_log_probs:
                 kept = [branch.gather(1, choices[k]) for k, branch in enumerate(branches)]
             else:

@@ -165,6 +165,10 @@ class TeamPolicy(Structured):
         return self._join(self._act(self._split(obs), mask, True))
 
     def _act(self, obs: list[Tensor], mask: dict[str, Tensor] | None, draw: bool) -> list[Tensor]:
+        if mask is not None:
+            for name in mask:
+                if name not in self.agents:
+                    raise ValueError(f"mask has the key {name}, but the agents are {self.agents}.")
         actions: list[Tensor] = []
         for index, actor in enumerate(self.actors):
             own: Tensor | None = None
