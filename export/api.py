@@ -69,9 +69,9 @@ def save(
     return Report(path, target, format, difference, tolerance)
 
 
-def check(source: Source, path: str | os.PathLike[str], target: str = "torch", format: str | None = None) -> None:
+def check(source: Source, path: str | os.PathLike[str], target: str) -> None:
     """Make the refusals of `save` that need no weights, and write nothing. The policy's arrays may be mere shapes."""
-    _checked(source, path, target, format)
+    _checked(source, path, target, None)
 
 
 def to_torch(source: Source, target: str = "torch") -> "torch.nn.Module":
