@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jaxrl
 from jaxrl import records, spaces
 from jaxrl.errors import UsageError
+from jaxrl.multiagent import MultiAgentPolicy
 from jaxrl.networks.model import Model
 from jaxrl.policy import Policy
 
@@ -43,6 +44,15 @@ class Description(NamedTuple):
     models: Models
     details: dict[str, Any]
 
+    @property
+    def team(self) -> list[Model]:
+        """Each agent's model, or the only one."""
+        return [self.models] if isinstance(self.models, Model) else list(self.models.values())
+
+    def joined(self, policies: Sequence[Policy]) -> Policy | MultiAgentPolicy:
+        """What the file holds, given a policy for each of `team`."""
+        return policies[0] if isinstance(self.models, Model) else MultiAgentPolicy(tuple(self.models), tuple(policies))
+
 
 def write(target: str, policy: Any, ports: tuple[Sequence[Port], Sequence[Port]], details: Mapping[str, Any]) -> str:
     models = policy.model if isinstance(policy, Policy) else {name: policy[name].model for name in policy}
@@ -62,11 +72,11 @@ def read(text: str | bytes) -> Description:
     counts: collections.Counter[str] = collections.Counter()
     _count(data, 0, False, counts)
     check_counts(counts)
-    models = records.decode(data["model"], {})
-    for model in models.values() if isinstance(models, dict) else [models]:
+    described = Description(data["target"], records.decode(data["model"], {}), records.decode(data["details"], {}))
+    for model in described.team:
         for space in (model.observation_space, model.action_space):
             spaces.to_gymnasium(space)  # Gymnasium refuses bounds, sizes and dtypes that make no sense.
-    return Description(data["target"], models, records.decode(data["details"], {}))
+    return described
 
 
 def check_counts(counts: Mapping[str, int]) -> None:

@@ -18,16 +18,13 @@ from jaxrl.networks.spec import LOG_STD_BOUNDS
 from jaxrl.normalizer import Normalizer
 from jaxrl.policy import Policy
 
+from . import weights
+
 
 def with_network(policy: Policy, params: Params | None = None, **fields: Any) -> Policy:
     """`policy` with other `fields` in its network, and other parts in its parameters."""
     model = dataclasses.replace(policy.model, network=dataclasses.replace(policy.model.network, **fields))
     return policy.replace(model=model, params=policy.params | (params or {}))
-
-
-def without_critic(policy: Policy) -> Policy:
-    params = {part: policy.params[part] for part in ("actor", "action")}
-    return Policy(dataclasses.replace(policy.model, streams=()), params, policy.normalizers)
 
 
 def with_critic(policy: Policy, separate: bool = False, all_streams: bool = False) -> Policy:
@@ -41,16 +38,13 @@ def with_critic(policy: Policy, separate: bool = False, all_streams: bool = Fals
         params["critic"] = params["actor"]
         policy = with_network(policy, critic_hidden=None)
     if not model.streams:
-        width = len((params["action"].get("mean") or params["action"]["logits"])["kernel"])
+        width = len(weights.head(params)["kernel"])
         params["value"] = {"kernel": np.zeros((width, 1), np.float32), "bias": np.zeros(1, np.float32)}
     streams = (model.streams or (EXTRINSIC,))[: None if all_streams else 1]
     scale = np.array([policy.value_scale] + [1.0] * (len(streams) - 1))
     params["value"] = scaled({name: array[..., : len(streams)] for name, array in params["value"].items()}, scale)
-    return Policy(
-        dataclasses.replace(with_network(policy, shared_critic=shared).model, streams=streams),
-        params,
-        policy.normalizers,
-    )
+    model = dataclasses.replace(with_network(policy, shared_critic=shared).model, streams=streams)
+    return Policy(model, params, policy.normalizers)
 
 
 def in_units(policy: Policy, action_range: float | None) -> Policy:

@@ -12,7 +12,7 @@ from jaxrl.errors import UsageError
 from jaxrl.policy import Policy
 from jaxrl.training.run import Run
 
-from . import description, folding, layers, loading, verification
+from . import description, folding, layers, loading, verification, weights
 from .formats import onnx_graph, program, torchscript
 from .targets.plain import modules
 from .targets.plain.target import arguments
@@ -100,7 +100,7 @@ def _on_host(policy: Any, run: Run | None) -> tuple[Any, Run | None]:
 
 
 def _check_arrays(policy: Policy) -> None:
-    head = policy.params["action"].get("mean") or policy.params["action"]["logits"]
+    head = weights.head(policy.params)
     if head["bias"].ndim != 1:
         raise UsageError(f"This is a batch of {len(head['bias'])} policies, as vmap makes; export one of them.")
     for path, array in jax.tree.leaves_with_path(policy):

@@ -84,6 +84,16 @@ def lstm(prefix: str, body: Params) -> State:
     return {f"{prefix}.{name.replace('kernel', 'weight')}_l0": body["lstm"][name].T for name in names}
 
 
+def head(params: Params) -> Params:
+    """The layer that gives the mean or, without one, the logits."""
+    return params["action"].get("mean") or params["action"]["logits"]
+
+
+def batches_tracked(normalizer: Normalizer) -> np.ndarray:
+    """The normaliser's count as a batch norm keeps it: one int64."""
+    return np.array(min(int(normalizer.count), 2**63 - 1))
+
+
 def merge(*states: State) -> State:
     return {key: array for state in states for key, array in state.items()}
 

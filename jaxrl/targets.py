@@ -106,12 +106,12 @@ LIMITS: dict[str, Limits] = {
 TARGETS = ("torch", *LIMITS)
 
 
-def network_defaults(target: str, observation_space: spaces.Space | None = None) -> dict[str, Any]:
+def network_defaults(target: str, observation_space: spaces.Space) -> dict[str, Any]:
     """The fields of `Network` that a builder picks for `target`, where the user has not."""
     limits = LIMITS.get(checks.choice("target", target, TARGETS))
     if limits is None:
         return {}
-    leaves = () if observation_space is None else spaces.leaves(observation_space)
+    leaves = spaces.leaves(observation_space)
     sides = [min(leaf.shape[:2]) for leaf in leaves if isinstance(leaf, spaces.Box) and leaf.is_image]
     fitting = [name for name in limits.encoders if sides and min(sides) >= SMALLEST_SIDE[name]]
     return {**limits.network, **({"encoder": fitting[0]} if fitting else {})}

@@ -38,11 +38,6 @@ def perceptron(body: Params, last: Params) -> State:
     return weights.merge(*map(weights.dense, ("fc1", "fc2", "fc3"), (body["dense_0"], body["dense_1"], last)))
 
 
-def head(params: Params) -> Params:
-    """The layer that gives the mean or the logits."""
-    return params["action"].get("mean") or params["action"]["logits"]
-
-
 def unit_box(size: int) -> spaces.Box:
     return spaces.Box((size,), low=(-1.0,), high=(1.0,))
 

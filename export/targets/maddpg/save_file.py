@@ -12,7 +12,7 @@ from jaxrl.networks.model import Params
 from jaxrl.policy import Policy
 from jaxrl.training.run import Run
 
-from ... import adam, folding, layers
+from ... import adam, folding, layers, weights
 from ...adam import Adam
 from ...weights import State
 from .. import vector
@@ -26,13 +26,12 @@ def identity_norm(size: int) -> State:
     """The batch norm that stands for none, since the original's loader insists on one."""
     ones, zeros = np.ones(size, np.float32), np.zeros(size, np.float32)
     variance = np.full(size, 1 - BATCH_NORM_EPSILON, np.float32)
-    return {"in_fn.weight": ones, "in_fn.bias": zeros} | dict(
-        zip(STATISTICS, (zeros, variance, np.array(0)), strict=True)
-    )
+    statistics = dict(zip(STATISTICS, (zeros, variance, np.array(0)), strict=True))
+    return {"in_fn.weight": ones, "in_fn.bias": zeros} | statistics
 
 
 def actor_parameters(params: Params) -> State:
-    return _parameters(params["actor"], vector.head(params))
+    return _parameters(params["actor"], weights.head(params))
 
 
 def critic_parameters(params: Params) -> State:
@@ -44,8 +43,7 @@ def actor_state(policy: Policy, target: bool = False) -> State:
     state = _with_norm(actor_parameters(policy.params.get("target", policy.params) if target else policy.params))
     if (normalizer := policy.normalizers[0]) is None:
         return state
-    count = np.array(min(int(normalizer.count), 2**63 - 1))
-    statistics: Any = normalizer.mean, normalizer.variance, count
+    statistics: Any = normalizer.mean, normalizer.variance, weights.batches_tracked(normalizer)
     return state | dict(zip(STATISTICS, statistics, strict=True))
 
 

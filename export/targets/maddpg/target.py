@@ -11,7 +11,6 @@ from jaxrl import checks, spaces, targets
 from jaxrl.errors import UsageError
 from jaxrl.maddpg.core import MADDPG
 from jaxrl.maddpg.networks import BATCH_NORM_EPSILON
-from jaxrl.multiagent import MultiAgentPolicy
 from jaxrl.networks.model import Model, Params
 from jaxrl.networks.spec import Network
 from jaxrl.policy import Policy
@@ -91,17 +90,15 @@ class Maddpg(Target):
         }
 
     def read(self, contents: Any, description: Description) -> Any:
-        models, states = description.models, _states(contents)
-        team = [models] if isinstance(models, Model) else list(models.values())
+        team, states = description.team, _states(contents)
         if len(states) != len(team):
             raise UsageError(f"it is for {len(team)} agents, but 'agent_params' has {len(states)}")
-        policies = tuple(map(_policy, team, states, range(len(team))))
-        return policies[0] if isinstance(models, Model) else MultiAgentPolicy(tuple(models), policies)
+        return description.joined(list(map(_policy, team, states, range(len(team)))))
 
 
 def _adapted(policy: Policy) -> Policy:
     """With any normaliser as a batch norm, whose scale makes up for its other epsilon."""
-    policy = folding.without_temperature(folding.without_critic(policy))
+    policy = folding.without_temperature(policy.actor_only())
     if (normalizer := policy.normalizers[0]) is None:
         return policy
     body, tracked = policy.params["actor"], normalizer.replace(epsilon=BATCH_NORM_EPSILON)

@@ -122,10 +122,15 @@ def identity(size: int, count: int) -> Normalizer:
     return weights.normalizer(np.zeros(size), np.ones(size), count, 0, CLIP)
 
 
-def blank_statistics(size: int) -> dict[str, Any]:
-    """A template of one normaliser's entries."""
-    count = jax.ShapeDtypeStruct((), np.int64)
-    return {"normalization_steps": count, "running_mean": weights.blank(size), "running_variance": weights.blank(size)}
+def blank_statistics(model: Model, body: str, state: Mapping[str, np.ndarray]) -> list[Any]:
+    """A template of the `Statistics` under `body` in `state`. `normalize` gives every vector a normaliser."""
+    normalizes = any(key.startswith(body) and ".normalizer." in key for key in state)
+
+    def entries(size: int) -> dict[str, Any]:
+        count, vector = jax.ShapeDtypeStruct((), np.int64), weights.blank(size)
+        return {"normalization_steps": count, "running_mean": vector, "running_variance": vector}
+
+    return [entries(*shape) if normalizes and len(shape) == 1 else None for shape in weights.feature_shapes(model)]
 
 
 def read_policy(
@@ -141,14 +146,14 @@ def read_policy(
         own = weights.under("Policy", actor_state(model, *tree))
         return own | weights.under("Optimizer:critic", critic_state(model, *tree)) if has_critic else own
 
-    template = weights.param_shapes(model), _blank_statistics(model, "network_body", actor)
+    template = weights.param_shapes(model), blank_statistics(model, "network_body", actor)
     params, statistics = weights.gather(arrange, template, state)
     return Policy(model, params, tuple(entries and normalizer_from(entries) for entries in statistics))
 
 
 def read_curiosity(model: Model, template: Params, state: Mapping[str, np.ndarray]) -> Params:
     """The parameters of an `ICM`, shaped as `template`. The original never updates its normalisers."""
-    statistics = _blank_statistics(model, "_state_encoder", state)
+    statistics = blank_statistics(model, "_state_encoder", state)
     return weights.gather(lambda tree: curiosity_state(model, *tree), (template, statistics), state)[0]
 
 
@@ -160,13 +165,6 @@ def without_constants(state: Mapping[str, np.ndarray], expected: State) -> State
         if not np.array_equal(state[key], value):
             raise UsageError(f"{key!r} is {state[key].ravel()[:8].tolist()}, but the layers say {value.tolist()}")
     return {key: array for key, array in state.items() if key not in expected}
-
-
-def _blank_statistics(model: Model, body: str, state: Mapping[str, np.ndarray]) -> list[Any]:
-    """`normalize` gives every vector a normaliser."""
-    normalizes = any(key.startswith(body) and ".normalizer." in key for key in state)
-    shapes = weights.feature_shapes(model)
-    return [blank_statistics(*shape) if normalizes and len(shape) == 1 else None for shape in shapes]
 
 
 def _body(prefix: str, model: Model, body: Params, statistics: Statistics) -> State:

@@ -16,7 +16,6 @@ from ...weights import State
 from . import keys
 
 VERSION = 2
-NORMALIZER = "network_body.vector_processors.0.normalizer"
 
 
 def constants(model: Model) -> State:
@@ -56,9 +55,7 @@ def state(model: Model, params: Params, statistics: keys.Statistics) -> State:
 def read_policy(model: Model, given: Mapping[str, np.ndarray]) -> Policy:
     """The policy, with the spaces of `model`, in a state_dict."""
     inner = joined_model(model)
-    shapes = weights.feature_shapes(inner)
-    normalizes = bool(weights.section(given, NORMALIZER))
-    blank = [keys.blank_statistics(*shape) if normalizes and len(shape) == 1 else None for shape in shapes]
+    blank = keys.blank_statistics(inner, "network_body", given)
     rest = keys.without_constants(given, constants(model))
     params, statistics = weights.gather(lambda tree: state(inner, *tree), (weights.param_shapes(inner), blank), rest)
 

@@ -16,8 +16,7 @@ from jaxrl.errors import UsageError
 from jaxrl.networks.model import Params
 from jaxrl.policy import Policy
 
-from ... import layers
-from .. import vector
+from ... import layers, weights
 from ..plain.inputs import Normalize
 
 
@@ -35,7 +34,7 @@ class TorchPolicy(layers.Exported):
         super().__init__()
         params, activation = policy.params, policy.model.network.activation
         self.normalizer = None if policy.normalizers[0] is None else Normalize(policy.normalizers[0])
-        self.network = mlp(params["actor"], vector.head(params), activation)
+        self.network = mlp(params["actor"], weights.head(params), activation)
         self.critic = mlp(params["critic"], params["value"], activation)
 
     def forward(self, state: Any, action: Any = None) -> Any:

@@ -31,7 +31,7 @@ _LEARNING_RATE, _GAMMA, _CRITIC_EPOCHS = 3e-4, 0.99, 10
 
 
 def actor_state(params: Params) -> State:
-    state = _sequential(params["actor"], vector.head(params))
+    state = _sequential(params["actor"], weights.head(params))
     return state | ({"_log_sigma": params["action"]["log_std"]} if "log_std" in params["action"] else {})
 
 
@@ -42,7 +42,7 @@ def critic_state(params: Params) -> State:
 def agent(policy: Policy, run: Run | None) -> Saved:
     """Without a PPO run, the optimisers are new and the settings are the defaults of `ppo.mushroom`."""
     model, params, ppo = policy.model, policy.params, run if run and isinstance(run.agent, PPO) else None
-    actor = _network(policy, params["actor"], vector.head(params))
+    actor = _network(policy, params["actor"], weights.head(params))
     critic = _network(policy, params["critic"], params["value"])
     parameters, size = list(actor.parameters()), vector.output_size(model)
     common = {"_use_cuda": ("primitive", False), "_action_dim": ("primitive", size), "_predict_params": ("pickle", {})}
@@ -96,7 +96,7 @@ def _fixed_statistics(normalizer: Normalizer) -> list[nn.Module]:
         state = {
             "running_mean": np.broadcast_to(np.float32(mean), size),
             "running_var": np.broadcast_to(np.float32(variance), size),
-            "num_batches_tracked": np.array(min(int(normalizer.count), 2**63 - 1)),
+            "num_batches_tracked": weights.batches_tracked(normalizer),
         }
         return layers.filled(lambda: nn.BatchNorm1d(size, epsilon, momentum=0.0, affine=False), state)
 

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxrl import checks, spaces, targets
-from jaxrl.multiagent import MultiAgentPolicy
 from jaxrl.networks.model import Model, Params
 from jaxrl.policy import Policy
 from jaxrl.training.run import Run
@@ -63,8 +62,7 @@ class Plain(Target):
         return {"state_dict": actors, "critic": critics}
 
     def read(self, contents: Any, description: Description) -> Any:
-        models, agents = description.models, description.details["agents"]
-        prefixes, team = _prefixes(models), [models] if isinstance(models, Model) else list(models.values())
+        team, agents, prefixes = description.team, description.details["agents"], _prefixes(description.models)
 
         def arrange(trees: Any) -> State:
             states = (
@@ -76,8 +74,7 @@ class Plain(Target):
         actors, critics = (checkpoint.state_dict(contents.get(name), name) for name in ("state_dict", "critic"))
         state = actors | weights.under("critic", critics)
         trees = weights.gather(arrange, list(map(_template, team, agents)), state)
-        policies = tuple(map(_policy, team, trees, agents))
-        return policies[0] if isinstance(models, Model) else MultiAgentPolicy(tuple(models), policies)
+        return description.joined(list(map(_policy, team, trees, agents)))
 
 
 def arguments(policy: Any, team: list[Inputs]) -> tuple[Any, ...]:

@@ -27,7 +27,7 @@ class Policies(Target):
     hints = ("action_squashing", "deterministic")
 
     def adapt(self, policy: Policy, run: Run | None) -> Policy:
-        policy = folding.without_input_layers(folding.without_critic(policy))
+        policy = folding.without_input_layers(policy.actor_only())
         return folding.with_state_std(folding.in_units(policy, None))
 
     def details(self, policy: Policy) -> dict[str, Any]:

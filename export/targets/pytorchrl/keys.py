@@ -73,7 +73,7 @@ def q_shapes(model: Model) -> Params:
     """Of a Q network, which has the policy's MLP. For discrete actions it has an output for each, and no input."""
     inputs = spaces.Box((vector.observation_size(model) + model.continuous_size,))
     shapes = weights.param_shapes(dataclasses.replace(model, observation_space=inputs, streams=()))
-    features, outputs = vector.head(shapes)["kernel"].shape[0], sum(model.branches) or 1
+    features, outputs = weights.head(shapes)["kernel"].shape[0], sum(model.branches) or 1
     return {
         "body": shapes["actor"],
         "value": {"kernel": weights.blank(features, outputs), "bias": weights.blank(outputs)},

@@ -13,8 +13,7 @@ from jaxrl import spaces
 from jaxrl.networks.model import Params
 from jaxrl.policy import Policy
 
-from ... import layers
-from .. import vector
+from ... import layers, weights
 from . import heads
 
 Hidden = dict[str, Tensor]
@@ -72,7 +71,7 @@ class Actor(layers.Exported):
         super().__init__()
         model, size = policy.model, policy.model.continuous_size
         self.input_space, self.action_space = map(spaces.to_gymnasium, (model.observation_space, model.action_space))
-        self.is_recurrent, self.recurrent_hidden_state_size = None, len(vector.head(policy.params)["kernel"])
+        self.is_recurrent, self.recurrent_hidden_state_size = None, len(weights.head(policy.params)["kernel"])
         self.hidden_names = hidden_names
         self.scale = Scale(size) if size else None
         self.unscale = Unscale(size) if size else None

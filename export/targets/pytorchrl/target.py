@@ -33,7 +33,7 @@ class PyTorchRL(Target):
         policy = folding.without_temperature(folding.without_input_layers(policy))
         if not _is_off_policy(policy.model):
             return folding.with_critic(folding.in_units(policy, 1.0))
-        policy = folding.with_state_std(folding.without_critic(policy))
+        policy = folding.with_state_std(policy.actor_only())
         learners = vector.q_learners(run, "pytorchrl", batch_norm=False)
         if not (learners and learners.critics):
             return policy
