@@ -22,8 +22,10 @@ class Adam(NamedTuple):
     @classmethod
     def of(cls, optimizer: Optimizer, opt_state: Any, params: Any, steps: int) -> "Adam":
         """The optimiser of `params` after `steps` env transitions. One that is not Adam gives a new Adam."""
-        found = adam_moments(opt_state, params)
-        trained: Any = found and (found[0], *jax.tree.map(np.array, (params, *found[1:])))
+        trained = None
+        if (found := adam_moments(opt_state, params)) is not None:
+            count, first, second = found
+            trained = count, *jax.tree.map(np.array, (params, first, second))
         return cls(learning_rate(optimizer.learning_rate, steps), optimizer.epsilon, trained)
 
     def state_dict(self, written: State, arrange: Callable[[Any], State]) -> dict[str, Any]:
@@ -33,7 +35,8 @@ class Adam(NamedTuple):
         """
         state = {}
         if self.trained and self.trained[0]:
-            count, (params, first, second) = self.trained[0], map(arrange, self.trained[1:])
+            count, *trees = self.trained
+            params, first, second = map(arrange, trees)
             state = {
                 index: {"step": np.array(count, np.float32), "exp_avg": first[key], "exp_avg_sq": second[key]}
                 for index, key in enumerate(written)

@@ -64,7 +64,8 @@ def save(
     if masked is not None and format != "pt2":
         raise UsageError(f"masked={masked} is only for .pt2, since {format} takes a mask or none; leave it out.")
     policy, run = _parts(source)
-    masked = format != "pt2" or (bool(run and run.agent.env_spec.masked) if masked is None else masked)
+    if masked is None:
+        masked = format != "pt2" or (run is not None and run.agent.env_spec.masked)
     difference = _needs_torch("saving").save(policy, run, path, target, format, tolerance, observations, masked)
     return Report(path, target, format, difference, tolerance)
 
@@ -112,6 +113,7 @@ def _checked(source: Source, path: Any, target: str, format: str | None) -> tupl
 
 
 def _parts(source: Any) -> tuple[Any, Run | None]:
+    """The policy, and the run if it has an agent and a state to bring."""
     if isinstance(source, Sweep):
         raise UsageError(f"A sweep has {len(source)} runs; export one of them, such as runs[0].")
     if isinstance(source, Run):

@@ -111,10 +111,12 @@ def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
 
     def folded(body: Params) -> Callable[[Params], Params]:
         def joined(parts: list[np.ndarray], of_image: float) -> np.ndarray:
-            encoders = [body.get(f"encoder_{index}") for index in range(len(parts))]
-            return np.concatenate(
-                [np.full(len(e["dense"]["bias"]), of_image) if e else x for x, e in zip(parts, encoders, strict=True)]
-            )
+            """[D] for the first layer's inputs, with `of_image` for the features that an image encoder gives."""
+            columns = []
+            for index, part in enumerate(parts):
+                encoder = body.get(f"encoder_{index}")
+                columns.append(np.full(len(encoder["dense"]["bias"]), of_image) if encoder else part)
+            return np.concatenate(columns)
 
         gain = body.get("input_scale", 1.0)
         scale, shift = gain * joined(scales, 1.0), gain * joined(shifts, 0.0) + body.get("input_shift", 0.0)
@@ -130,6 +132,7 @@ def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
         if "dense_0" in params[name]:
             params[name]["dense_0"] = fold(params[name]["dense_0"])
             continue
+        # Without hidden layers, the heads are the first layers.
         if name == "actor":
             params["action"] = {key: fold(x) if isinstance(x, dict) else x for key, x in params["action"].items()}
         if "value" in params and (name == "critic" or model.shared_critic):

@@ -1,6 +1,7 @@
 """Running an export beside JAX, and measuring how far apart they are."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -87,17 +88,17 @@ def largest_difference(policy: Any, exported: Any, trials: list[Trial], probe: P
     models = [member.model for member in targets.members(exported)]
     found = [(0.0, "action")]
     for rows in (slice(1), slice(None)):
-        memories = [trial[0][0].memory for trial in trials]
-        for step in zip(*trials, strict=True):
-            step = jax.tree.map(lambda array, rows=rows: array[rows], step)
+        memories: list[Any] = [None] * len(team)
+        for step in zip(*jax.tree.map(operator.itemgetter(rows), trials), strict=True):
+            # The export runs on its own memory where it gives one, so that a drift adds up as it would in use.
             inputs = [
-                each._replace(memory=m if m is None else m[rows]) for (each, _), m in zip(step, memories, strict=True)
+                given if memory is None else given._replace(memory=memory)
+                for (given, _), memory in zip(step, memories, strict=True)
             ]
-            outputs = [Outputs(*(None if x is None else np.asarray(x) for x in each)) for each in probe(inputs)]
-            for member, model, (each, expected), actual in zip(team, models, step, outputs, strict=True):
-                found += _differences(member.model, model, each.mask, expected, actual)
-            # The export runs on its own memory, so that a drift adds up as it would in use.
-            memories = [e.memory if a.memory is None else a.memory for (_, e), a in zip(step, outputs, strict=True)]
+            outputs = jax.tree.map(np.asarray, probe(inputs))
+            for member, model, (given, expected), actual in zip(team, models, step, outputs, strict=True):
+                found += _differences(member.model, model, given.mask, expected, actual)
+            memories = [actual.memory for actual in outputs]
     return max(found)
 
 
@@ -190,7 +191,8 @@ def _trial(
 def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None) -> tuple[Any, Outputs]:
     model = policy.model
     obs = spaces.join(model.observation_space, leaves)
-    (continuous, discrete), next_memory = distribution, _ = policy.distribution(obs, None, memory)
+    distribution, next_memory = policy.distribution(obs, None, memory)
+    continuous, discrete = distribution
     outputs = Outputs(memory=next_memory, value=policy.value(obs, memory) if model.streams else None)
     if continuous is not None:
         outputs = outputs._replace(mean=distribution.gaussian.loc, log_std=distribution.gaussian.log_std)  # type: ignore[union-attr]
@@ -202,12 +204,13 @@ def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None
 def _differences(
     model: Model, exported: Model, mask: np.ndarray | None, expected: Outputs, actual: Outputs
 ) -> Iterator[tuple[float, str]]:
+    """For each output that the export gives, its difference as a share of its scale, and its name."""
+
     def share(name: str, got: Any, wanted: np.ndarray, scale: Any = 1.0, slack: Any = 0.0) -> tuple[float, str]:
         if np.shape(got) != wanted.shape:
             raise UsageError(f"The export's {name} has shape {np.shape(got)}, and JAX's has {wanted.shape}.")
-        gap = np.maximum(np.abs(np.asarray(got, np.float64) - wanted) - slack, 0) / np.maximum(
-            np.abs(wanted).max(), scale
-        )
+        gap = np.maximum(np.abs(np.asarray(got, np.float64) - wanted) - slack, 0)
+        gap = gap / np.maximum(np.abs(wanted).max(), scale)
         return float(np.nan_to_num(gap.max(), nan=np.inf, posinf=np.inf)), name
 
     for name in ("scores", "memory", "value"):
@@ -237,5 +240,6 @@ def _differences(
 def _rounding(space: spaces.Space, action: np.ndarray) -> np.ndarray:
     """How far the env's dtype may move each entry of `action` [B, C]."""
     dtypes = [np.dtype(x.dtype) for x in spaces.leaves(space) if isinstance(x, spaces.Box) for _ in range(x.size)]
-    whole, half = (np.array(flags) for flags in zip(*((x.kind != "f", x == np.float16) for x in dtypes), strict=True))
-    return 0.5 * whole + half * (np.abs(action) + 2.0**-14) * 2.0**-11
+    is_whole = np.array([dtype.kind != "f" for dtype in dtypes])
+    is_half = np.array([dtype == np.float16 for dtype in dtypes])
+    return 0.5 * is_whole + is_half * (np.abs(action) + 2.0**-14) * 2.0**-11

@@ -62,16 +62,23 @@ def mlp(prefix: str, body: Params, start: int = 0) -> State:
     return state
 
 
+def convolution(prefix: str, layer: Params) -> State:
+    """A layer whose kernel is [H, W, in, out], which PyTorch has as [out, in, H, W]."""
+    return {f"{prefix}.weight": layer["kernel"].transpose(3, 2, 0, 1), f"{prefix}.bias": layer["bias"]}
+
+
+def on_flat_image(layer: Params) -> Params:
+    """A layer whose kernel is [H, W, C, out] as one of [C·H·W, out]: PyTorch flattens an image channel by channel."""
+    kernel = layer["kernel"]
+    return layer | {"kernel": kernel.transpose(2, 0, 1, 3).reshape(-1, kernel.shape[-1])}
+
+
 def encoder(prefix: str, params: Params) -> State:
-    """An image encoder under ML-Agents' names. PyTorch flattens an image channel by channel."""
-    kernel = params["dense"]["kernel"]
-    flat = params["dense"] | {"kernel": kernel.transpose(2, 0, 1, 3).reshape(-1, kernel.shape[-1])}
-    count = len(params) - 1
+    """An image encoder under ML-Agents' names."""
+    flat, count = on_flat_image(params["dense"]), len(params) - 1
     is_resnet = count == len(_RESNET_CONVOLUTIONS)
-    convolutions: State = {}
-    for k, name in enumerate(_RESNET_CONVOLUTIONS if is_resnet else [f"conv_layers.{2 * k}" for k in range(count)]):
-        layer = params[f"conv_{k}"]
-        convolutions |= {f"{name}.weight": layer["kernel"].transpose(3, 2, 0, 1), f"{name}.bias": layer["bias"]}
+    names = _RESNET_CONVOLUTIONS if is_resnet else [f"conv_layers.{2 * k}" for k in range(count)]
+    convolutions = merge(*(convolution(name, params[f"conv_{k}"]) for k, name in enumerate(names)))
     # Adam's state is stored by position, so the order matters.
     return under(prefix, dense("dense", flat) | convolutions if is_resnet else convolutions | dense("dense.0", flat))
 

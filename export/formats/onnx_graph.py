@@ -47,7 +47,7 @@ class Graph:
         return self._constants[-1].name
 
     def cast(self, value: Value, dtype: str) -> Value:
-        return self("Cast", value, to=_element_type(dtype))
+        return self("Cast", value, to=element_type(dtype))
 
     def reshape(self, value: Value, *shape: int) -> Value:
         return self("Reshape", value, np.array(shape, np.int64))
@@ -67,12 +67,12 @@ class Graph:
         """The file in which each of `values` leaves by its port of `outputs`."""
         for port, value in zip(outputs, values, strict=True):
             self("Identity", value, name=port.name)
-        ports = (
-            [helper.make_tensor_value_info(port.name, _element_type(port.dtype), port.shape) for port in side]
-            for side in (inputs, outputs)
-        )
+
+        def declared(ports: Sequence[Port]) -> list[onnx.ValueInfoProto]:
+            return [helper.make_tensor_value_info(port.name, element_type(port.dtype), port.shape) for port in ports]
+
         model = helper.make_model(
-            helper.make_graph(self._nodes, "policy", next(ports), next(ports), self._constants),
+            helper.make_graph(self._nodes, "policy", declared(inputs), declared(outputs), self._constants),
             opset_imports=[helper.make_opsetid("", self.opset)],
             ir_version=_IR_VERSIONS[self.opset],
             producer_name="jaxrl",
@@ -102,5 +102,6 @@ def reload(data: bytes) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.nda
     return lambda feeds: dict(zip(names, session.run(None, dict(feeds)), strict=True))
 
 
-def _element_type(dtype: str) -> int:
+def element_type(dtype: str) -> int:
+    """ONNX's number for a NumPy dtype."""
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl import spaces
 from jaxrl.networks.model import Params
-from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON, LOG_STD_BOUNDS
+from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON, LOG_STD_BOUNDS, RESNET_CHANNELS
 from jaxrl.policy import Policy
 
 from .. import weights
@@ -97,29 +97,27 @@ def _activate(graph: Graph, activation: str, value: Value) -> Value:
 
 
 def _encoder(graph: Graph, kind: str, params: Params, value: Value) -> Value:
-    arrays = list(weights.encoder("", params).values())
-    (weight, bias), kernels = (arrays[:2], arrays[2:]) if kind == "resnet" else (arrays[-2:], arrays[:-2])
+    """Images [B, C, H, W] to [B, features]."""
 
     def convolve(k: int, value: Value, stride: int = 1, padding: int = 0) -> Value:
-        shape: dict[str, Any] = {
-            "kernel_shape": kernels[2 * k].shape[2:],
-            "strides": [stride] * 2,
-            "pads": [padding] * 4,
-        }
-        return graph("Conv", value, *kernels[2 * k : 2 * k + 2], **shape)
+        weight, bias = weights.convolution("conv", params[f"conv_{k}"]).values()
+        return graph(
+            "Conv", value, weight, bias, kernel_shape=weight.shape[2:], strides=[stride] * 2, pads=[padding] * 4
+        )
 
     def activated(k: int, value: Value) -> Value:
         return convolve(k, _activate(graph, "swish", value), padding=1)
 
     if kind == "resnet":
-        for first in range(0, len(kernels) // 2, 5):
+        for first in range(0, 5 * len(RESNET_CHANNELS), 5):
             value = graph("MaxPool", convolve(first, value, padding=1), kernel_shape=[3, 3], strides=[2, 2])
             for k in (first + 1, first + 3):
                 value = graph("Add", value, activated(k + 1, activated(k, value)))
         value = _activate(graph, "swish", value)
     for k, (_, _, stride) in enumerate(CONVOLUTIONS.get(kind, ())):
         value = _activate(graph, "leaky_relu", convolve(k, value, stride))
-    value = _dense(graph, {"kernel": weight.T, "bias": bias}, graph.reshape(value, -1, weight.shape[1]))
+    last = weights.on_flat_image(params["dense"])
+    value = _dense(graph, last, graph.reshape(value, -1, len(last["kernel"])))
     return _activate(graph, "relu" if kind == "resnet" else "leaky_relu", value)
 
 

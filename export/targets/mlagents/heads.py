@@ -17,6 +17,7 @@ class Gaussian(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.tanh_squash, self.action_range = policy.model.network.squash, keys.ACTION_RANGE
+        self.delta = keys.DELTA
         self.mu = layers.linear(policy.params["action"]["mean"])
 
     def draw(self, mean: Tensor, log_std: Tensor) -> Tensor:
@@ -25,19 +26,19 @@ class Gaussian(nn.Module):
 
     def bounded(self, draw: Tensor) -> Tensor:
         """The env's action, in [−1, 1]."""
-        return (
-            draw.tanh() if self.tanh_squash else draw.clamp(-self.action_range, self.action_range) / self.action_range
-        )
+        if self.tanh_squash:
+            return draw.tanh()
+        return draw.clamp(-self.action_range, self.action_range) / self.action_range
 
-    def log_prob(self, mean: Tensor, log_std: Tensor, draw: Tensor, delta: float = keys.DELTA) -> Tensor:
+    def log_prob(self, mean: Tensor, log_std: Tensor, draw: Tensor) -> Tensor:
         """[B, C], of the action that `draw` stands for."""
-        std = log_std.exp()
+        std, delta = log_std.exp(), self.delta
         density = -((draw - mean) ** 2) / (2 * std**2 + delta) - (std + delta).log() - 0.5 * math.log(2 * math.pi)
         return density - layers.log_tanh_slope(draw) if self.tanh_squash else density
 
-    def entropy(self, variance: Tensor, delta: float = keys.DELTA) -> Tensor:
+    def entropy(self, variance: Tensor) -> Tensor:
         """[B]: the mean over dimensions, before any squash."""
-        return 0.5 * (2 * math.pi * math.e * variance + delta).log().mean(1)
+        return 0.5 * (2 * math.pi * math.e * variance + self.delta).log().mean(1)
 
 
 class FreeGaussian(Gaussian):

@@ -134,11 +134,8 @@ class SeparateActorCritic(Deciding):
             mean, log_std = self.distribution.forward(encoding)
             draw = self.distribution.draw(mean, log_std)
             clipped, log_probs = self.distribution.bounded(draw), self.distribution.log_prob(mean, log_std, draw)
-            # This release has σ where the variance belongs.
-            actions, entropy = (
-                clipped if self.distribution.tanh_squash else draw,
-                self.distribution.entropy(log_std.exp()),
-            )
+            actions = clipped if self.distribution.tanh_squash else draw
+            entropy = self.distribution.entropy(log_std.exp())  # This release has σ where the variance belongs.
         else:
             branches = self._probabilities(encoding, masks)
             # From before δ is added, which would give a forbidden choice a chance.

@@ -160,7 +160,7 @@ class Legacy(_Release):
         masks = None if inputs.mask is None else layers.tensor(inputs.mask).float()
         memories = None if inputs.memory is None else layers.tensor(inputs.memory[None])
         mean, log_std, scores = module.heads(*obs, memories)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):  # The noise that `forward` is about to draw.
             noise = torch.randn_like(mean) * log_std.exp()
         action = module(*obs, masks, memories)[0]
         if model.continuous_size:  # `forward` only samples, so take out what its noise has added.
@@ -205,9 +205,8 @@ class Legacy(_Release):
 
 
 def _actor_state(policy: Policy) -> State:
-    return keys.constants(policy.model) | keys.actor_state(
-        policy.model, policy.params, keys.statistics_of(policy.normalizers)
-    )
+    statistics = keys.statistics_of(policy.normalizers)
+    return keys.constants(policy.model) | keys.actor_state(policy.model, policy.params, statistics)
 
 
 def _critic_state(policy: Policy) -> State:

@@ -46,12 +46,10 @@ def adam(policy: Policy, run: Run | None) -> dict[str, Any]:
     model = dataclasses.replace(model, streams=tuple(names.get(name, f"unknown {name}") for name in model.streams))
     # A phase has moments for only some parts. The others equal nothing that is written.
     others = jax.tree.map(lambda array: np.full(array.shape, np.nan), params)
-    by_phase = {
-        phase: Adam.of(each.optimizer, run.state.phases[phase].opt_state, each.select(params), run.steps).state_dict(
-            written, lambda parts: _parameters(model, others | parts)
-        )
-        for phase, each in run.agent.trainees().items()
-    }
+    by_phase = {}
+    for phase, trainee in run.agent.trainees().items():
+        own = Adam.of(trainee.optimizer, run.state.phases[phase].opt_state, trainee.select(params), run.steps)
+        by_phase[phase] = own.state_dict(written, lambda parts: _parameters(model, others | parts))
     return by_phase["policy"] | {"state": {k: x for each in by_phase.values() for k, x in each["state"].items()}}
 
 

@@ -10,11 +10,11 @@ from jaxrl.policy import Policy
 
 from ...description import Port
 from ...formats import onnx_network
-from ...formats.onnx_graph import Graph, Value
+from ...formats.onnx_graph import Graph, Value, element_type
 from . import keys, legacy_keys
 
 OPSET = 9
-_INT64 = 7
+_FLOAT32, _INT64 = element_type("float32"), element_type("int64")
 
 
 def ports(model: Model) -> tuple[list[Port], list[Port]]:
@@ -112,7 +112,7 @@ def _network(graph: Graph, policy: Policy, inputs: list[Port]) -> onnx_network.H
 
 
 def _sample(graph: Graph, model: Model, heads: onnx_network.Heads) -> Value:
-    noise = graph("Mul", graph("RandomNormalLike", heads.mean, dtype=1), graph("Exp", heads.log_std))
+    noise = graph("Mul", graph("RandomNormalLike", heads.mean, dtype=_FLOAT32), graph("Exp", heads.log_std))
     return _bounded(graph, model, graph("Add", heads.mean, noise))
 
 

@@ -59,6 +59,7 @@ def read(module: Any, name: str) -> Mlp:
         found.append(layer)
         description.check_counts({"layers": len(found)})
     in_sequence = _kind(module) == "Sequential" and all(x.kind == "Sequential" for x in found if x.state["_modules"])
+    # The file says where the activations come only if they are in a Sequential.
     sequences = {layer.path for layer in found if layer.kind == "Sequential"}
     ordered = in_sequence or any(x.kind in _ACTIVATIONS and x.path.rpartition(".")[0] in sequences for x in found)
     found = [layer for layer in found if not layer.state["_modules"] and layer.kind not in (*_IDLE, *_CONTAINERS)]
@@ -70,7 +71,7 @@ def read(module: Any, name: str) -> Mlp:
     if 4 * sum(layer.array("weight").size for layer in linear) > archive.MOST_BYTES:  # Layers can share one tensor.
         raise UsageError(f"its {name} has weights of more than {archive.MOST_BYTES:,} bytes, which is the limit")
 
-    # Layer norms follow all hidden layers but the last.
+    # Layer norms follow all hidden layers but the last, and "" stands for an activation.
     hidden = len(linear) - 1
     wanted = [kind for k in range(hidden) for kind in ("Linear", *["LayerNorm"] * (k < hidden - 1 and bool(norms)), "")]
     wanted.append("Linear")

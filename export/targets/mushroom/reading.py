@@ -67,7 +67,8 @@ def read(root: Saved, model: Model) -> Policy:
     for each in normalizers:
         if not (each.mean.shape == each.variance.shape == (size,) and np.isfinite([each.mean, each.variance]).all()):
             raise UsageError(f"its observation statistics are not {size} finite numbers each")
-    return Policy(model, weights.gather(arrange, weights.param_shapes(model), state), (*normalizers, None)[:1])
+    params = weights.gather(arrange, weights.param_shapes(model), state)
+    return Policy(model, params, (normalizers[0] if normalizers else None,))
 
 
 def _kind(saved: Any) -> str:
@@ -150,14 +151,13 @@ def _current_value(parameter: Saved) -> float:
     """Of a constant, or of a schedule where it stands."""
     kind, own = _kind(parameter), parameter.attributes
     counts = own["_n_updates"].attributes["table"]
-    if kind not in ("Parameter", "LinearParameter", "ExponentialParameter") or (
-        kind != "Parameter" and counts.size > 1
-    ):
+    is_one_schedule = kind in ("LinearParameter", "ExponentialParameter") and counts.size == 1
+    if kind != "Parameter" and not is_one_schedule:
         raise UsageError(f"its β is a {kind} of size {counts.size}, and a policy has one number; use set_beta")
     value, reads = float(own["_initial_value"]), float(counts.flat[0])
     value = value / max(reads, 1) ** own.get("_exp", 0) + reads * own.get("_coeff", 0)
     low, high = own["_min_value"], own["_max_value"]
-    return min(max(value, value if low is None else low), np.inf if high is None else high)
+    return min(max(value, -np.inf if low is None else low), np.inf if high is None else high)
 
 
 def _preprocessors(root: Saved) -> list[Saved]:

@@ -39,12 +39,11 @@ class Actor(nn.Module):
         self.logits_size = sum(model.branches)
 
         self.outputs = nn.ModuleList()
-        used = {True: 0, False: 0}
+        totals = {spaces.Box: model.continuous_size, spaces.Discrete: len(model.branches)}
+        used = dict.fromkeys(totals, 0)
         for leaf in spaces.leaves(model.action_space):
-            is_box = isinstance(leaf, spaces.Box)
-            alone = leaf.size == (model.continuous_size if is_box else len(model.branches))
-            self.outputs.append(Output(leaf, used[is_box], alone))
-            used[is_box] += leaf.size
+            self.outputs.append(Output(leaf, first=used[type(leaf)], alone=leaf.size == totals[type(leaf)]))
+            used[type(leaf)] += leaf.size
         within_reach(self, "inputs", "mlp", "continuous", "discrete", "outputs")
 
     def embed(self, obs: list[Tensor], memory: Tensor | None) -> tuple[Tensor, Tensor | None]:

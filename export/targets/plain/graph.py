@@ -47,9 +47,8 @@ def build(graph: Graph, policy: Any) -> list[Value]:
         if own.mask:
             mask = graph.constant(np.ones((1, sum(model.branches))), name=own.mask[0].name)
             mask = graph.cast(graph.cast(mask, "bool"), "float32")
-            choices = onnx_network.greedy(
-                graph, onnx_network.masked_branches(graph, heads.scores, mask, model.branches, -1e30)
-            )
+            branches = onnx_network.masked_branches(graph, heads.scores, mask, model.branches, -1e30)
+            choices = onnx_network.greedy(graph, branches)
         values += _decode(graph, model, heads.mean, choices)
         if own.memory:
             values.append(graph.reshape(heads.memory, -1, model.network.memory_size))
@@ -62,11 +61,8 @@ def probe(run: Callable[..., dict[str, np.ndarray]], policy: Any) -> Probe:
     def step(team: list[Inputs]) -> list[Outputs]:
         feeds: dict[str, np.ndarray] = {}
         for own, inputs in zip(all_ports, team, strict=True):
-            given = zip(
-                own.obs + own.memory + own.mask,
-                [*inputs.obs, *[inputs.memory] * len(own.memory), inputs.mask],
-                strict=False,
-            )
+            given: list[tuple[Port, Any]] = list(zip(own.obs, inputs.obs, strict=True))
+            given += [(port, inputs.memory) for port in own.memory] + [(port, inputs.mask) for port in own.mask]
             feeds |= {port.name: np.asarray(array, port.dtype) for port, array in given}
         results = run(feeds)
         return [
@@ -93,7 +89,7 @@ def _ports(policy: Any) -> list[_Ports]:
 
     if isinstance(policy, Policy):
         return [of(policy.model, "")]
-    return [of(policy[name].model, _step(name)) for name in policy]
+    return [of(policy[name].model, _path_part(name)) for name in policy]
 
 
 def _leaf_ports(space: spaces.Space, name: str) -> Iterator[Port]:
@@ -101,10 +97,12 @@ def _leaf_ports(space: spaces.Space, name: str) -> Iterator[Port]:
         yield Port(name, space.dtype, ("batch", *space.shape))
         return
     for index, part in enumerate(space.parts):
-        yield from _leaf_ports(part, name + _step(space.keys[index] if isinstance(space, spaces.Dict) else str(index)))
+        yield from _leaf_ports(
+            part, name + _path_part(space.keys[index] if isinstance(space, spaces.Dict) else str(index))
+        )
 
 
-def _step(key: str) -> str:
+def _path_part(key: str) -> str:
     """A dot in a key is escaped, so that no two paths have one name."""
     return "." + key.replace("\\", "\\\\").replace(".", "\\.")
 

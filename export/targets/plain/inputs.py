@@ -19,7 +19,8 @@ class VectorInput(nn.Module):
 
     def __init__(self, leaf: spaces.Leaf, normalizer: Normalizer | None) -> None:
         super().__init__()
-        self.shape, self.rank, self.size = list(leaf.shape) or [0], len(leaf.shape), leaf.size
+        self.shape = list(leaf.shape) or [0]  # TorchScript cannot type an empty list.
+        self.rank, self.size = len(leaf.shape), leaf.size
         self.pixels = isinstance(leaf, spaces.Box) and leaf.is_pixels
         self.one_hot = OneHot(leaf) if isinstance(leaf, spaces.Discrete) and not leaf.binary else None
         self.normalizer = None if normalizer is None else Normalize(normalizer)
@@ -28,9 +29,11 @@ class VectorInput(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         if self.rank == 0:
             obs = obs.unsqueeze(-1)
-        elif obs.size(-1) != self.size if self.rank == 1 else list(obs.shape[-self.rank :]) != self.shape:
-            raise ValueError(f"obs has shape {list(obs.shape)}, but the space needs a batch of {self.shape}.")
-        elif self.rank > 1:
+        else:
+            fits = obs.size(-1) == self.size if self.rank == 1 else list(obs.shape[-self.rank :]) == self.shape
+            if not fits:
+                raise ValueError(f"obs has shape {list(obs.shape)}, but the space needs a batch of {self.shape}.")
+        if self.rank > 1:
             obs = obs.flatten(-self.rank)
         if self.one_hot is not None:
             obs = self.one_hot.forward(obs)
@@ -61,7 +64,8 @@ class OneHot(nn.Module):
 
     def __init__(self, leaf: spaces.Discrete) -> None:
         super().__init__()
-        fix(self, **dict(zip(("columns", "values"), one_hot_table(leaf), strict=True)))
+        columns, values = one_hot_table(leaf)
+        fix(self, columns=columns, values=values)
 
     def forward(self, choices: Tensor) -> Tensor:
         return choices.long().index_select(-1, self.fixed_columns) == self.fixed_values

@@ -47,8 +47,11 @@ class Plain(Target):
                 return [Outputs(**from_actions(space, spaces.split(space, action))) for space, action in by_agent]
             space, remembers = policy.model.action_space, policy.model.network.memory_size > 0
             action, memory = result if remembers else (result, None)
-            heads = module.heads(*given[: 1 + remembers]) if hasattr(module, "heads") else (None,) * 3
-            return [Outputs(*from_actions(space, spaces.split(space, action)).values(), *heads)._replace(memory=memory)]
+            outputs = Outputs(**from_actions(space, spaces.split(space, action)), memory=memory)
+            if not hasattr(module, "heads"):  # A `.pt2` program has only `forward`.
+                return [outputs]
+            mean, log_std, scores = module.heads(given[0], given[1] if remembers else None)
+            return [outputs._replace(mean=mean, log_std=log_std, scores=scores)]
 
         return step
 
@@ -110,9 +113,8 @@ def _actor_state(params: Params, statistics: list[Any]) -> State:
 
 
 def _critic_state(params: Params) -> State:
-    return _body_state(params.get("critic", {})) | (
-        weights.dense("value", params["value"]) if "value" in params else {}
-    )
+    head = weights.dense("value", params["value"]) if "value" in params else {}
+    return _body_state(params.get("critic", {})) | head
 
 
 def _template(model: Model, details: dict[str, Any]) -> tuple[Params, list[Any]]:
