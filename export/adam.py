@@ -22,7 +22,7 @@ class Adam(NamedTuple):
     @classmethod
     def of(cls, optimizer: Optimizer, opt_state: Any, params: Any, steps: int) -> "Adam":
         """The optimiser of `params` after `steps` env transitions. One that is not Adam gives a new Adam."""
-        trained = None
+        trained: Any = None
         if (found := adam_moments(opt_state, params)) is not None:
             count, first, second = found
             trained = count, *jax.tree.map(np.array, (params, first, second))
