@@ -64,14 +64,15 @@ def save(
     if masked is not None and format != "pt2":
         raise UsageError(f"masked={masked} is only for .pt2, since {format} takes a mask or none; leave it out.")
     policy, run = _parts(source)
-    masked = format != "pt2" or (bool(run and run.agent.env_spec.masked) if masked is None else masked)
+    if masked is None:
+        masked = format != "pt2" or (run is not None and run.agent.env_spec.masked)
     difference = _needs_torch("saving").save(policy, run, path, target, format, tolerance, observations, masked)
     return Report(path, target, format, difference, tolerance)
 
 
-def check(source: Source, path: str | os.PathLike[str], target: str = "torch", format: str | None = None) -> None:
+def check(source: Source, path: str | os.PathLike[str], target: str) -> None:
     """Make the refusals of `save` that need no weights, and write nothing. The policy's arrays may be mere shapes."""
-    _checked(source, path, target, format)
+    _checked(source, path, target, None)
 
 
 def to_torch(source: Source, target: str = "torch") -> "torch.nn.Module":
@@ -103,6 +104,8 @@ def _checked(source: Source, path: Any, target: str, format: str | None) -> tupl
     targets.check(target, policy)
     if path.is_dir():
         raise UsageError(f"{path} is a folder; name the file to write, such as {path / 'policy.pt'}.")
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a regular file, and would be replaced by one; choose another name.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"Cannot write {path}, as {folder} is not a folder that can be written to; choose another.")
@@ -110,6 +113,7 @@ def _checked(source: Source, path: Any, target: str, format: str | None) -> tupl
 
 
 def _parts(source: Any) -> tuple[Any, Run | None]:
+    """The policy, and the run if it has an agent and a state to bring."""
     if isinstance(source, Sweep):
         raise UsageError(f"A sweep has {len(source)} runs; export one of them, such as runs[0].")
     if isinstance(source, Run):

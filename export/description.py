@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jaxrl
 from jaxrl import records, spaces
 from jaxrl.errors import UsageError
+from jaxrl.multiagent import MultiAgentPolicy
 from jaxrl.networks.model import Model
 from jaxrl.policy import Policy
 
@@ -43,6 +44,15 @@ class Description(NamedTuple):
     models: Models
     details: dict[str, Any]
 
+    @property
+    def team(self) -> list[Model]:
+        """Each agent's model, or the only one."""
+        return [self.models] if isinstance(self.models, Model) else list(self.models.values())
+
+    def joined(self, policies: Sequence[Policy]) -> Policy | MultiAgentPolicy:
+        """What the file holds, given a policy for each of `team`."""
+        return policies[0] if isinstance(self.models, Model) else MultiAgentPolicy(tuple(self.models), tuple(policies))
+
 
 def write(target: str, policy: Any, ports: tuple[Sequence[Port], Sequence[Port]], details: Mapping[str, Any]) -> str:
     models = policy.model if isinstance(policy, Policy) else {name: policy[name].model for name in policy}
@@ -62,11 +72,11 @@ def read(text: str | bytes) -> Description:
     counts: collections.Counter[str] = collections.Counter()
     _count(data, 0, False, counts)
     check_counts(counts)
-    models = records.decode(data["model"], {})
-    for model in models.values() if isinstance(models, dict) else [models]:
+    described = Description(data["target"], records.decode(data["model"], {}), records.decode(data["details"], {}))
+    for model in described.team:
         for space in (model.observation_space, model.action_space):
             spaces.to_gymnasium(space)  # Gymnasium refuses bounds, sizes and dtypes that make no sense.
-    return Description(data["target"], models, records.decode(data["details"], {}))
+    return described
 
 
 def check_counts(counts: Mapping[str, int]) -> None:
@@ -76,6 +86,7 @@ def check_counts(counts: Mapping[str, int]) -> None:
 
 
 def _count(data: Any, depth: int, in_actions: bool, counts: collections.Counter[str]) -> None:
+    """Add up what `data` declares, before anything is built from it."""
     if not isinstance(data, dict | list):
         return
     check_counts({"levels of nesting": depth})
@@ -86,6 +97,8 @@ def _count(data: Any, depth: int, in_actions: bool, counts: collections.Counter[
         case "box" | "discrete":
             counts["parts of spaces"] += 1
             counts["numbers in its spaces"] += int(min(math.prod(map(math.fabs, record["shape"])), 1e30))
-            counts["discrete branches"] += len(record.get("sizes", ())) * in_actions
+            counts["discrete branches"] += len(record.get("sizes", ())) if in_actions else 0
+        case str(kind) if kind not in ("model", "dict_space", "tuple_space", "dict", "float"):
+            raise UsageError(f"its description has a {kind[:40]!r}, which no export writes")
     for key, part in data.items() if isinstance(data, dict) else enumerate(data):
         _count(part, depth + 1, in_actions or key == "action_space", counts)

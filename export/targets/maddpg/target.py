@@ -11,7 +11,6 @@ from jaxrl import checks, spaces, targets
 from jaxrl.errors import UsageError
 from jaxrl.maddpg.core import MADDPG
 from jaxrl.maddpg.networks import BATCH_NORM_EPSILON
-from jaxrl.multiagent import MultiAgentPolicy
 from jaxrl.networks.model import Model, Params
 from jaxrl.networks.spec import Network
 from jaxrl.policy import Policy
@@ -78,30 +77,28 @@ class Maddpg(Target):
         batch_norm = not all(map(_is_unnormalized, states))
         network = Network((hidden, hidden), "relu", batch_norm=batch_norm, std="none", squash=True, initializer="torch")
 
-        def model(sizes: Any) -> Model:
-            observed, outputs = (
-                checks.count(name, _entry(sizes, name, int, "'agent_init_params'"))
-                for name in ("num_in_pol", "num_out_pol")
-            )
-            actions = vector.one_choice(outputs) if discrete else vector.unit_box(outputs)
-            return Model(spaces.Box((observed,)), actions, network, ())
+        def sizes(agent: Any) -> list[int]:
+            names = "num_in_pol", "num_out_pol"
+            return [checks.count(name, _entry(agent, name, int, "'agent_init_params'")) for name in names]
 
-        all_sizes = _entry(settings, "agent_init_params", list, "'init_dict'")
-        check_counts({"layers": 2 * len(all_sizes)})
-        return {f"agent_{index}": model(sizes) for index, sizes in enumerate(all_sizes)}
+        team = list(map(sizes, _entry(settings, "agent_init_params", list, "'init_dict'")))
+        check_counts({"layers": 2 * len(team), "numbers in its spaces": sum(map(sum, team))})
+        actions = vector.one_choice if discrete else vector.unit_box
+        return {
+            f"agent_{index}": Model(spaces.Box((observed,)), actions(outputs), network, ())
+            for index, (observed, outputs) in enumerate(team)
+        }
 
     def read(self, contents: Any, description: Description) -> Any:
-        models, states = description.models, _states(contents)
-        team = [models] if isinstance(models, Model) else list(models.values())
+        team, states = description.team, _states(contents)
         if len(states) != len(team):
             raise UsageError(f"it is for {len(team)} agents, but 'agent_params' has {len(states)}")
-        policies = tuple(map(_policy, team, states, range(len(team))))
-        return policies[0] if isinstance(models, Model) else MultiAgentPolicy(tuple(models), policies)
+        return description.joined(list(map(_policy, team, states, range(len(team)))))
 
 
 def _adapted(policy: Policy) -> Policy:
     """With any normaliser as a batch norm, whose scale makes up for its other epsilon."""
-    policy = folding.without_temperature(folding.without_critic(policy))
+    policy = folding.without_temperature(policy.actor_only())
     if (normalizer := policy.normalizers[0]) is None:
         return policy
     body, tracked = policy.params["actor"], normalizer.replace(epsilon=BATCH_NORM_EPSILON)

@@ -134,14 +134,12 @@ class SeparateActorCritic(Deciding):
             mean, log_std = self.distribution.forward(encoding)
             draw = self.distribution.draw(mean, log_std)
             clipped, log_probs = self.distribution.bounded(draw), self.distribution.log_prob(mean, log_std, draw)
-            # This release has σ where the variance belongs.
-            actions, entropy = (
-                clipped if self.distribution.tanh_squash else draw,
-                self.distribution.entropy(log_std.exp()),
-            )
+            actions = clipped if self.distribution.tanh_squash else draw
+            entropy = self.distribution.entropy(log_std.exp())  # This release has σ where the variance belongs.
         else:
             branches = self._probabilities(encoding, masks)
-            choices = [branch.multinomial(1) for branch in branches]
+            # From before δ is added, which would give a forbidden choice a chance.
+            choices = [branch.multinomial(1) for branch in self.distribution.forward(encoding, masks)]
             if not all_log_probs:
                 kept = [branch.gather(1, choices[k]) for k, branch in enumerate(branches)]
             else:

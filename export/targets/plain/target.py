@@ -1,12 +1,12 @@
 """The `torch` target's state_dict and checkpoint."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxrl import spaces, targets
-from jaxrl.multiagent import MultiAgentPolicy
+from jaxrl import checks, spaces, targets
 from jaxrl.networks.model import Model, Params
 from jaxrl.policy import Policy
 from jaxrl.training.run import Run
@@ -47,8 +47,11 @@ class Plain(Target):
                 return [Outputs(**from_actions(space, spaces.split(space, action))) for space, action in by_agent]
             space, remembers = policy.model.action_space, policy.model.network.memory_size > 0
             action, memory = result if remembers else (result, None)
-            heads = module.heads(*given[: 1 + remembers]) if hasattr(module, "heads") else (None,) * 3
-            return [Outputs(*from_actions(space, spaces.split(space, action)).values(), *heads)._replace(memory=memory)]
+            outputs = Outputs(**from_actions(space, spaces.split(space, action)), memory=memory)
+            if not hasattr(module, "heads"):  # A `.pt2` program has only `forward`.
+                return [outputs]
+            mean, log_std, scores = module.heads(given[0], given[1] if remembers else None)
+            return [outputs._replace(mean=mean, log_std=log_std, scores=scores)]
 
         return step
 
@@ -62,8 +65,7 @@ class Plain(Target):
         return {"state_dict": actors, "critic": critics}
 
     def read(self, contents: Any, description: Description) -> Any:
-        models, agents = description.models, description.details["agents"]
-        prefixes, team = _prefixes(models), [models] if isinstance(models, Model) else list(models.values())
+        team, agents, prefixes = description.team, description.details["agents"], _prefixes(description.models)
 
         def arrange(trees: Any) -> State:
             states = (
@@ -75,8 +77,7 @@ class Plain(Target):
         actors, critics = (checkpoint.state_dict(contents.get(name), name) for name in ("state_dict", "critic"))
         state = actors | weights.under("critic", critics)
         trees = weights.gather(arrange, list(map(_template, team, agents)), state)
-        policies = tuple(map(_policy, team, trees, agents))
-        return policies[0] if isinstance(models, Model) else MultiAgentPolicy(tuple(models), policies)
+        return description.joined(list(map(_policy, team, trees, agents)))
 
 
 def arguments(policy: Any, team: list[Inputs]) -> tuple[Any, ...]:
@@ -112,9 +113,8 @@ def _actor_state(params: Params, statistics: list[Any]) -> State:
 
 
 def _critic_state(params: Params) -> State:
-    return _body_state(params.get("critic", {})) | (
-        weights.dense("value", params["value"]) if "value" in params else {}
-    )
+    head = weights.dense("value", params["value"]) if "value" in params else {}
+    return _body_state(params.get("critic", {})) | head
 
 
 def _template(model: Model, details: dict[str, Any]) -> tuple[Params, list[Any]]:
@@ -126,4 +126,4 @@ def _template(model: Model, details: dict[str, Any]) -> tuple[Params, list[Any]]
 def _policy(model: Model, tree: Any, details: dict[str, Any]) -> Policy:
     pairs = zip(tree[1], details["normalizers"], strict=True)
     normalizers = tuple(entries and weights.normalizer(**entries, **settings) for entries, settings in pairs)
-    return Policy(model, tree[0], normalizers, float(details["value_scale"]))
+    return Policy(model, tree[0], normalizers, checks.number("value_scale", details["value_scale"], -math.inf))
