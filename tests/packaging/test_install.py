@@ -100,6 +100,8 @@ def test_a_wheel_and_a_git_url_each_run_the_main_job(tmp_path):
     done = full.jaxrl(*TRAIN, "--export", "policy.pt", PYTHONPATH=str(full.work))
     assert "preset" in done.stderr and "Warning" not in done.stderr
     assert full.score("policy.pt") >= 475
+    full.jaxrl("export", "run", "onnx/policy.onnx")  # It is run in onnxruntime before it is kept.
+    assert [file.name for file in (full.work / "onnx").iterdir()] == ["policy.onnx"]
 
     bare = Environment(tmp_path / "git", local_repository(tmp_path / "repository"))
     bare.check_import()
