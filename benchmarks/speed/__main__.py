@@ -22,7 +22,7 @@ COMPARISONS = {
     "host-cartpole": (HOST_CARTPOLE, ["SB3", "SBX"]),
     "host-hopper": (HOST_HOPPER, ["SB3", "SBX"]),
 }
-VARIANTS = {"small": ["jaxrl, one device"], "wide": ["jaxrl, one device"], "sweep": ["Rejax, all devices"]}
+VARIANTS = {"wide": ["jaxrl, one device"], "sweep": ["Rejax, all devices"]}
 SECTIONS = (*COMPARISONS, "start", "kernels", "solve", "scaling")
 
 
@@ -37,6 +37,8 @@ def measure(contender: str, task: str, work: Work) -> dict[str, Any]:
 
 def compare(name: str, rounds: int, is_quick: bool) -> dict[str, list[dict[str, Any]]]:
     work, peers = COMPARISONS[name]
+    work = work._replace(repeats=1) if is_quick else work
+    rounds = 2 * rounds + 1 if name == "small" and not is_quick else rounds  # Its margins are the narrowest.
     contenders = ["jaxrl", *peers, *([] if is_quick else VARIANTS.get(name, []))]
     turns = [[measure(contender, "throughput", work) for contender in contenders] for _ in range(rounds)]
     return dict(zip(contenders, map(list, zip(*turns, strict=True)), strict=True))
@@ -76,8 +78,10 @@ def describe_machine() -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"some of {', '.join(SECTIONS)}")
-    parser.add_argument("--quick", action="store_true", help="one turn each, fewer variants and smaller sizes")
-    parser.add_argument("--turns", type=int, help="of each library; 3 by default")
+    parser.add_argument(
+        "--quick", action="store_true", help="one turn of one timed call, fewer variants and smaller sizes"
+    )
+    parser.add_argument("--turns", type=int, help="of each library; 3 by default, and twice that plus one for small")
     parser.add_argument("--out", type=Path, default=processes.ROOT / "benchmarks" / "results")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):

@@ -62,7 +62,7 @@ def throughput(work: Work) -> dict[str, Any]:
         mesh = jax.sharding.Mesh(np.array(jax.devices()), ("seeds",))
         by_seed = {"in_specs": jax.P("seeds"), "out_specs": jax.P("seeds"), "check_vma": False}
         train = jax.jit(jax.shard_map(jax.vmap(train), mesh=mesh, **by_seed))
-    result = workloads.measure(work, lambda: jax.block_until_ready(train(keys)), 1 if work.has_images else 3)
+    result = workloads.measure(work, lambda: jax.block_until_ready(train(keys)))
     return result | {"version": importlib.metadata.version("rejax")}
 
 

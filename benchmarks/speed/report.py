@@ -43,12 +43,28 @@ def _missing(turns: list[dict[str, Any]]) -> str | None:
     return next((f"missing: {turn['missing']}" for turn in turns if "missing" in turn), None)
 
 
+def _ratio(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], name: str) -> str:
+    """The median and the range over the turns. Within a turn, both sides have met much the same machine."""
+    ratios = [own[name] / other[name] for own, other in zip(ours, theirs, strict=True)]
+    return f"{statistics.median(ratios):.2f}×" + f" ({min(ratios):.2f} to {max(ratios):.2f})" * (len(ratios) > 1)
+
+
 def _comparisons(section: dict[str, Any], machine: dict[str, Any]) -> Iterator[list[Any]]:
-    yield ["Work", "Library", "Steps/s", "Range", "jaxrl's speed", "Compile", "Peak memory", "Of peak FLOP/s"]
+    yield [
+        "Work",
+        "Library",
+        "Steps/s",
+        "Range",
+        "jaxrl's speed",
+        "Compile",
+        "jaxrl's compile",
+        "Peak memory",
+        "Of peak FLOP/s",
+    ]
     for work, contenders in section.items():
         for name, turns in contenders.items():
             if _missing(turns):
-                yield [work, name, _missing(turns), *[""] * 5]
+                yield [work, name, _missing(turns), *[""] * 6]
                 continue
             speed, speeds = median(turns, "steps_per_second"), [turn["steps_per_second"] / 1e3 for turn in turns]
             is_peer = not name.startswith("jaxrl") and not _missing(contenders["jaxrl"])
@@ -57,8 +73,9 @@ def _comparisons(section: dict[str, Any], machine: dict[str, Any]) -> Iterator[l
                 name,
                 f"{speed / 1e3:,.1f}k",
                 f"{min(speeds):,.1f}k to {max(speeds):,.1f}k",
-                f"{median(contenders['jaxrl'], 'steps_per_second') / speed:.2f}×" if is_peer else "",
+                _ratio(contenders["jaxrl"], turns, "steps_per_second") if is_peer else "",
                 "" if name == "SB3" else f"{median(turns, 'compile'):.1f} s",
+                _ratio(contenders["jaxrl"], turns, "compile") if is_peer and name != "SB3" else "",
                 f"{median(turns, 'peak_megabytes'):,.0f} MB",
                 f"{speed * _FLOPS_PER_STEP / machine['peak_flops']:.0%}" if work in ("small", "wide", "sweep") else "",
             ]

@@ -15,7 +15,7 @@ def throughput(package: str, work: Work) -> dict[str, Any]:
     module, batch_size = importlib.import_module(package), work.num_envs * work.rollout_length // work.num_minibatches
     sizes = {"n_steps": work.rollout_length, "batch_size": batch_size, "n_epochs": work.num_epochs}
     model = module.PPO("MlpPolicy", make_vec_env(work.env, work.num_envs, seed=0), **sizes, seed=0)
-    return workloads.measure(work, lambda: model.learn(work.steps), 1) | {"version": module.__version__}
+    return workloads.measure(work, lambda: model.learn(work.steps)) | {"version": module.__version__}
 
 
 if __name__ == "__main__":

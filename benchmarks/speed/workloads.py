@@ -16,6 +16,7 @@ class Work(NamedTuple):
 
     Attributes:
         updates: of each seed, in one timed call.
+        repeats: timed calls after the first.
         devices: how many CPU devices to make; 0 for one for each core, and None to leave JAX as it installs.
     """
 
@@ -27,6 +28,7 @@ class Work(NamedTuple):
     updates: int = 400
     seeds: int = 1
     on_host: bool = False
+    repeats: int = 3
     devices: int | None = None
 
     @property
@@ -39,18 +41,18 @@ class Work(NamedTuple):
         return self.env.endswith("MinAtar")
 
 
-SMALL = Work()
+SMALL = Work(updates=1000, repeats=2)  # The usual length of a CartPole run, 500k steps.
 WIDE = Work(num_envs=1024, rollout_length=32, num_minibatches=8, updates=12)
 SWEEP = Work(seeds=32, updates=25)
-BREAKOUT = Work("Breakout-MinAtar", num_envs=64, num_minibatches=8, updates=2)
-HOST_CARTPOLE = Work(on_host=True, updates=30)
-HOST_HOPPER = Work("Hopper-v5", 1, 2048, 32, 10, updates=2, on_host=True)
+BREAKOUT = Work("Breakout-MinAtar", num_envs=64, num_minibatches=8, updates=2, repeats=1)
+HOST_CARTPOLE = Work(on_host=True, updates=30, repeats=1)
+HOST_HOPPER = Work("Hopper-v5", 1, 2048, 32, 10, updates=2, on_host=True, repeats=1)
 
 
-def measure(work: Work, call: Callable[[], Any], repeats: int = 3) -> dict[str, float]:
+def measure(work: Work, call: Callable[[], Any]) -> dict[str, float]:
     """`call` trains from scratch and waits for the result. What its first use takes beyond the rest is compiling."""
     seconds = []
-    for _ in range(1 + repeats):
+    for _ in range(1 + work.repeats):
         began = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - began)
