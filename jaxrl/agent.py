@@ -139,13 +139,14 @@ def init(agent: Agent, key: Array) -> Any:
     arguments = agent, keys.store(key)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
         return _init(*arguments)
-    return _quickly_compiled_init()(*arguments)
+    return compiled_init()(*arguments)
 
 
 @functools.cache
-def _quickly_compiled_init() -> Any:
-    """Compiler options are for the outermost `jit` only."""
-    return jax.jit(programs.kept(_init.eval_shape)(_init), compiler_options=compiling.for_one_call())
+def compiled_init(batched: bool = False) -> Any:
+    """`init` of a stored key, or of a stack of agents and keys. Only an outermost `jit` takes its options."""
+    function = jax.jit(jax.vmap(_init)) if batched else _init
+    return jax.jit(programs.kept(function.eval_shape)(function), compiler_options=compiling.for_one_call())
 
 
 @jax.jit

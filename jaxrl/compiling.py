@@ -5,29 +5,39 @@ Options come and go between releases, so each is tried before it is used. One th
 
 import contextlib
 import functools
+import gc
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-_started: list[threading.Thread] = []
 
-
-def start(lowered: jax.stages.Lowered, mesh: jax.sharding.Mesh) -> None:
-    """Compile in the background, into JAX's own cache. XLA's first passes use only one core."""
+@contextlib.contextmanager
+def meanwhile(lowered: jax.stages.Lowered) -> Iterator[None]:
+    """Compile into JAX's own cache while the block runs, on a core that tracing leaves idle."""
 
     def work() -> None:
-        with jax.set_mesh(mesh), contextlib.suppress(jax.errors.JaxRuntimeError):  # The first call will raise it again.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # The first call will raise it again.
             lowered.compile()
 
-    _started.append(threading.Thread(target=work))
-    _started[-1].start()
+    thread = threading.Thread(target=work)
+    thread.start()
+    yield
+    thread.join()
 
 
-def wait() -> None:
-    while _started:
-        _started.pop().join()
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For tracing, which makes so many lasting objects that looking for cycles takes a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def for_one_call() -> dict[str, Any]:
@@ -38,10 +48,16 @@ def for_one_call() -> dict[str, Any]:
 def for_training(steps_per_update: int) -> dict[str, Any]:
     """For a loop of updates. LLVM's first level runs them as fast as its third, and compiles a fifth sooner.
 
-    Summing in a tree takes a second kernel for each sum, and only long sums need its accuracy.
+    Small updates get more options. Summing in a tree takes a second kernel for each sum, and only long sums need
+    its accuracy. A schedule that saves memory stays in the cache, and hands less work from thread to thread.
+    A finer analysis of lifetimes saves the copies of what a loop carries.
     """
-    short_sums = [("xla_disable_hlo_passes", "tree_reduction_rewriter")] * (steps_per_update <= 4096)
-    return _supported(("xla_backend_optimization_level", 1), *short_sums)
+    small = [
+        ("xla_disable_hlo_passes", "tree_reduction_rewriter"),
+        ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),
+        ("xla_cpu_copy_insertion_use_region_analysis", True),
+    ]
+    return _supported(("xla_backend_optimization_level", 1), *(small if steps_per_update <= 4096 else []))
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Random keys as they are kept in a state: plain uint32 [2] arrays, which NumPy and every file format can hold."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -12,9 +14,9 @@ def from_seed(seed: int) -> Array:
 
 
 def store(key: Array) -> Array:
-    """A key of any kind as uint32 [2]."""
+    """A key of any kind as uint32 [2]. Threefry keys may have leading axes."""
     data = jax.random.key_data(key)
-    return data if data.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+    return data if data.shape[-1] == 2 else jax.random.bits(key, (2,), jnp.uint32)
 
 
 def wrap(stored: Array) -> Array:
@@ -31,3 +33,23 @@ def advance(stored: Array, count: int = 1) -> tuple[Array, Array]:
     low = stored[1] + jnp.arange(count + 1, dtype=jnp.uint32)
     words = jnp.stack([stored[0] + (low < stored[1]), low], axis=-1)
     return words[-1], wrap(words[:-1])
+
+
+class _Hidden(NamedTuple):
+    key_data: Array
+
+
+def hide(tree: Any) -> Any:
+    """The state of a user's env or add-on, with each typed key in it as a plain array that `reveal` recognises."""
+    return jax.tree.map(lambda leaf: _Hidden(store(leaf)) if is_typed(leaf) else leaf, tree)
+
+
+def reveal(tree: Any) -> Any:
+    def is_hidden(node: Any) -> bool:
+        return isinstance(node, _Hidden)
+
+    return jax.tree.map(lambda node: wrap(node.key_data) if is_hidden(node) else node, tree, is_leaf=is_hidden)
+
+
+def is_typed(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -27,7 +27,7 @@ class Addon(Part):
         return self
 
     def init(self, key: Array, model: Model, num_envs: int) -> Any:
-        """The add-on's own state, which is saved with the run: a pytree of arrays, with keys as their `key_data`."""
+        """The add-on's own state, which is saved with the run: a pytree of arrays."""
         return ()
 
 

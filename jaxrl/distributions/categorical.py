@@ -18,7 +18,8 @@ _FORBIDDEN = -1e30  # Finite, so that a probability of zero times its logarithm 
 class Categorical(distrax.Distribution):
     """One choice from `logits` [..., N], among those that `mask` [..., N] marks with a nonzero entry.
 
-    A row that allows nothing is uniform over all N, and has no gradient.
+    A row that allows nothing is uniform over all N, and has no gradient. `logits` holds the normalised
+    log-probabilities [..., N], without any epsilon.
 
     >>> int(Categorical(jnp.array([1e9, 0.0, 0.0]), mask=jnp.array([0, 1, 0])).mode())
     1
@@ -32,16 +33,12 @@ class Categorical(distrax.Distribution):
             allowed = jnp.asarray(mask) != 0
             forbidden = jnp.where(allowed.any(-1, keepdims=True), jnp.float32(_FORBIDDEN), jnp.float32(0))
             self.scores = jnp.where(allowed, self.scores, forbidden)
+        logits = jax.nn.log_softmax(self.scores)
+        self.logits = jnp.where(logits < 2 * _FORBIDDEN, 2 * _FORBIDDEN, logits)
 
     @property
     def event_shape(self) -> tuple[int, ...]:
         return ()
-
-    @property
-    def logits(self) -> Array:
-        """Normalised log-probabilities [..., N], without any epsilon."""
-        logits = jax.nn.log_softmax(self.scores)
-        return jnp.where(logits < 2 * _FORBIDDEN, 2 * _FORBIDDEN, logits)
 
     @property
     def forbidden(self) -> Array:

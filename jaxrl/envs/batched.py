@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl import checks, encoding, spaces
+from jaxrl import checks, encoding, keys, spaces
 from jaxrl.envs.protocol import Env, EnvSpec
 from jaxrl.errors import UsageError
 
@@ -36,17 +36,18 @@ def start(env: Env, spec: EnvSpec, key: Array) -> Episode:
     result = env.reset(key)
     if not isinstance(result, tuple) or len(result) != 2:
         raise UsageError(f"{spec.name}.reset must return (state, obs).")
-    state = jax.tree.map(lambda leaf: _array(f"The state of {spec.name}", leaf), result[0])
+    state = jax.tree.map(lambda leaf: _array(f"The state of {spec.name}", leaf), keys.hide(result[0]))
     return Episode(state, _observation(spec, result[1]), _mask(env, spec, state), jnp.zeros((), jnp.int32))
 
 
 def advance(env: Env, spec: EnvSpec, key: Array, episode: Episode, action: Any) -> tuple[Episode, Outcome]:
     """One step of one env, without a reset."""
-    result = env.step(key, episode.state, action)
+    result = env.step(key, keys.reveal(episode.state), action)
     if not isinstance(result, tuple) or len(result) != 5:
         raise UsageError(f"{spec.name}.step must return (state, obs, reward, terminated, truncated).")
     state, obs, reward, terminated, truncated = result
-    state, obs, elapsed = _same_types(spec, episode.state, state), _observation(spec, obs), episode.elapsed + 1
+    state = _same_types(spec, episode.state, keys.hide(state))
+    obs, elapsed = _observation(spec, obs), episode.elapsed + 1
     if spec.agents:
         if not isinstance(reward, Mapping) or set(reward) != set(spec.agents):
             raise UsageError(f"The reward of {spec.name} must be a dict with the keys {list(spec.agents)}.")
@@ -59,16 +60,16 @@ def advance(env: Env, spec: EnvSpec, key: Array, episode: Episode, action: Any) 
     return Episode(state, obs, _mask(env, spec, state), elapsed), Outcome(reward, obs, terminated, truncated)
 
 
-def start_many(env: Env, spec: EnvSpec, keys: Array) -> Episode:
-    """A new episode for each of `keys` [B]."""
-    return jax.vmap(lambda key: start(env, spec, key))(keys)
+def start_many(env: Env, spec: EnvSpec, reset_keys: Array) -> Episode:
+    """A new episode for each of `reset_keys` [B]."""
+    return jax.vmap(lambda key: start(env, spec, key))(reset_keys)
 
 
 def advance_many(
-    env: Env, spec: EnvSpec, keys: Array, episodes: Episode, actions: Any, fresh: Episode
+    env: Env, spec: EnvSpec, step_keys: Array, episodes: Episode, actions: Any, fresh: Episode
 ) -> tuple[Episode, Outcome]:
     """One step of B envs. Each one whose episode ends goes on with its row of `fresh`."""
-    episodes, outcome = jax.vmap(lambda *row: advance(env, spec, *row))(keys, episodes, actions)
+    episodes, outcome = jax.vmap(lambda *row: advance(env, spec, *row))(step_keys, episodes, actions)
     return select_rows(outcome.terminated | outcome.truncated, fresh, episodes), outcome
 
 
@@ -145,7 +146,7 @@ def _observation(spec: EnvSpec, obs: Any) -> Any:
 
 
 def _mask(env: Env, spec: EnvSpec, state: Any) -> Array | None:
-    mask = env.action_mask(state)
+    mask = env.action_mask(keys.reveal(state))
     if mask is None:
         return None
     return _array(f"The action mask of {spec.name}", mask, (sum(spaces.branches(spec.action_space)),)) != 0

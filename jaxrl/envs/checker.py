@@ -47,11 +47,11 @@ def check(env: Any, steps: int = 3000, seed: int = 0) -> list[str]:
     except UsageError as error:
         return [str(error)]  # Nothing more can be tried with an env that cannot be traced.
     key = keys.from_seed(seed)
-    episode = jax.eval_shape(lambda key: batched.start(env, spec, key), key)
+    state = jax.eval_shape(lambda key: keys.reveal(batched.start(env, spec, key).state), key)
     action = jax.eval_shape(lambda key: _random_action(spec, key, None), key)
     return [
-        *_dtypes(env, spec, key, episode.state, action),
-        *_dependencies(env, spec, key, episode.state, action),
+        *_dtypes(env, spec, key, state, action),
+        *_dependencies(env, spec, key, state, action),
         *_play(env, spec, key, steps),
     ]
 
@@ -99,7 +99,7 @@ def _dependencies(env: Env, spec: EnvSpec, key: Array, state: Any, action: Any) 
 def _program(method: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[str, list[bytes]]:
     """A new trace of `method`, as its text and its constants."""
     traced = jax.make_jaxpr(lambda *inputs: method(*inputs))(*inputs)
-    constants = [jax.random.key_data(each) if _is_typed_key(each) else each for each in traced.consts]
+    constants = [jax.random.key_data(each) if keys.is_typed(each) else each for each in traced.consts]
     return re.sub("0x[0-9a-f]+", "", str(traced)), [np.asarray(each).tobytes() for each in constants]
 
 
@@ -118,12 +118,8 @@ def _depends(method: Callable[..., Any], inputs: tuple[Any, ...], index: int) ->
     return False
 
 
-def _is_typed_key(leaf: Any) -> bool:
-    return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
-
-
 def _is_key(leaf: Any) -> bool:
-    return _is_typed_key(leaf) or (leaf.dtype == jnp.uint32 and leaf.shape[-1:] == (2,))
+    return keys.is_typed(leaf) or (leaf.dtype == jnp.uint32 and leaf.shape[-1:] == (2,))
 
 
 def _play(env: Env, spec: EnvSpec, key: Array, steps: int) -> Iterator[str]:

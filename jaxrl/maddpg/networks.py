@@ -18,9 +18,9 @@ from jaxrl.distributions import Hybrid, split_branches
 from jaxrl.encoding import Features
 from jaxrl.networks.body import Body
 from jaxrl.networks.heads import ValueHead
-from jaxrl.networks.layers import uniform
 from jaxrl.networks.model import Model, Params
 from jaxrl.networks.spec import Network
+from jaxrl.networks.weights import uniform
 from jaxrl.policy import Normalizers, Policy, create_normalizers
 
 BATCH_NORM_EPSILON = 1e-5

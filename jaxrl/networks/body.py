@@ -10,6 +10,7 @@ from jaxrl.networks.encoders import ImageEncoder
 from jaxrl.networks.layers import ACTIVATE, Dense, add_bias
 from jaxrl.networks.memory import LSTM
 from jaxrl.networks.spec import LAYER_NORM_EPSILON, Network
+from jaxrl.networks.weights import parameter
 
 
 class Body(nn.Module):
@@ -44,8 +45,8 @@ class Body(nn.Module):
                 parts[index] = ImageEncoder(kind, width, network.initializer, name=f"encoder_{index}")(parts[index])
         values = jnp.concatenate(parts, axis=-1)
         if network.batch_norm:
-            scale = self.param("input_scale", nn.initializers.ones, values.shape[-1:], jnp.float32)
-            shift = self.param("input_shift", nn.initializers.zeros, values.shape[-1:], jnp.float32)
+            scale = parameter(self, "input_scale", nn.initializers.ones, values.shape[-1:])
+            shift = parameter(self, "input_shift", nn.initializers.zeros, values.shape[-1:])
             values = add_bias(values * jnp.broadcast_to(scale, values.shape), shift)
         for index, width in enumerate(network.hidden):
             values = Dense(width, network.initializer, name=f"dense_{index}")(values)

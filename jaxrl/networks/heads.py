@@ -7,8 +7,9 @@ from jax import Array
 
 from jaxrl.distributions import Gaussian, Hybrid, MultiCategorical, SquashedGaussian
 from jaxrl.losses import clamp
-from jaxrl.networks.layers import Dense, add_bias, starting_weights
+from jaxrl.networks.layers import Dense, add_bias
 from jaxrl.networks.spec import EPSILONS, LOG_STD_BOUNDS, Network
+from jaxrl.networks.weights import Initializer, parameter, starting_weights
 
 
 class ActionHead(nn.Module):
@@ -38,7 +39,7 @@ class ActionHead(nn.Module):
         if network.std == "state":
             return clamp(Dense(size, network.initializer, "mean", name="log_std")(embedding), *LOG_STD_BOUNDS)
         if network.std == "free":
-            return self.param("log_std", nn.initializers.constant(network.initial_log_std), (size,), jnp.float32)
+            return parameter(self, "log_std", nn.initializers.constant(network.initial_log_std), (size,))
         return jnp.zeros(size, jnp.float32)
 
 
@@ -51,13 +52,16 @@ class ValueHead(nn.Module):
     @nn.compact
     def __call__(self, embedding: Array) -> Array:
         width = embedding.shape[-1]
+        kernel_init, bias_init = map(_by_column, starting_weights(self.scheme, "value", width))
+        kernel = parameter(self, "kernel", kernel_init, (width, self.streams))
+        return add_bias(embedding @ kernel, parameter(self, "bias", bias_init, (self.streams,)))
 
-        def by_column(which: int, key: Array, shape: tuple[int, ...]) -> Array:
-            # Each stream starts as a head of its own would, whatever the others are.
-            init = starting_weights(self.scheme, "value", width)[which]
-            columns = [init(jax.random.fold_in(key, k), (*shape[:-1], 1), jnp.float32) for k in range(self.streams)]
-            return jnp.concatenate(columns, axis=-1)
 
-        kernel = self.param("kernel", lambda key, shape: by_column(0, key, shape), (width, self.streams))
-        bias = self.param("bias", lambda key, shape: by_column(1, key, shape), (self.streams,))
-        return add_bias(embedding @ kernel, bias)
+def _by_column(initializer: Initializer) -> Initializer:
+    """Each stream starts as a head of its own would, whatever the others are."""
+
+    def initialize(key: Array, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+        columns = [initializer(jax.random.fold_in(key, k), (*shape[:-1], 1), dtype) for k in range(shape[-1])]
+        return jnp.concatenate(columns, axis=-1)
+
+    return initialize

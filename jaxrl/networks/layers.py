@@ -1,4 +1,4 @@
-"""Dense and convolution layers, their activations and their starting weights."""
+"""Dense and convolution layers, and their activations."""
 
 import functools
 import math
@@ -8,9 +8,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.nn import initializers
 
-Initializer = Callable[..., Array]
+from jaxrl.networks.weights import parameter, starting_weights
+
+_MOST_FUSED_MULTIPLICATIONS = 1024
 
 ACTIVATE: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
@@ -21,46 +22,26 @@ ACTIVATE: dict[str, Callable[[Array], Array]] = {
     "leaky_relu": jax.nn.leaky_relu,
 }
 
-_ORTHOGONAL_GAIN = {"mean": 0.01, "logits": 0.01, "value": 1.0}
-_MLAGENTS_GAIN = {"hidden": 1.0, "image": 1.41, "mean": 0.2, "logits": 0.1}
-
-
-def uniform(bound: float) -> Initializer:
-    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(key, shape, dtype, -bound, bound)
-
-
-def starting_weights(scheme: str, role: str, fan_in: int) -> tuple[Initializer, Initializer]:
-    """The initialisers of a layer's kernel [..., out] and of its bias.
-
-    Args:
-        scheme: a `Network.initializer`.
-        role: hidden, convolution, image (an encoder's dense layer), mean, logits or value.
-        fan_in: how many inputs reach one output.
-    """
-    if scheme == "orthogonal":
-        return initializers.orthogonal(_ORTHOGONAL_GAIN.get(role, math.sqrt(2))), initializers.zeros
-    if scheme == "torch" or role == "convolution":
-        return uniform(fan_in**-0.5), uniform(fan_in**-0.5)
-    if role == "value":
-        return initializers.glorot_uniform(), initializers.zeros
-    return initializers.normal(_MLAGENTS_GAIN[role] / math.sqrt(fan_in)), initializers.zeros
-
 
 def add_bias(values: Array, bias: Array) -> Array:
     """`values` [..., D] plus `bias` [D]."""
     return values + jnp.broadcast_to(bias, values.shape)
 
 
-def multiply(rows: Array, kernel: Array) -> Array:
-    """`rows` [B, in] @ `kernel` [in, out].
+def affine(rows: Array, kernel: Array, bias: Array) -> Array:
+    """`rows` [B, in] @ `kernel` [in, out] + `bias` [out], in the form that is fastest for these sizes on a CPU.
 
-    A CPU fills its vector registers along a product's last axis. So for a narrow head the product is taken
-    transposed, where the kernel's gradient is [out, in], and the barriers keep XLA from turning it back.
+    A tiny product is written out, since calling the matrix library would take longer. A narrow one is taken
+    transposed, since vector registers are filled along the last axis; the barriers keep XLA from turning it back.
     """
-    if jax.default_backend() != "cpu" or len(rows) < 64 or not 1 < kernel.shape[1] <= kernel.shape[0] // 8:
-        return rows @ kernel
-    barrier = jax.lax.optimization_barrier
-    return barrier(jnp.einsum("oi,bi->ob", barrier(kernel.T), rows)).T
+    if jax.default_backend() == "cpu":
+        is_float32 = jax.default_matmul_precision.value in (None, "highest")
+        if is_float32 and len(rows) * kernel.size <= _MOST_FUSED_MULTIPLICATIONS:
+            return add_bias((rows[:, :, None] * kernel[None]).sum(1), bias)
+        if len(rows) >= 64 and 1 < kernel.shape[1] <= kernel.shape[0] // 8:
+            barrier = jax.lax.optimization_barrier
+            return barrier(jnp.einsum("oi,bi->ob", barrier(kernel.T), rows) + bias[:, None]).T
+    return add_bias(rows @ kernel, bias)
 
 
 class Dense(nn.Module):
@@ -76,10 +57,9 @@ class Dense(nn.Module):
         batch, inputs = values.shape[: -self.rank], values.shape[-self.rank :]
         fan_in = math.prod(inputs)
         kernel_init, bias_init = starting_weights(self.scheme, self.role, fan_in)
-        kernel = self.param("kernel", kernel_init, (*inputs, self.features), jnp.float32)
-        bias = self.param("bias", bias_init, (self.features,), jnp.float32)
-        product = multiply(values.reshape(-1, fan_in), kernel.reshape(fan_in, self.features))
-        return add_bias(product, bias).reshape(*batch, self.features)
+        kernel = parameter(self, "kernel", kernel_init, (*inputs, self.features)).reshape(fan_in, self.features)
+        bias = parameter(self, "bias", bias_init, (self.features,))
+        return affine(values.reshape(-1, fan_in), kernel, bias).reshape(*batch, self.features)
 
 
 class Convolution(nn.Module):
@@ -95,8 +75,8 @@ class Convolution(nn.Module):
     def __call__(self, images: Array) -> Array:
         shape = (self.size, self.size, images.shape[-1], self.features)
         kernel_init, bias_init = starting_weights(self.scheme, "convolution", math.prod(shape[:-1]))
-        kernel = self.param("kernel", kernel_init, shape, jnp.float32)
-        bias = self.param("bias", bias_init, (self.features,), jnp.float32)
+        kernel = parameter(self, "kernel", kernel_init, shape)
+        bias = parameter(self, "bias", bias_init, (self.features,))
         if self.padding:
             images = jnp.pad(images, [(0, 0), (self.padding,) * 2, (self.padding,) * 2, (0, 0)])
         convolve = convolve_by_product if jax.default_backend() == "cpu" else convolve_natively

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.networks.layers import Initializer, add_bias, uniform
+from jaxrl.networks.layers import add_bias
+from jaxrl.networks.weights import Initializer, orthogonal, parameter, uniform
 
 
 class LSTM(nn.Module):
@@ -24,10 +25,10 @@ class LSTM(nn.Module):
         sequence: `inputs` [T, B, D] from `memory` [B, M], which is cleared after each step that ended an episode.
         """
         size, width = self.memory_size // 2, inputs.shape[-1]
-        kernel_ih = self.param("kernel_ih", self._kernel_init(width), (width, 4 * size), jnp.float32)
-        kernel_hh = self.param("kernel_hh", self._kernel_init(size), (size, 4 * size), jnp.float32)
-        bias_ih = self.param("bias_ih", self._bias_init(), (4 * size,), jnp.float32)
-        bias_hh = self.param("bias_hh", self._bias_init(), (4 * size,), jnp.float32)
+        kernel_ih = parameter(self, "kernel_ih", self._kernel_init(width), (width, 4 * size))
+        kernel_hh = parameter(self, "kernel_hh", self._kernel_init(size), (size, 4 * size))
+        bias_ih = parameter(self, "bias_ih", self._bias_init(), (4 * size,))
+        bias_hh = parameter(self, "bias_hh", self._bias_init(), (4 * size,))
         driven = add_bias(inputs @ kernel_ih, bias_ih + bias_hh)
 
         def cell(memory: Array, driven: Array) -> Array:
@@ -45,7 +46,7 @@ class LSTM(nn.Module):
     def _kernel_init(self, fan_in: int) -> Initializer:
         size = self.memory_size // 2
         if self.scheme == "orthogonal":
-            return nn.initializers.orthogonal()
+            return orthogonal(1.0)
         return uniform(math.sqrt(6 / (fan_in + size)) if self.scheme == "mlagents" else size**-0.5)
 
     def _bias_init(self) -> Initializer:

@@ -40,7 +40,8 @@ class Batch(struct.PyTreeNode):
         """From [T, B] to [length, ⌈T / length⌉·B], earliest first. The last sequences are padded with invalid steps."""
 
         def cut(array: Array) -> Array:
-            array = jnp.pad(array, [(0, -len(array) % length)] + [(0, 0)] * (array.ndim - 1))
+            if padding := -len(array) % length:
+                array = jnp.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1))
             pieces, rest = len(array) // length, array.shape[2:]
             array = array.reshape(pieces, length, array.shape[1], *rest)
             return array.swapaxes(0, 1).reshape(length, pieces * array.shape[2], *rest)
@@ -49,9 +50,13 @@ class Batch(struct.PyTreeNode):
 
     def take(self, indices: Array) -> "Batch":
         """The sequences at `indices` [m]. An index of −1 gives one that is invalid throughout."""
-        rows = jnp.maximum(indices, 0)
-        taken = jax.tree.map(lambda array: array.at[:, rows].get(mode="promise_in_bounds"), self)
+        taken = take_rows(self, indices, axis=1)
         return taken.replace(steps=taken.steps.replace(valid=taken.steps.valid & (indices >= 0)[None]))
+
+
+def take_rows(tree: Any, indices: Array, axis: int) -> Any:
+    """The `indices` along `axis` of every leaf, with the first row for −1."""
+    return jax.tree.map(lambda array: jnp.take(array, indices, axis, mode="clip"), tree)
 
 
 def shuffled_order(key: Array, count: int, epochs: int, size: int, keep_remainder: bool = False) -> Array:

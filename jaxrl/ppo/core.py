@@ -9,21 +9,20 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl import checks, schedules, targets
+from jaxrl import keys, schedules
 from jaxrl.addons.protocol import LossTerm, RewardSignal
-from jaxrl.advantages import endless_gae, explained_variance, gae, standardize
 from jaxrl.agent import Agent, Learned, Metrics, State, static
 from jaxrl.distributions import split_branches
 from jaxrl.errors import UsageError
-from jaxrl.losses import masked_mean
 from jaxrl.networks.model import EXTRINSIC, Model, Params
 from jaxrl.networks.spec import Network
 from jaxrl.optimize import Optimizer
-from jaxrl.policy import Normalizers, Policy, create_normalizers, update_normalizers
-from jaxrl.ppo import estimation, objectives
+from jaxrl.policy import Normalizers, Policy, update_normalizers
+from jaxrl.ppo import objectives, preparation
 from jaxrl.ppo.batch import Batch, shuffled_order
 from jaxrl.ppo.estimation import RewardScaler
 from jaxrl.ppo.phase import Phase, PhaseState, average, run_phase
+from jaxrl.ppo.starting import first_policy
 from jaxrl.rollout import Rollout
 
 
@@ -147,9 +146,8 @@ class PPO(Agent, kw_only=True):
 
     def working_bytes(self) -> int:
         observed = sum(part.size for part in jax.eval_shape(self.model.blank_features))
-        activations = 2 * (sum(self.network.hidden) + 4 * self.network.memory_size) + 32 * observed * bool(
-            self.model.images
-        )
+        convolved = 32 * observed if self.model.images else 0
+        activations = 2 * (sum(self.network.hidden) + 4 * self.network.memory_size) + convolved
         return 4 * self.steps_per_update * (4 * observed + activations + 1024 * len(self.reward_signals) + 32)
 
     def trainees(self) -> dict[str, Trainee]:
@@ -179,20 +177,8 @@ class PPO(Agent, kw_only=True):
         """Further metrics, once all phases have run."""
         return {}
 
-    def first_policy(self, key: Array) -> Policy:
-        """New weights and statistics, or those of `init_from` where it has them."""
-        params = self.model.init(key)
-        settings = {**self.recipe.normalizer, **(targets.normalizer_settings(self.target) if self.target else {})}
-        normalizers = create_normalizers(self.env_spec.observation_space, **settings)
-        normalizers = normalizers if self.normalize_observations else (None,) * len(normalizers)
-        if self.init_from is not None:
-            params = _inherit(params, self.model, self.init_from, self.reward_strength)
-            pairs = zip(self.init_from.normalizers, normalizers, strict=True)
-            normalizers = tuple(fresh if given is None else given for given, fresh in pairs)
-        return Policy(self.model, params, normalizers)
-
     def create_state(self, weight_key: Array, **common: Any) -> PPOState:
-        model, network, policy = self.model, self.network, self.first_policy(weight_key)
+        model, network, policy = self.model, self.network, first_policy(self, weight_key)
         params, normalizers = policy.params, policy.normalizers
         trainees = schedules.evaluate(self, 0).trainees()
         has_own_memory = network.memory_size and not model.shared_critic
@@ -204,7 +190,7 @@ class PPO(Agent, kw_only=True):
             reward_scaler=RewardScaler.create(self.num_envs) if self.normalize_rewards else None,
             critic_memory=jnp.zeros((self.num_envs, network.memory_size), jnp.float32) if has_own_memory else None,
             addons={
-                name: addon.init(jax.random.fold_in(weight_key, 100 + index), model, self.num_envs)
+                name: keys.hide(addon.init(jax.random.fold_in(weight_key, 100 + index), model, self.num_envs))
                 for index, (name, addon) in enumerate(sorted(self.addons.items()))
             },
         )
@@ -217,7 +203,7 @@ class PPO(Agent, kw_only=True):
 
     def learn(self, state: PPOState, rollout: Rollout, key: Array) -> Learned:
         """Estimate advantages, run the phases, train the reward signals, and move the normalisers."""
-        rollout = self._completed(state, rollout)
+        rollout = preparation.completed(self, state, rollout)
         normalizers = state.normalizers
         if self.normalize_observations:
             normalizers = update_normalizers(normalizers, self.env_spec.observation_space, rollout.obs, rollout.valid)
@@ -249,36 +235,7 @@ class PPO(Agent, kw_only=True):
 
     def estimate(self, state: PPOState, rollout: Rollout) -> tuple[PPOState, Batch, Metrics]:
         """The targets [T, B] of a rollout that has its samples and log-probabilities."""
-        model, signals, valid = self.model, self.reward_signals, rollout.valid
-        scaler = None if state.reward_scaler is None else state.reward_scaler.update(rollout, self.gamma)
-        rewards = {EXTRINSIC: self.reward_strength * (rollout.reward if scaler is None else scaler(rollout.reward))}
-        for name, signal in signals.items():
-            rewards[name] = signal.strength * signal.reward(state.addons[name], model, rollout)
-            checks.shape(f"The reward of {name!r}", rewards[name], valid.shape)
-
-        values = estimation.evaluate_critic(self.policy(state), rollout, state.critic_memory)
-        ends, estimates = estimation.trajectory_ends(rollout, self.time_horizon), []
-        streams = [(self.gamma, False), *((signal.gamma, signal.ignore_done) for signal in signals.values())]
-        for column, (reward, (gamma, ignore_done)) in enumerate(zip(rewards.values(), streams, strict=True)):
-            steps = reward, values.now[..., column], values.next[..., column]
-            if ignore_done and self.recipe.joins_episodes:
-                estimates.append(endless_gae(*steps, rollout.terminated, ends, gamma, self.gae_lambda, valid))
-            else:
-                estimates.append(gae(*steps, rollout.terminated & (not ignore_done), ends, gamma, self.gae_lambda))
-        by_stream, returns = (jnp.stack(arrays, -1) for arrays in zip(*estimates, strict=True))
-        active = jnp.broadcast_to(self.active_streams(), by_stream.shape)
-        advantages = jnp.where(active, by_stream, 0.0).sum(-1) / jnp.maximum(active.sum(-1), 1)
-        if self.normalize_advantages and not self.recipe.standardize_minibatches:
-            advantages = standardize(advantages, valid, self.recipe.advantage_epsilon)
-
-        addons, prepared = dict(state.addons), {}
-        for name, term in self.loss_terms.items():
-            addons[name], prepared[name] = term.prepare(addons[name], model, rollout)
-        old_log_prob = rollout.log_prob if self.recipe.ratio_per_column else rollout.log_prob.sum(-1, keepdims=True)
-        batch = Batch(rollout, old_log_prob, values.now, returns, advantages, values.memories, prepared)
-        metrics = {f"{name}/reward": masked_mean(rewards[name], valid) for name in signals}
-        metrics["explained_variance"] = explained_variance(values.now[..., 0], returns[..., 0], valid)
-        return state.replace(reward_scaler=scaler, critic_memory=values.memory, addons=addons), batch, metrics
+        return preparation.estimate(self, state, rollout)
 
     def optimize(self, state: PPOState, name: str, phase: Phase, batch: Batch) -> tuple[PPOState, Metrics]:
         """Run one phase. The metrics are [epochs, minibatches]."""
@@ -296,7 +253,8 @@ class PPO(Agent, kw_only=True):
         def step(states: dict[str, Any], indices: Array) -> tuple[dict[str, Any], Metrics]:
             minibatch, stepped, metrics = batch.take(indices).steps, {}, {"visited": indices[0] >= 0}
             for name, signal in self.reward_signals.items():
-                stepped[name], own = signal.update(states[name], self.model, minibatch)
+                after, own = signal.update(keys.reveal(states[name]), self.model, minibatch)
+                stepped[name] = keys.hide(after)
                 metrics |= {f"{name}/{metric}": value * metrics["visited"] for metric, value in own.items()}
             if phase.has_gaps:
                 stepped = jax.tree.map(lambda *pair: jnp.where(metrics["visited"], *pair), stepped, states)
@@ -306,39 +264,6 @@ class PPO(Agent, kw_only=True):
         states, metrics = jax.lax.scan(step, states, phase.order.reshape(-1, phase.order.shape[-1]))
         return state.replace(addons=state.addons | states), average(metrics)
 
-    def _completed(self, state: PPOState, rollout: Rollout) -> Rollout:
-        """`rollout` with its raw samples, and their log-probabilities [T, B, columns] under the policy that acted."""
-        model, batch = self.model, rollout.valid.shape
-        if self.network.memory_size:
-            if rollout.memory is None:
-                raise UsageError("This policy has memory; fill rollout.memory [T, B, M] with what `act` was given.")
-            checks.shape("rollout.memory", rollout.memory, (*batch, self.network.memory_size))
-        if rollout.sample is None:
-            rollout = rollout.replace(sample=model.to_sample(rollout.action))
-        if rollout.log_prob is None:
-            return rollout.replace(log_prob=estimation.score_samples(self.policy(state), rollout))
-        columns = model.continuous_size + len(model.branches)
-        if rollout.log_prob.shape == batch and (columns == 1 or not self.recipe.ratio_per_column):
-            return rollout.replace(log_prob=rollout.log_prob[..., None])
-        checks.shape("rollout.log_prob", rollout.log_prob, (*batch, columns))
-        return rollout
-
 
 def _blame_order(name: str) -> tuple[bool, bool]:
     return not name.endswith("/loss"), name != "value_loss"
-
-
-def _inherit(fresh: Params, model: Model, source: Policy, reward_strength: Any) -> Params:
-    """The weights of `source`. A critic or a value head that it lacks stays `fresh`."""
-    params = fresh | {part: source.params[part] for part in ("actor", "action")}
-    if source.model.streams:
-        params |= {part: source.params[part] for part in fresh if part == "critic"}
-        for column, stream in enumerate(model.streams):
-            if stream in source.model.streams:
-                index = source.model.streams.index(stream)
-                scale = source.value_scale * reward_strength if stream == EXTRINSIC else 1.0
-                params["value"] = {
-                    name: array.at[..., column].set(scale * source.params["value"][name][..., index])
-                    for name, array in params["value"].items()
-                }
-    return params

@@ -1,4 +1,4 @@
-"""From a rollout to value targets and advantages, for each stream of reward."""
+"""Passes over a whole rollout: the critic's values, the samples' log-probabilities and the scale of rewards."""
 
 from typing import Any, NamedTuple
 

@@ -15,7 +15,7 @@ from jaxrl.agent import Metrics
 from jaxrl.counter import Counter
 from jaxrl.networks.model import Params
 from jaxrl.optimize import Optimizer
-from jaxrl.ppo.batch import Batch
+from jaxrl.ppo.batch import Batch, take_rows
 
 Loss = Callable[[Params, Batch, Array], tuple[Array, Metrics]]
 """From all parameters, a minibatch and the number of this gradient step (from 1) to a scalar and its metrics."""
@@ -116,10 +116,8 @@ def run_phase(
         packed, opt_state, norm = optimizer.step(progress.packed, grads, progress.opt_state)
         stepped = _Progress(packed, opt_state, progress.steps + 1, progress.stopped)
         if phase.max_kl is not None:
-            halted, too_far = (
-                progress._replace(stopped=jnp.ones((), bool)),
-                metrics[names.index("approx_kl")] > phase.max_kl,
-            )
+            too_far = metrics[names.index("approx_kl")] > phase.max_kl
+            halted = progress._replace(stopped=jnp.ones((), bool))
             stepped = jax.tree.map(functools.partial(jnp.where, too_far), halted, stepped)
         return stepped, jnp.concatenate([metrics, jnp.stack([norm, 1.0])])
 
@@ -143,11 +141,9 @@ def run_phase(
         best, misses = jnp.where(improved, loss, best), jnp.where(improved, 0, misses + 1)
         return (progress._replace(stopped=progress.stopped | (misses >= plateau.patience)), best, misses), metrics
 
-    progress, plateau = (
-        _Progress(packed, state.opt_state, jnp.int32(0), jnp.zeros((), bool)),
-        cast(Plateau, phase.plateau),
-    )
-    rows = jax.vmap(jax.vmap(functools.partial(_rows, batch, phase.standardize)))(phase.order)
+    progress = _Progress(packed, state.opt_state, jnp.int32(0), jnp.zeros((), bool))
+    plateau = cast(Plateau, phase.plateau)
+    rows = _rows(batch, phase.standardize, phase.order)
     if phase.plateau is None:
         progress, stacked = jax.lax.scan(
             minibatch, progress, jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), rows)
@@ -163,15 +159,18 @@ def run_phase(
     )
 
 
-def _rows(batch: Batch, epsilon: float | None, indices: Array) -> _Rows:
-    minibatch = batch.take(indices)
-    advantages, valid = minibatch.advantages, minibatch.steps.valid
-    advantages = advantages if epsilon is None else standardize(advantages, valid, epsilon)
-    return _Rows(indices, advantages.T, valid.sum(0) / jnp.maximum(valid.sum(), 1))
+def _rows(batch: Batch, epsilon: float | None, order: Array) -> _Rows:
+    """For every minibatch of `order` [epochs, minibatches, n]."""
+    advantages, valid = take_rows((batch.advantages.T, batch.steps.valid.T), order, axis=0)
+    valid &= (order >= 0)[..., None]
+    if epsilon is not None:
+        advantages = jax.vmap(jax.vmap(functools.partial(standardize, epsilon=epsilon)))(advantages, valid)
+    counts = valid.sum(-1)
+    return _Rows(order, advantages, counts / jnp.maximum(counts.sum(-1, keepdims=True), 1))
 
 
 def average(metrics: Metrics) -> Metrics:
     """The means of `run_phase`'s metrics over the minibatches that were visited."""
-    totals = dict(zip(metrics, jnp.stack([jnp.ravel(values) for values in metrics.values()]).sum(-1), strict=True))
-    count = jnp.maximum(totals.pop("visited"), 1)
-    return {name: total / count for name, total in totals.items()}
+    totals = jnp.stack([jnp.ravel(values) for values in metrics.values()]).sum(-1)
+    means = totals / jnp.maximum(totals[list(metrics).index("visited")], 1)
+    return {name: means[index] for index, name in enumerate(metrics) if name != "visited"}

@@ -13,6 +13,7 @@ from jaxrl.errors import UsageError
 from jaxrl.networks.spec import Network, as_network
 from jaxrl.optimize import checked_optimizer
 from jaxrl.ppo.core import PPO
+from jaxrl.ppo.starting import first_policy
 
 _Agent = TypeVar("_Agent", bound=PPO)
 Check = Callable[[str, Any], Any]
@@ -78,7 +79,7 @@ def build(kind: type[_Agent], settings: dict[str, Any], own_checks: dict[str, Ch
     if agent.network.body is not None:
         jax.eval_shape(agent.model.init, jax.random.key(0))
     if agent.target is not None:
-        targets.check(agent.target, jax.eval_shape(agent.first_policy, jax.random.key(0)))
+        targets.check(agent.target, jax.eval_shape(first_policy, agent, jax.random.key(0)))
     return agent
 
 

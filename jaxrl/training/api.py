@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxrl import agent as agents
-from jaxrl import checks, records
+from jaxrl import checks
 from jaxrl.agent import Agent
 from jaxrl.errors import UsageError
 from jaxrl.training import devices, planning
+from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.folder import Folder
 from jaxrl.training.grid import Grid
 from jaxrl.training.loop import Loop
@@ -60,14 +61,16 @@ def train(
     def start(agent: Agent, steps: int) -> Snapshot:
         return Snapshot(agent, planning.first_state(agent, seed or 0), seed or 0)
 
-    def check_stored(stored: Snapshot) -> None:
-        if stored.grid is not None:
+    def reopen(checkpoint: Checkpoint) -> Snapshot:
+        if checkpoint.description.get("sweep") is not None:
             raise UsageError(f"{out} holds a sweep; resume it with sweep, or save one of its runs on its own.")
+        stored = Snapshot.from_checkpoint(checkpoint, agent)
         if None not in (seed, stored.seed) and seed != stored.seed:
             raise UsageError(f"The run in {out} has seed={stored.seed}, not {seed}; leave the seed out to resume it.")
+        return stored
 
     options = Options(progress, log_every, eval_every, checkpoint_seconds, tensorboard, callback)
-    return Run._of(_drive(agent, steps, out, resume, options, start, check_stored))
+    return Run._of(_drive(agent, steps, out, resume, options, start, reopen))
 
 
 def sweep(
@@ -106,17 +109,13 @@ def sweep(
         agent.check_memory(len(grid))
         return Snapshot(agent, planning.first_states(agent, grid), grid=grid)
 
-    def check_stored(stored: Snapshot) -> None:
-        if stored.grid is None:
+    def reopen(checkpoint: Checkpoint) -> Snapshot:
+        if checkpoint.description.get("sweep") is None:
             raise UsageError(f"{out} holds a single run; resume it with train.")
-        was, now = (
-            records.encode(pair, {}, "") for pair in [(stored.grid.seeds, stored.grid.lists), (chosen_seeds, chosen)]
-        )
-        if was != now:
-            raise UsageError(f"The sweep in {out} has seeds and lists {was}, not {now}; give the same to resume it.")
+        return Snapshot.from_checkpoint(checkpoint, agent, Grid(chosen_seeds, chosen, horizon=0))
 
     options = Options(progress, log_every, eval_every, checkpoint_seconds, tensorboard, callback)
-    return Sweep(_drive(agent, steps, out, resume, options, start, check_stored))
+    return Sweep(_drive(agent, steps, out, resume, options, start, reopen))
 
 
 def _drive(
@@ -126,7 +125,7 @@ def _drive(
     resume: bool,
     options: Options,
     start: Callable[[Agent, int], Snapshot],
-    check_stored: Callable[[Snapshot], None],
+    reopen: Callable[[Checkpoint], Snapshot],
 ) -> Snapshot:
     agents.check_is_agent(agent)
     options.check(agent, out is not None)
@@ -138,8 +137,7 @@ def _drive(
         raise UsageError("steps is missing; say how many env transitions to train for, such as 200_000.")
     with folder.writing() if folder and devices.is_writer() else contextlib.nullcontext():
         if resume and folder and folder.has_checkpoint:
-            snapshot = Snapshot.from_checkpoint(folder.read(), agent)
-            check_stored(snapshot)
+            snapshot = reopen(folder.read())
             snapshot.goal = steps = checks.count("steps", steps or snapshot.goal)
             if snapshot.horizon is None:
                 snapshot.agent, snapshot.horizon = snapshot.agent.with_horizon(steps), steps

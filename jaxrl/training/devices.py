@@ -36,15 +36,13 @@ def place(tree: Any, on: Mesh, spec: PartitionSpec) -> Any:
     The result takes over the buffers of large JAX arrays, so that a replay buffer is never there twice.
     """
     sharding = NamedSharding(on, spec)
-
-    def put(leaf: Any) -> jax.Array:
-        if jax.process_count() == 1:
-            if isinstance(leaf, jax.Array):
-                return jax.device_put(leaf, sharding, may_alias=leaf.nbytes > 2**20)
-            return jax.device_put(np.array(leaf), sharding)
-        return jax.make_array_from_callback(np.shape(leaf), sharding, lambda index: np.array(leaf[index]))
-
-    return jax.tree.map(put, tree)
+    if jax.process_count() > 1:
+        return jax.tree.map(
+            lambda leaf: jax.make_array_from_callback(np.shape(leaf), sharding, lambda index: np.array(leaf[index])),
+            tree,
+        )
+    tree = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else np.array(leaf), tree)
+    return jax.device_put(tree, sharding, may_alias=jax.tree.map(lambda leaf: leaf.nbytes > 2**20, tree))
 
 
 def fetch(tree: Any, copy: bool = True) -> Any:

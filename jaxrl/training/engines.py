@@ -97,20 +97,19 @@ class Compiled(Engine):
         self.tally = devices.place(tally or Tally.empty(len(self.names)), self._mesh, PartitionSpec())
 
     @classmethod
-    def compile_ahead(cls, agent: Agent, shapes: Any, count: int) -> None:
-        """Start compiling for a state of these `shapes`, which is yet to be made."""
+    def lower_ahead(cls, agent: Agent, shapes: Any, count: int) -> None:
+        """Trace and lower the updates, into JAX's own cache, for a state of these `shapes` that is yet to be made."""
         mesh = devices.mesh(count, sharding.ENVS)
         whole = jax.NamedSharding(mesh, PartitionSpec())
-        placed = functools.partial(
-            jax.tree.map, lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole)
-        )
+
+        def placed(tree: Any) -> Any:
+            return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole), tree)
+
         with jax.set_mesh(mesh):
             arguments = placed((_canonical(agent), shapes))
-            tally = placed(Tally.empty(len(metric_names(*arguments))))
-            compiling.start(cls._program(agent).lower(*arguments, tally, np.int32(0)), mesh)
+            cls._program(agent).lower(*arguments, placed(Tally.empty(len(metric_names(*arguments)))), np.int32(0))
 
     def advance(self, updates: int) -> None:
-        compiling.wait()
         with jax.set_mesh(self._mesh):
             self.state, self.tally = self._program(self.agent)(self.agent, self.state, self.tally, np.int32(updates))
 

@@ -33,13 +33,30 @@ class Grid:
     _agents: list[Agent] = dataclasses.field(default_factory=list, init=False, compare=False, repr=False)
 
     @staticmethod
-    def from_checkpoint(checkpoint: Checkpoint) -> "Grid | None":
-        """The grid of a stored sweep. Its size is held against the state's before any run is listed."""
+    def from_checkpoint(checkpoint: Checkpoint, given: "Grid | None" = None) -> "Grid | None":
+        """The grid of a stored sweep. Its size is held against the state's before any run is listed.
+
+        A `given` grid must have the stored seeds and lists. It brings the user's own objects, which no file holds.
+        """
         with checkpoints.interpreting():
-            grid = records.decode(checkpoint.description["sweep"], checkpoint.arrays)
+            stored = checkpoint.description["sweep"]
+            grid = records.decode(stored, checkpoint.arrays) if given is None else given._as_in(checkpoint)
             if checkpoint.arrays["state/key"].shape[:-1] != (() if grid is None else (len(grid),)):
                 raise ValueError("the sweep and the state differ in size")
             return grid
+
+    def _as_in(self, checkpoint: Checkpoint) -> "Grid":
+        stored, arrays = checkpoint.description["sweep"], dict[str, np.ndarray]()
+        grid = dataclasses.replace(self, horizon=stored["horizon"])
+        own = records.encode(grid, arrays, "sweep")
+        for part in ("seeds", "lists"):
+            if stored[part] != own[part]:
+                raise UsageError(
+                    f"The stored sweep has {part} {stored[part]}, not {own[part]}; give the same to resume it."
+                )
+        if not all(np.array_equal(array, checkpoint.arrays[key], equal_nan=True) for key, array in arrays.items()):
+            raise UsageError("The stored sweep has other arrays in its lists; give the same to resume it.")
+        return grid
 
     def __len__(self) -> int:
         return len(self.seeds) * math.prod(len(values) for _, values in self.lists)
@@ -66,11 +83,12 @@ class Grid:
 
     def check(self, base: Agent) -> None:
         """Refuse a list whose values cannot share one compiled program."""
-        first = {name: values[0] for name, values in self.lists}
-        reference = _shapes(_vary(base, first))
+        agents = self.agents(base)[:: len(self.seeds)]
+        reference, stride = _shapes(agents[0]), len(agents)
         for name, values in self.lists:
-            for value in values[1:]:
-                if _shapes(_vary(base, first | {name: value})) != reference:
+            stride //= len(values)
+            for index, value in enumerate(values):
+                if _shapes(agents[index * stride]) != reference:
                     raise UsageError(
                         f"{name} cannot be swept over {values[0]!r} and {value!r}: it is a size or changes the "
                         "program's form, and one sweep is one compiled program. Call sweep once for each value."

@@ -104,9 +104,9 @@ class Snapshot:
         return Checkpoint(description, arrays)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, agent: Agent | None) -> "Snapshot":
+    def from_checkpoint(cls, checkpoint: Checkpoint, agent: Agent | None, grid: Grid | None = None) -> "Snapshot":
         """`agent` must be the stored one, up to the horizons that training filled in. None rebuilds it."""
-        (stored, arrays), grid = checkpoint, Grid.from_checkpoint(checkpoint)
+        (stored, arrays), grid = checkpoint, Grid.from_checkpoint(checkpoint, grid)
         with checkpoints.interpreting():
             agent = rebuild_agent(checkpoint) if agent is None else _matched(agent, checkpoint)
             snapshot = cls(agent, None, stored["seed"], grid, goal=stored["goal"], horizon=stored["horizon"])

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from jaxrl import keys, packing, sharding
-from jaxrl.networks.layers import multiply
+from jaxrl.networks.layers import affine
 from jaxrl.optimize import Optimizer
 from tests.core.toys import assert_close, assert_identical
 
@@ -64,12 +64,13 @@ def test_work_in_blocks_equals_work_at_once(length):
     assert_close(sharding.map_steps(lambda w, x: w * x[..., None], 2.0, rows), 2 * rows[..., None])
 
 
-def test_a_narrow_product_has_the_values_and_both_kinds_of_derivative_of_a_plain_one():
-    rows, kernel = np.float32(RANDOM.normal(size=(64, 32))), np.float32(RANDOM.normal(size=(32, 3)))
-    assert "optimization_barrier" in str(jax.make_jaxpr(multiply)(rows, kernel))
+@pytest.mark.parametrize(("batch", "sign"), [(4, "reduce_sum"), (64, "optimization_barrier")])
+def test_a_tiny_or_narrow_layer_has_the_values_and_both_kinds_of_derivative_of_a_plain_one(batch, sign):
+    arrays = tuple(np.float32(RANDOM.normal(size=shape)) for shape in [(batch, 32), (32, 3), (3,)])
+    assert sign in str(jax.make_jaxpr(affine)(*arrays))
 
-    def results(product):
-        gradient = jax.grad(lambda *pair: jnp.sin(product(*pair)).sum(), (0, 1))(rows, kernel)
-        return gradient, jax.jvp(product, (rows, kernel), (rows, kernel))
+    def results(layer):
+        gradient = jax.grad(lambda *arrays: jnp.sin(layer(*arrays)).sum(), (0, 1, 2))(*arrays)
+        return gradient, jax.jvp(layer, arrays, arrays)
 
-    assert_close(jax.jit(lambda: results(multiply))(), jax.jit(lambda: results(jnp.matmul))())
+    assert_close(jax.jit(lambda: results(affine))(), jax.jit(lambda: results(lambda x, w, b: x @ w + b[None]))())

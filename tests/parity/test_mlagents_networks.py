@@ -86,8 +86,8 @@ def test_actor_outputs_and_gradients(case):
 @each("mlagents", "critic")
 def test_critic_values(case):
     model, length = recorded.model_of(case.config), recorded.sequence_length(case.config)
-    normalizes = case.config["network_settings"]["normalize"]
-    blank = [keys.blank_statistics(*x) if normalizes and len(x) == 1 else None for x in case.config["obs_shapes"]]
+    blank = keys.blank_statistics(model, "network_body", case.under("w"))
+    assert any(blank) == case.config["network_settings"]["normalize"]
     shapes = {part: weights.param_shapes(model)[part] for part in ("critic", "value")}
     params, statistics = weights.gather(lambda tree: keys.critic_state(model, *tree), (shapes, blank), case.under("w"))
     policy = jaxrl.Policy(model, params, tuple(entries and keys.normalizer_from(entries) for entries in statistics))

@@ -23,6 +23,7 @@ import export
 from export import weights
 from jaxrl import Network, UsageError, ppo
 from jaxrl.addons import AttractionKL
+from jaxrl.ppo.starting import first_policy
 from tests.export.policies import assert_close, make_policy, observe
 from tests.targets import runs
 
@@ -219,7 +220,7 @@ def test_an_agent_trained_there_acts_here_guides_and_starts_a_run(tmp_path):
     check_same(agent, policy, STATES)
     assert policy.model.network.critic_hidden == (5, 6) and policy.model.action_space.high == (2.0,)
     ours = ppo.mushroom("Pendulum-v1", init_from=policy, addons={"prior": AttractionKL([policy])})
-    assert_close(jax.jit(ours.first_policy)(jax.random.key(0)).params, policy.params, tolerance=0)
+    assert_close(jax.jit(first_policy)(ours, jax.random.key(0)).params, policy.params, tolerance=0)
     with pytest.raises(UsageError, match="init_from has"):
         ppo.mushroom("Pendulum-v1", init_from=policy, network=Network(hidden=(3,)))
 

@@ -19,6 +19,7 @@ from torch import nn
 
 import export
 from jaxrl import UsageError, addons, maddpg, ppo
+from jaxrl.ppo.starting import first_policy
 from tests.export.policies import LOPSIDED, VECTOR, assert_close, make_policy
 from tests.targets import runs
 
@@ -197,7 +198,7 @@ def test_an_import_starts_a_run_here(tmp_path):
         imported(perturbed(their_actor(name, observed, actions)), tmp_path, activation="relu")
         for name in ("PPO", "TD3")
     )
-    started = jax.jit(ppo.standard("Pendulum-v1", init_from=on_policy).first_policy)(jax.random.key(0))
+    started = jax.jit(first_policy)(ppo.standard("Pendulum-v1", init_from=on_policy), jax.random.key(0))
     assert_close(started.params, on_policy.params, tolerance=0)
     (started,) = maddpg.standard("Pendulum-v1", init_from=off_policy).first_policies(jax.random.key(0))
     assert_close(started.params, off_policy.params, tolerance=0)

@@ -1,3 +1,6 @@
+import re
+
+import jax
 import numpy as np
 import pytest
 
@@ -86,3 +89,22 @@ def test_a_host_run_that_fails_does_not_hold_the_others_back():
             cartpole("gymnasium:CartPole-v1"), 320, value_coefficient=[3e38, 0.5], progress=False, log_every=320
         )
     assert [run.steps for run in runs] == [32, 320]
+
+
+def test_a_sweep_over_the_users_own_envs_resumes_from_the_same_lists(tmp_path):
+    def sweep(steps, reward=1.0, **options):
+        envs = [Drift(at=3.0), Drift(at=3.0, in_reward=reward)]
+        return jaxrl.sweep(drifting(Drift(at=3.0)), steps, env=envs, progress=False, **options)
+
+    sweep(16, out=tmp_path)
+    assert_identical(sweep(48, out=tmp_path, resume=True)[1].state, sweep(48)[1].state)
+    with pytest.raises(jaxrl.UsageError, match="give the same to resume it"):
+        sweep(64, reward=2.0, out=tmp_path, resume=True)
+
+
+def test_many_first_states_under_vmap_equal_those_made_alone():
+    """With batched QR factorisations of this size, a CPU would hang."""
+    agent, keys = jaxrl.ppo.standard("CartPole-v1"), jax.random.split(jax.random.key(0), 32)
+    batched = jax.jit(jax.vmap(lambda key: jaxrl.init(agent, key).params))
+    assert not re.search(r"geqrf.*tensor<32x", batched.lower(keys).as_text())
+    assert_close(jax.tree.map(lambda leaf: leaf[31], batched(keys)), jaxrl.init(agent, keys[31]).params)

@@ -7,6 +7,7 @@ import sys
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -183,3 +184,32 @@ def test_what_a_chunk_returns_does_not_grow_with_its_length():
     tally = Tally.empty(len(toys.step.eval_shape(agent, state)[1]))
     result = jax.eval_shape(engines.run_updates, agent, state, tally, 10**8 // 32)
     assert jax.tree.map(np.shape, result) == jax.tree.map(np.shape, (state, tally))
+
+
+class KeyedDrift(Drift):
+    def reset(self, key):
+        return key, jnp.zeros(2)
+
+    def step(self, _, key, action):
+        key, now = jax.random.split(key)
+        return key, jax.random.normal(now, (2,)), action, False, False
+
+
+class KeyedNoise(jaxrl.addons.RewardSignal):
+    def init(self, key, model, num_envs):
+        return {"keys": jax.random.split(key)}
+
+    def reward(self, state, model, rollout):
+        assert jnp.issubdtype(state["keys"].dtype, jax.dtypes.prng_key)
+        return jax.random.uniform(state["keys"][0], rollout.reward.shape)
+
+    def update(self, state, model, minibatch):
+        return {"keys": jax.random.split(state["keys"][1])}, {}
+
+
+def test_an_env_and_an_addon_may_keep_random_keys_in_their_states(tmp_path):
+    agent = drifting(KeyedDrift(), addons={"noise": KeyedNoise()})
+    jaxrl.train(agent, 16, out=tmp_path, progress=False)
+    resumed = jaxrl.train(agent, 48, out=tmp_path, resume=True, progress=False)
+    assert_identical(resumed.state, jaxrl.train(agent, 48, progress=False).state)
+    assert len(set(resumed.metrics["noise/reward"])) == 3
