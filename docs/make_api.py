@@ -48,16 +48,15 @@ def prose(item: Any) -> str:
     return _EXAMPLE.sub(lambda example: f"```pycon\n{example[0].rstrip()}\n```\n", text).strip()
 
 
-def methods(kind: type) -> Iterator[str]:
-    """The documented ones of a class and of those of its bases that have no entry of their own."""
+def methods(kind: type) -> Iterator[tuple[str, Any]]:
+    """The documented methods and properties of a class, and of those of its bases that have no entry of their own."""
     owners = [kind, *(base for base in kind.__bases__ if base.__name__ in ("_Results", "Addon"))]
     for name, member in (pair for owner in owners for pair in vars(owner).items()):
         member = getattr(kind, name) if isinstance(member, classmethod) else member
         function = member.fget if isinstance(member, property) else member
         is_ours = inspect.isroutine(function) and (getattr(function, "__module__", "") or "").startswith("jaxrl")
         if is_ours and not name.startswith("_") and name not in _INTERNAL and function.__doc__:
-            call = "" if isinstance(member, property) else signature(function)
-            yield f"#### `{kind.__name__}.{name}{call}`\n\n{prose(function)}"
+            yield name, member
 
 
 def page() -> str:
@@ -70,7 +69,9 @@ def page() -> str:
             is_made = not inspect.isclass(item) or not (issubclass(item, Exception) or item is jaxrl.Sweep)
             maker = item.__init__ if dataclasses.is_dataclass(item) or "__init__" in vars(item) else item
             parts += [f"### {name}", f"`{item.__name__}{signature(maker)}`" if is_made else "", prose(item)]
-            parts += methods(item) if inspect.isclass(item) else []
+            for method, member in methods(item) if inspect.isclass(item) else []:
+                call = "" if isinstance(member, property) else signature(member)
+                parts += [f"#### `{item.__name__}.{method}{call}`", prose(member)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

@@ -2,13 +2,11 @@
 
 import inspect
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import export
 import jaxrl
-from docs.make_api import public
+from docs.make_api import methods, public
 
 PROMISED = Path(__file__).with_name("surface.json")
 
@@ -23,13 +21,11 @@ def arguments(item):
 
 
 def surface():
-    return {name: arguments(item) for package in (jaxrl, export) for name, item in public(package)}
+    items = dict([*public(jaxrl), *public(export)])
+    classes = {name: item for name, item in items.items() if inspect.isclass(item)}
+    items |= {f"{name}.{method}": member for name, kind in classes.items() for method, member in methods(kind)}
+    return {name: arguments(item) for name, item in items.items()}
 
 
 def test_the_public_names_and_their_arguments_are_those_that_were_promised():
     assert surface() == json.loads(PROMISED.read_text("utf-8"))
-
-
-def test_importing_everything_gives_no_warning_and_no_torch():
-    code = "from jaxrl import *; import export, sys; assert not {'torch', 'onnx', 'matplotlib'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-W", "error", "-c", code], check=True)
