@@ -24,7 +24,7 @@ import jaxrl
 from benchmarks import originals
 from jaxrl import ppo
 from jaxrl.addons import ICM
-from jaxrl.networks import layers
+from jaxrl.networks import operations
 
 KEY = jax.random.key(0)
 
@@ -115,7 +115,7 @@ def _sixteen_steps(shape: tuple[int, ...], encoder: str) -> list[Callable[[], An
         return functools.reduce(lambda carry, indices: step(carry, batch, indices), minibatches, start)
 
     inside, outside = jax.jit(lambda state, batch: agent.optimize(state, "policy", phase, batch)[0]), compile_step()
-    with mock.patch.object(layers, "convolve_by_product", layers.convolve_natively):
+    with mock.patch.object(operations, "convolve_by_product", operations.convolve_natively):
         native = compile_step()
     return [lambda: inside(state, batch), lambda: from_python(outside), lambda: from_python(native)]
 

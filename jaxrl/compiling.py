@@ -45,19 +45,18 @@ def for_one_call() -> dict[str, Any]:
     return _supported(("xla_backend_optimization_level", 0), ("xla_cpu_use_fusion_emitters", False))
 
 
-def for_training(steps_per_update: int) -> dict[str, Any]:
+def for_training(is_small: bool) -> dict[str, Any]:
     """For a loop of updates. LLVM's first level runs them as fast as its third, and compiles a fifth sooner.
 
-    Small updates get more options. Summing in a tree takes a second kernel for each sum, and only long sums need
-    its accuracy. A schedule that saves memory stays in the cache, and hands less work from thread to thread.
-    A finer analysis of lifetimes saves the copies of what a loop carries.
+    A schedule that saves memory stays in the cache, and a finer analysis of lifetimes saves copies of what a loop
+    carries. A small update has no sum long enough to need a tree, and no kernel worth sharing among threads.
     """
-    small = [
-        ("xla_disable_hlo_passes", "tree_reduction_rewriter"),
+    return _supported(
+        ("xla_backend_optimization_level", 1),
+        *[("xla_disable_hlo_passes", "tree_reduction_rewriter,cpu-parallel-task-assigner")] * is_small,
         ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),
         ("xla_cpu_copy_insertion_use_region_analysis", True),
-    ]
-    return _supported(("xla_backend_optimization_level", 1), *(small if steps_per_update <= 4096 else []))
+    )
 
 
 @functools.cache

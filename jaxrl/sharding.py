@@ -18,7 +18,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 
 ENVS = "envs"
-CPU_BLOCK_ROWS = 512
+CPU_BLOCK_ROWS = 1024
 
 
 def device_count() -> int:

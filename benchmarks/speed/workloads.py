@@ -42,8 +42,8 @@ class Work(NamedTuple):
 
 
 SMALL = Work(updates=1000, repeats=2)  # The usual length of a CartPole run, 500k steps.
-WIDE = Work(num_envs=1024, rollout_length=32, num_minibatches=8, updates=12)
-SWEEP = Work(seeds=32, updates=25)
+WIDE = Work(num_envs=1024, rollout_length=32, num_minibatches=8, updates=16, repeats=2)
+SWEEP = Work(seeds=32, updates=40, repeats=1)
 BREAKOUT = Work("Breakout-MinAtar", num_envs=64, num_minibatches=8, updates=2, repeats=1)
 HOST_CARTPOLE = Work(on_host=True, updates=30, repeats=1)
 HOST_HOPPER = Work("Hopper-v5", 1, 2048, 32, 10, updates=2, on_host=True, repeats=1)

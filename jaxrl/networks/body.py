@@ -7,8 +7,9 @@ from jax import Array
 from jaxrl import encoding, spaces
 from jaxrl.encoding import Features
 from jaxrl.networks.encoders import ImageEncoder
-from jaxrl.networks.layers import ACTIVATE, Dense, add_bias
+from jaxrl.networks.layers import ACTIVATE, Dense
 from jaxrl.networks.memory import LSTM
+from jaxrl.networks.operations import add_bias
 from jaxrl.networks.spec import LAYER_NORM_EPSILON, Network
 from jaxrl.networks.weights import parameter
 

@@ -7,7 +7,8 @@ from jax import Array
 
 from jaxrl.distributions import Gaussian, Hybrid, MultiCategorical, SquashedGaussian
 from jaxrl.losses import clamp
-from jaxrl.networks.layers import Dense, add_bias
+from jaxrl.networks.layers import Dense
+from jaxrl.networks.operations import add_bias
 from jaxrl.networks.spec import EPSILONS, LOG_STD_BOUNDS, Network
 from jaxrl.networks.weights import Initializer, parameter, starting_weights
 

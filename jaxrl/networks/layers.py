@@ -9,39 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.networks.operations import add_bias, affine, convolve, tanh
 from jaxrl.networks.weights import parameter, starting_weights
 
-_MOST_FUSED_MULTIPLICATIONS = 1024
-
 ACTIVATE: dict[str, Callable[[Array], Array]] = {
-    "tanh": jnp.tanh,
+    "tanh": tanh,
     "relu": jax.nn.relu,
     "swish": jax.nn.swish,
     "elu": jax.nn.elu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "leaky_relu": jax.nn.leaky_relu,
 }
-
-
-def add_bias(values: Array, bias: Array) -> Array:
-    """`values` [..., D] plus `bias` [D]."""
-    return values + jnp.broadcast_to(bias, values.shape)
-
-
-def affine(rows: Array, kernel: Array, bias: Array) -> Array:
-    """`rows` [B, in] @ `kernel` [in, out] + `bias` [out], in the form that is fastest for these sizes on a CPU.
-
-    A tiny product is written out, since calling the matrix library would take longer. A narrow one is taken
-    transposed, since vector registers are filled along the last axis; the barriers keep XLA from turning it back.
-    """
-    if jax.default_backend() == "cpu":
-        is_float32 = jax.default_matmul_precision.value in (None, "highest")
-        if is_float32 and len(rows) * kernel.size <= _MOST_FUSED_MULTIPLICATIONS:
-            return add_bias((rows[:, :, None] * kernel[None]).sum(1), bias)
-        if len(rows) >= 64 and 1 < kernel.shape[1] <= kernel.shape[0] // 8:
-            barrier = jax.lax.optimization_barrier
-            return barrier(jnp.einsum("oi,bi->ob", barrier(kernel.T), rows) + bias[:, None]).T
-    return add_bias(rows @ kernel, bias)
 
 
 class Dense(nn.Module):
@@ -79,26 +57,4 @@ class Convolution(nn.Module):
         bias = parameter(self, "bias", bias_init, (self.features,))
         if self.padding:
             images = jnp.pad(images, [(0, 0), (self.padding,) * 2, (self.padding,) * 2, (0, 0)])
-        convolve = convolve_by_product if jax.default_backend() == "cpu" else convolve_natively
         return add_bias(convolve(images, kernel, self.stride), bias)
-
-
-def convolve_natively(images: Array, kernel: Array, stride: int) -> Array:
-    """An unpadded convolution of `images` [B, H, W, in] with `kernel` [size, size, in, out]."""
-    layout = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(images, kernel, (stride, stride), "VALID", dimension_numbers=layout)
-
-
-def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
-    """`convolve_natively` as one matrix product: on a CPU, XLA's own gradient is ten times slower inside a loop."""
-    size, features = kernel.shape[0], kernel.shape[-1]
-    batch, span = images.shape[0], size // stride
-    rows, columns = ((side - size) // stride + 1 for side in images.shape[1:3])
-    # Fold each stride × stride block into the channels, which leaves a span × span kernel of stride 1.
-    height, width = rows + span - 1, columns + span - 1
-    blocks = images[:, : height * stride, : width * stride].reshape(batch, height, stride, width, -1)
-    blocks = blocks.swapaxes(2, 3).reshape(batch, height, width, -1)
-    kernel = kernel.reshape(span, stride, span, -1, features).swapaxes(1, 2).reshape(-1, features)
-    shifted = [blocks[:, y : y + rows, x : x + columns] for y in range(span) for x in range(span)]
-    patches = jnp.concatenate(shifted, axis=-1).reshape(-1, kernel.shape[0])
-    return (patches @ kernel).reshape(batch, rows, columns, features)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.networks.layers import add_bias
+from jaxrl.networks.operations import add_bias
 from jaxrl.networks.weights import Initializer, orthogonal, parameter, uniform
 
 

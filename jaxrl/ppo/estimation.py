@@ -1,5 +1,6 @@
 """Passes over a whole rollout: the critic's values, the samples' log-probabilities and the scale of rewards."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -65,8 +66,11 @@ def score_samples(policy: Policy, rollout: Rollout) -> Array:
     return sharding.map_steps(score, policy, (rollout.sample, rollout.obs, rollout.mask, rollout.memory))
 
 
-def evaluate_critic(policy: Policy, rollout: Rollout, memory: Array | None) -> Values:
-    """`memory` [B, M] is where a separate critic with memory stands, and None for any other critic."""
+def evaluate_critic(policy: Policy, rollout: Rollout, memory: Array | None, bootstrapped: Array) -> Values:
+    """`memory` [B, M] is where a separate critic with memory stands, and None for any other critic.
+
+    Next values are right at the steps that are `bootstrapped` [T, B], and finite at the others.
+    """
 
     def evaluate(policy: Policy, obs: Any, memory: Array | None, ended: Array | None = None) -> tuple[Array, Any]:
         embedding, after = policy.model.embed(policy.params, "critic", policy.features(obs), memory, ended)
@@ -76,6 +80,11 @@ def evaluate_critic(policy: Policy, rollout: Rollout, memory: Array | None) -> V
         now, after = evaluate(policy, steps[0], steps[2])
         return now, evaluate(policy, steps[1], after)[0]
 
+    if jax.default_backend() == "cpu" and rollout.memory is None and memory is None:
+        now = sharding.map_steps(lambda policy, obs: evaluate(policy, obs, None)[0], policy, rollout.obs)
+        return Values(
+            now, _next_values(lambda obs: evaluate(policy, obs, None)[0], now, rollout, bootstrapped), None, None
+        )
     if memory is None:
         steps = rollout.obs, rollout.next_obs, rollout.memory
         now, then = sharding.map_steps(evaluate_both, policy, steps)
@@ -85,6 +94,26 @@ def evaluate_critic(policy: Policy, rollout: Rollout, memory: Array | None) -> V
     kept = jnp.where(rollout.breaks[..., None], 0.0, after)
     memories = jnp.concatenate([start[None], kept[:-1]])
     return Values(now, evaluate(policy, rollout.next_obs, after)[0], memories, kept[-1])
+
+
+def _next_values(critic: Callable[[Any], Array], now: Array, rollout: Rollout, wanted: Array) -> Array:
+    """[T, B, streams]. Most are the values `now` of the row below, so the `critic` sees only the rest, B at a time.
+
+    That saves a CPU a pass over the rollout. An accelerator would lose more in a loop of unknown length.
+    """
+    (length, width), pending = wanted.shape, jnp.zeros_like(wanted[:-1])
+    for obs, next_obs in zip(jax.tree.leaves(rollout.obs), jax.tree.leaves(rollout.next_obs), strict=True):
+        pending |= (obs[1:] != next_obs[:-1]).any(range(2, obs.ndim))
+    pending = wanted & jnp.concatenate([pending, jnp.ones((1, width), bool)])
+
+    def fill(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        values, pending = carry
+        time = pending.argmax(0)
+        found = critic(jax.tree.map(lambda leaf: leaf[time, jnp.arange(width)], rollout.next_obs))
+        chosen = pending & (jnp.arange(length)[:, None] == time[None])
+        return jnp.where(chosen[..., None], found[None], values), pending & ~chosen
+
+    return jax.lax.while_loop(lambda carry: carry[1].any(), fill, (jnp.roll(now, -1, 0), pending))[0]
 
 
 def trajectory_ends(rollout: Rollout, horizon: int | None) -> Array:

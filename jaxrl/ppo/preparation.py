@@ -45,7 +45,9 @@ def estimate(agent: "PPO", state: "PPOState", rollout: Rollout) -> tuple["PPOSta
         rewards[name] = signal.strength * signal.reward(keys.reveal(state.addons[name]), model, rollout)
         checks.shape(f"The reward of {name!r}", rewards[name], valid.shape)
 
-    values = estimation.evaluate_critic(agent.policy(state), rollout, state.critic_memory)
+    past_the_end = not agent.recipe.joins_episodes and any(signal.ignore_done for signal in signals.values())
+    bootstrapped = valid & (~rollout.terminated | past_the_end)
+    values = estimation.evaluate_critic(agent.policy(state), rollout, state.critic_memory, bootstrapped)
     ends, estimates = estimation.trajectory_ends(rollout, agent.time_horizon), []
     streams = [(agent.gamma, False), *((signal.gamma, signal.ignore_done) for signal in signals.values())]
     for column, (reward, (gamma, ignore_done)) in enumerate(zip(rewards.values(), streams, strict=True)):

@@ -80,17 +80,21 @@ def run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tuple
     return jax.lax.while_loop(lambda carry: (carry[0] < updates) & ~carry[1].fault.found, update, (0, state, tally))[1:]
 
 
+def _is_small(agent: Agent) -> bool:
+    return agent.steps_per_update <= 4096 and agent.working_bytes() <= 2**23
+
+
 @functools.cache
-def _jitted(function: Callable[..., Any], steps_per_update: int, **options: Any) -> Any:
+def _jitted(function: Callable[..., Any], is_small: bool, **options: Any) -> Any:
     """`function(agent, state, ...)` compiled for training, with the state donated."""
-    return jax.jit(function, donate_argnums=1, compiler_options=compiling.for_training(steps_per_update), **options)
+    return jax.jit(function, donate_argnums=1, compiler_options=compiling.for_training(is_small), **options)
 
 
 class Compiled(Engine):
     """One run of a JAX env, spread over `count` devices."""
 
     def __init__(self, agent: Agent, state: Any, tally: Tally | None, count: int) -> None:
-        self._mesh = devices.mesh(count, sharding.ENVS)
+        self._mesh, self._run = devices.mesh(count, sharding.ENVS), self._program(agent)
         self.agent, self.state = devices.place((_canonical(agent), state), self._mesh, PartitionSpec())
         with jax.set_mesh(self._mesh):
             self.names = metric_names(self.agent, self.state)
@@ -111,14 +115,14 @@ class Compiled(Engine):
 
     def advance(self, updates: int) -> None:
         with jax.set_mesh(self._mesh):
-            self.state, self.tally = self._program(self.agent)(self.agent, self.state, self.tally, np.int32(updates))
+            self.state, self.tally = self._run(self.agent, self.state, self.tally, np.int32(updates))
 
     def clear_tally(self) -> None:
         self.tally = devices.place(Tally.empty(len(self.names)), self._mesh, PartitionSpec())
 
     @staticmethod
     def _program(agent: Agent) -> Any:
-        return _jitted(run_updates, agent.steps_per_update, out_shardings=PartitionSpec())
+        return _jitted(run_updates, _is_small(agent), out_shardings=PartitionSpec())
 
 
 def _step_many(stacked: Agent, states: Any) -> tuple[Any, agents.Metrics]:
@@ -151,13 +155,13 @@ class Vectorized(Engine):
         self, stacked: Agent, states: Any, tallies: Tally | None, names: list[str], count: int, offload: bool
     ) -> None:
         self._mesh, self._offload, self.names = devices.mesh(count, _RUNS), offload, names
+        self._run = _jitted(_run_many, _is_small(stacked), static_argnums=4)
         self.agent, self.state = self._place(stacked), states if offload else self._place(states)
         self.tally = self._place(tallies or Tally.empty(len(names), states.key.shape[:1]))
 
     def advance(self, updates: int) -> None:
         states = self._place(self.state) if self._offload else self.state
-        advance = _jitted(_run_many, self.agent.steps_per_update, static_argnums=4)
-        states, self.tally = advance(self.agent, states, self.tally, np.int32(updates), self._mesh)
+        states, self.tally = self._run(self.agent, states, self.tally, np.int32(updates), self._mesh)
         self.state = devices.fetch(states) if self._offload else states
 
     def clear_tally(self) -> None:

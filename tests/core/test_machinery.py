@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from jaxrl import keys, packing, sharding
-from jaxrl.networks.layers import affine
+from jaxrl.networks.operations import affine, tanh
 from jaxrl.optimize import Optimizer
 from tests.core.toys import assert_close, assert_identical
 
@@ -64,9 +64,11 @@ def test_work_in_blocks_equals_work_at_once(length):
     assert_close(sharding.map_steps(lambda w, x: w * x[..., None], 2.0, rows), 2 * rows[..., None])
 
 
-@pytest.mark.parametrize(("batch", "sign"), [(4, "reduce_sum"), (64, "optimization_barrier")])
-def test_a_tiny_or_narrow_layer_has_the_values_and_both_kinds_of_derivative_of_a_plain_one(batch, sign):
-    arrays = tuple(np.float32(RANDOM.normal(size=shape)) for shape in [(batch, 32), (32, 3), (3,)])
+@pytest.mark.parametrize(
+    ("batch", "width", "sign"), [(4, 3, "reduce_sum"), (64, 3, "optimization_barrier"), (256, 8, "custom_jvp")]
+)
+def test_each_form_of_a_layer_has_the_values_and_both_kinds_of_derivative_of_a_plain_one(batch, width, sign):
+    arrays = tuple(np.float32(RANDOM.normal(size=shape)) for shape in [(batch, 32), (32, width), (width,)])
     assert sign in str(jax.make_jaxpr(affine)(*arrays))
 
     def results(layer):
@@ -74,3 +76,13 @@ def test_a_tiny_or_narrow_layer_has_the_values_and_both_kinds_of_derivative_of_a
         return gradient, jax.jvp(layer, arrays, arrays)
 
     assert_close(jax.jit(lambda: results(affine))(), jax.jit(lambda: results(lambda x, w, b: x @ w + b[None]))())
+
+
+def test_tanh_and_its_slope_are_those_of_float64_to_rounding():
+    positive = np.concatenate([np.geomspace(1e-30, 1e30, 10_000), np.linspace(0, 10, 1_000_000), [np.inf]])
+    values = np.float32([*positive, *-positive])
+    exact, (found, slope) = np.tanh(np.float64(values)), jax.jit(jax.vmap(jax.value_and_grad(tanh)))(values)
+    np.testing.assert_allclose(found, exact, rtol=4e-7)
+    np.testing.assert_allclose(slope, 1 - exact**2, atol=1e-6)
+    assert abs(found).max() <= 1
+    assert np.isnan(tanh(jnp.float32(np.nan)))

@@ -12,6 +12,7 @@ import jaxrl
 from jaxrl import agent as agents
 from jaxrl import ppo
 from jaxrl.counter import Counter
+from jaxrl.ppo import estimation
 from jaxrl.ppo.estimation import RewardScaler
 from jaxrl.schedules import Linear
 from tests.core import toys
@@ -192,3 +193,14 @@ def test_bfloat16_products_run_and_stay_near_float32():
     state = jaxrl.init(drifting(), KEY)
     coarse, fine = (step(drifting(precision=name), state)[1]["value_loss"] for name in ("bfloat16", "float32"))
     assert coarse == pytest.approx(float(fine), rel=0.05)
+
+
+def test_next_values_are_the_critics_wherever_the_next_row_does_not_go_on():
+    random, agent = np.random.default_rng(0), drifting()
+    policy = agent.policy(jaxrl.init(agent, KEY))
+    obs, others = np.float32(random.normal(size=(2, 8, 2, 2)))
+    next_obs = np.where(random.random((8, 2, 2)) < 0.3, others, np.roll(obs, -1, 0))
+    flags = np.zeros((8, 2), bool)
+    rollout = jaxrl.Rollout(obs, None, None, next_obs, flags, flags)
+    values = jax.jit(estimation.evaluate_critic)(policy, rollout, None, ~flags)
+    np.testing.assert_allclose(values.next.ravel(), policy.value(next_obs.reshape(-1, 2)), atol=1e-6)

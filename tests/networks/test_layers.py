@@ -8,8 +8,9 @@ import torch
 from numpy.testing import assert_allclose
 
 from jaxrl.networks.encoders import _max_pool
-from jaxrl.networks.layers import ACTIVATE, convolve_by_product, convolve_natively
+from jaxrl.networks.layers import ACTIVATE
 from jaxrl.networks.memory import LSTM
+from jaxrl.networks.operations import convolve_by_product, convolve_natively
 from jaxrl.networks.spec import ACTIVATIONS, CONVOLUTIONS
 
 WINDOWS = sorted({(size, stride) for layers in CONVOLUTIONS.values() for _, size, stride in layers})
