@@ -120,6 +120,11 @@ def check_is_agent(agent: Any) -> None:
         raise UsageError(f"agent={agent!r} is not an agent; build one, for example with ppo.standard('CartPole-v1').")
 
 
+def _check_is_single(state: State) -> None:
+    if state.key.ndim != 1:
+        raise UsageError(f"This state is a stack of {len(state.key)}; step it with jax.vmap(jaxrl.step, (None, 0)).")
+
+
 def state_shapes(agent: Agent) -> Any:
     """The state of `agent` with shapes in place of arrays."""
     return _init.eval_shape(agent, jax.ShapeDtypeStruct((2,), jnp.uint32))
@@ -168,6 +173,7 @@ def _init(agent: Agent, stored_key: Array) -> State:
 
 def collect(agent: Agent, state: _State) -> tuple[_State, Rollout]:
     """Act for `rollout_length` steps in each env. For a host env, call it outside `jit`."""
+    _check_is_single(state)
     if isinstance(agent.env, HostEnv):
         shape = (agent.rollout_length, agent.num_envs)
         with jax.default_matmul_precision(PRECISIONS[agent.precision]):
@@ -186,6 +192,7 @@ def _collect_in_jax(agent: Any, state: State) -> tuple[Collector, Rollout]:
 
 def update(agent: Agent, state: _State, rollout: Rollout) -> tuple[_State, Metrics]:
     """Learn from `rollout` [T, num_envs, ...]. The metrics are float32 scalars."""
+    _check_is_single(state)
     return _update(agent, state, rollout)
 
 

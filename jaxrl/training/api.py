@@ -11,6 +11,7 @@ from jaxrl import agent as agents
 from jaxrl import checks
 from jaxrl.agent import Agent
 from jaxrl.errors import UsageError
+from jaxrl.schedules import Linear
 from jaxrl.training import devices, planning
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.folder import Folder
@@ -141,6 +142,7 @@ def _drive(
             snapshot.goal = steps = checks.count("steps", steps or snapshot.goal)
             if snapshot.horizon is None:
                 snapshot.agent, snapshot.horizon = snapshot.agent.with_horizon(steps), steps
+            _notice_a_spent_rate(snapshot.agents()[0], steps)
         else:
             if folder:
                 folder.refuse_if_used("resume it")
@@ -151,6 +153,17 @@ def _drive(
             snapshot.goal = snapshot.horizon = steps
         devices.agree(0)  # Every process has read the folder before the first one writes to it.
         return Loop(snapshot, folder, options).run()
+
+
+def _notice_a_spent_rate(agent: Any, steps: int) -> None:
+    """A resume keeps its schedules, so a run that is taken further may have no learning rate left."""
+    rate = None if hasattr(agent.optimizer, "update") else agent.learning_rate  # A finished optimiser has its own.
+    if isinstance(rate, Linear) and rate.end < 1e-6 * rate.start and steps > (rate.horizon or steps):
+        print(
+            f"The learning rate falls to {rate.end:g} at step {rate.horizon:,.0f}, so nothing is learned after it. To "
+            "learn on, start a new run from this one with init_from.",
+            file=sys.stderr,
+        )
 
 
 def _values(name: str, values: Any) -> tuple[Any, ...]:

@@ -62,7 +62,8 @@ class Loop:
                     if snapshot.state is not None and not self._is_saved:
                         self._save()
         if number:
-            saved = f" The run is saved in {self._folder.path}, and can be resumed." if self._folder else ""
+            way_on = "and can be resumed: repeat the same call or command, with resume."
+            saved = f" The run is saved in {self._folder.path}, {way_on}" if self._folder else ""
             signals.pass_on(number, f"Stopped after {int(_counts(snapshot.state.steps).min()):,} steps.{saved}")
         return snapshot
 

@@ -1,5 +1,6 @@
 import gymnasium
 import jax
+import numpy as np
 import optax
 import pytest
 
@@ -24,7 +25,13 @@ def sweep(**arguments):
     return lambda: jaxrl.sweep(toys.cartpole(), 32, **arguments)
 
 
+def step_a_stack():
+    states = jax.eval_shape(jax.vmap(jaxrl.init, (None, 0)), toys.cartpole(), np.zeros((3, 2), np.uint32))
+    jax.eval_shape(jaxrl.step, toys.cartpole(), states)
+
+
 MISTAKES = [
+    (step_a_stack, "a stack of 3; step it with jax.vmap"),
     (lambda: ppo.standard("CartPol-v1"), "did you mean 'CartPole-v1'"),
     (lambda: ppo.standard(Talker), "Text"),
     (lambda: ppo.standard("simple_spread"), "use maddpg"),

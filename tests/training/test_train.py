@@ -213,3 +213,12 @@ def test_an_env_and_an_addon_may_keep_random_keys_in_their_states(tmp_path):
     resumed = jaxrl.train(agent, 48, out=tmp_path, resume=True, progress=False)
     assert_identical(resumed.state, jaxrl.train(agent, 48, progress=False).state)
     assert len(set(resumed.metrics["noise/reward"])) == 3
+
+
+def test_going_on_past_the_end_of_the_learning_rate_gets_a_notice(tmp_path, capsys):
+    for steps in (32, 32):
+        jaxrl.train(cartpole(), steps, out=tmp_path, resume=True, progress=False)
+    assert "learning rate" not in capsys.readouterr().err
+    run = jaxrl.train(cartpole(), 64, out=tmp_path, resume=True, progress=False)
+    assert "falls to 0 at step 32" in capsys.readouterr().err
+    assert run.metrics["learning_rate"][-1] == 0
