@@ -1,5 +1,6 @@
 """Passes over a whole rollout: the critic's values, the samples' log-probabilities and the scale of rewards."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -76,15 +77,16 @@ def evaluate_critic(policy: Policy, rollout: Rollout, memory: Array | None, boot
         embedding, after = policy.model.embed(policy.params, "critic", policy.features(obs), memory, ended)
         return policy.model.values(policy.params, embedding), after
 
+    def value(policy: Policy, obs: Any) -> Array:
+        return evaluate(policy, obs, None)[0]
+
     def evaluate_both(policy: Policy, steps: tuple[Any, Any, Array | None]) -> tuple[Array, Array]:
         now, after = evaluate(policy, steps[0], steps[2])
         return now, evaluate(policy, steps[1], after)[0]
 
     if jax.default_backend() == "cpu" and rollout.memory is None and memory is None:
-        now = sharding.map_steps(lambda policy, obs: evaluate(policy, obs, None)[0], policy, rollout.obs)
-        return Values(
-            now, _next_values(lambda obs: evaluate(policy, obs, None)[0], now, rollout, bootstrapped), None, None
-        )
+        now = sharding.map_steps(value, policy, rollout.obs)
+        return Values(now, _next_values(functools.partial(value, policy), now, rollout, bootstrapped), None, None)
     if memory is None:
         steps = rollout.obs, rollout.next_obs, rollout.memory
         now, then = sharding.map_steps(evaluate_both, policy, steps)

@@ -80,7 +80,7 @@ def run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tuple
     return jax.lax.while_loop(lambda carry: (carry[0] < updates) & ~carry[1].fault.found, update, (0, state, tally))[1:]
 
 
-def _is_small(agent: Agent) -> bool:
+def _has_small_updates(agent: Agent) -> bool:
     return agent.steps_per_update <= 4096 and agent.working_bytes() <= 2**23
 
 
@@ -122,7 +122,7 @@ class Compiled(Engine):
 
     @staticmethod
     def _program(agent: Agent) -> Any:
-        return _jitted(run_updates, _is_small(agent), out_shardings=PartitionSpec())
+        return _jitted(run_updates, _has_small_updates(agent), out_shardings=PartitionSpec())
 
 
 def _step_many(stacked: Agent, states: Any) -> tuple[Any, agents.Metrics]:
@@ -155,7 +155,7 @@ class Vectorized(Engine):
         self, stacked: Agent, states: Any, tallies: Tally | None, names: list[str], count: int, offload: bool
     ) -> None:
         self._mesh, self._offload, self.names = devices.mesh(count, _RUNS), offload, names
-        self._run = _jitted(_run_many, _is_small(stacked), static_argnums=4)
+        self._run = _jitted(_run_many, _has_small_updates(stacked), static_argnums=4)
         self.agent, self.state = self._place(stacked), states if offload else self._place(states)
         self.tally = self._place(tallies or Tally.empty(len(names), states.key.shape[:1]))
 
