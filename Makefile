@@ -23,7 +23,7 @@ test-heavy: .venv/installed-for-heavy-tests
 # The core tests on the newest Python and JAX, without PyTorch.
 test-newest:
 	$(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --no-compile --upgrade --editable . jax pytest pytest-xdist hypothesis scipy
+	.venv-newest/bin/python -m pip install --quiet --no-compile --upgrade --editable . jax pytest pytest-timeout pytest-xdist hypothesis scipy
 	.venv-newest/bin/python $(PYTEST) -m "not heavy" tests/core $(patsubst %,tests/training/test_%.py,train sweep devices formats)
 
 lint: .venv/installed-for-tests

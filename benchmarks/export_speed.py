@@ -28,7 +28,7 @@ import export
 import export.saving
 from jaxrl import Network, Policy, spaces
 from jaxrl.networks import Model
-from jaxrl.policy import create_normalizers
+from jaxrl.policies.policy import create_normalizers
 
 OBSERVED, ACTIONS, WIDTH = 17, 6, 256
 EXPORTS = [("torch", name) for name in ("torchscript", "pt2", "onnx", "checkpoint")] + [("mlagents", "onnx")]

@@ -17,7 +17,7 @@ from jax import Array
 import jaxrl
 from jaxrl import ppo, schedules
 from jaxrl.addons import ICM, AttractionKL, LossTerm, RepulsionKL
-from jaxrl.envs import tasks
+from jaxrl.envs.jax import tasks
 
 SEEDS = range(10)
 DEEP_SEA = {"num_envs": 16, "rollout_length": 64, "num_epochs": 3, "learning_rate": 3e-4}

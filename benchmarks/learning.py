@@ -16,7 +16,8 @@ import export
 import jaxrl
 from benchmarks import learning_report, learning_scores
 from benchmarks.learning_tasks import TASKS, Task
-from jaxrl import files, presets
+from jaxrl import presets
+from jaxrl._base import files
 
 
 def measure(env_id: str, task: Task, seed: int, steps: int | None, out: Path) -> dict[str, Any]:

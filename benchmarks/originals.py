@@ -11,7 +11,7 @@ import torch
 
 import jaxrl
 from jaxrl import spaces
-from tests.originals import import_mlagents
+from tests.support.originals import import_mlagents
 
 _ACTIVATIONS = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}
 

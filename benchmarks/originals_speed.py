@@ -107,7 +107,7 @@ def _sixteen_steps(shape: tuple[int, ...], encoder: str) -> list[Callable[[], An
     def compile_step() -> Any:
         def step(carry: Any, batch: Any, indices: Array) -> Any:
             grads, _ = jax.grad(phase.loss, has_aux=True)(carry[0], batch.take(indices), 1.0)
-            return agent.trainees()["policy"].optimizer.step(carry[0], grads, carry[1])[:2]
+            return agent.param_groups()["policy"].optimizer.step(carry[0], grads, carry[1])[:2]
 
         return jax.jit(step).lower(start, batch, minibatches[0]).compile()
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxrl import schedules
-from jaxrl.optimize import Optimizer, adam_moments
+from jaxrl.core.optimizer import Optimizer, adam_moments
 
 from .weights import State
 

@@ -6,10 +6,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxrl import checks, extras, targets
-from jaxrl.errors import UsageError
-from jaxrl.multiagent import MultiAgentPolicy
-from jaxrl.policy import Policy
+from jaxrl._base import checks, extras
+from jaxrl._base.errors import UsageError
+from jaxrl.core import targets
+from jaxrl.policies.multiagent import MultiAgentPolicy
+from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run, Sweep
 
 if TYPE_CHECKING:

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jaxrl
-from jaxrl import records, spaces
-from jaxrl.errors import UsageError
-from jaxrl.multiagent import MultiAgentPolicy
+from jaxrl import spaces
+from jaxrl._base import records
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import Model
-from jaxrl.policy import Policy
+from jaxrl.policies.multiagent import MultiAgentPolicy
+from jaxrl.policies.policy import Policy
 
 FILE = "jaxrl.json"
 FORMAT_VERSION = 1

@@ -11,12 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import encoding, spaces
-from jaxrl.errors import UsageError
+from jaxrl import spaces
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import EXTRINSIC, Model, Params
 from jaxrl.networks.spec import LOG_STD_BOUNDS
 from jaxrl.normalizer import Normalizer
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
+from jaxrl.spaces import encoding
 
 from . import weights
 

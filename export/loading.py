@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import checks
-from jaxrl.errors import UsageError
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import Model
 
 from . import description, weights

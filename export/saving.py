@@ -7,9 +7,10 @@ import jax
 import numpy as np
 import torch
 
-from jaxrl import checks, files, targets
-from jaxrl.errors import UsageError
-from jaxrl.policy import Policy
+from jaxrl._base import checks, files
+from jaxrl._base.errors import UsageError
+from jaxrl.core import targets
+from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run
 
 from . import description, folding, layers, loading, verification, weights

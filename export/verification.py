@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import encoding, spaces, targets
-from jaxrl.errors import UsageError
+from jaxrl import spaces
+from jaxrl._base.errors import UsageError
+from jaxrl.core import targets
 from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
+from jaxrl.spaces import encoding
 
 from .folding import nonzero, std_of
 

@@ -12,11 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import encoding, spaces
-from jaxrl.counter import Counter
-from jaxrl.errors import UsageError
+from jaxrl import spaces
+from jaxrl._base.counter import Counter
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import Model, Params
 from jaxrl.normalizer import Normalizer
+from jaxrl.spaces import encoding
 
 State = dict[str, np.ndarray]
 """A state_dict of NumPy arrays."""

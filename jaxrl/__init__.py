@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxrl import addons, advantages, distributions, envs, losses, maddpg, normalizer, ppo, presets, schedules
-    from jaxrl.agent import collect, init, step, update
+    from jaxrl._base.errors import NonFiniteError, UsageError
+    from jaxrl.backend.devices import use_all_cores
+    from jaxrl.core.agent import collect, init, step, update
     from jaxrl.envs import Env
-    from jaxrl.errors import NonFiniteError, UsageError
-    from jaxrl.multiagent import MultiAgentPolicy
+    from jaxrl.experience.rollout import Rollout
     from jaxrl.networks import Network
-    from jaxrl.policy import Policy
-    from jaxrl.rollout import Rollout
+    from jaxrl.policies.multiagent import MultiAgentPolicy
+    from jaxrl.policies.policy import Policy
     from jaxrl.training.api import sweep, train
-    from jaxrl.training.devices import use_all_cores
     from jaxrl.training.evaluation import evaluate
     from jaxrl.training.run import Run, Sweep, load, plot
 
@@ -53,14 +53,14 @@ __all__ = [
 
 _HOMES = {
     "Env": "envs",
-    "MultiAgentPolicy": "multiagent",
+    "MultiAgentPolicy": "policies.multiagent",
     "Network": "networks",
-    "Policy": "policy",
-    "Rollout": "rollout",
+    "Policy": "policies.policy",
+    "Rollout": "experience.rollout",
     "evaluate": "training.evaluation",
-    "use_all_cores": "training.devices",
-    **dict.fromkeys(("NonFiniteError", "UsageError"), "errors"),
-    **dict.fromkeys(("collect", "init", "step", "update"), "agent"),
+    "use_all_cores": "backend.devices",
+    **dict.fromkeys(("NonFiniteError", "UsageError"), "_base.errors"),
+    **dict.fromkeys(("collect", "init", "step", "update"), "core.agent"),
     **dict.fromkeys(("sweep", "train"), "training.api"),
     **dict.fromkeys(("Run", "Sweep", "load", "plot"), "training.run"),
 }

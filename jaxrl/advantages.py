@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl import checks
+from jaxrl._base import checks
 from jaxrl.losses import masked_mean
 
 __all__ = ["explained_variance", "gae", "standardize"]
@@ -49,7 +49,7 @@ def gae(
     return advantages, advantages + values
 
 
-def endless_gae(
+def non_episodic_gae(
     rewards: Array,
     values: Array,
     next_values: Array,

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl import checks
+from jaxrl._base import checks
 
 __all__ = ["clipped_policy_loss", "clipped_value_loss", "masked_mean"]
 

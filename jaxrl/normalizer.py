@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl import checks, records
-from jaxrl.counter import Counter
+from jaxrl._base import checks, records
+from jaxrl._base.counter import Counter
 
 __all__ = ["Normalizer"]
 

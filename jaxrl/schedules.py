@@ -9,8 +9,8 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl import checks, records
-from jaxrl.errors import UsageError
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError
 
 __all__ = ["Linear", "Power"]
 

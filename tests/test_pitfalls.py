@@ -9,11 +9,11 @@ from numpy.testing import assert_array_equal
 import jaxrl
 from jaxrl import maddpg, ppo
 from jaxrl.addons import ICM, RewardSignal
-from jaxrl.agent import state_shapes
+from jaxrl.core.agent import state_shapes
 from jaxrl.training import engines
 from jaxrl.training.history import Tally
-from tests.core import toys
-from tests.maddpg.toys import zeros
+from tests.support import agents as toys
+from tests.support.teams import zeros
 
 LINEAR = jaxrl.Network(hidden=())
 

@@ -11,9 +11,9 @@ import pytest
 from flax import struct
 
 import jaxrl
-from jaxrl import checks, records
+from jaxrl._base import checks, records
+from jaxrl._base.parts import Part
 from jaxrl.addons import ICM
-from jaxrl.parts import Part
 from jaxrl.schedules import Linear
 
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrl import UsageError, ppo
-from jaxrl.envs.tasks import CueRecall, DeepSea, TwoGoals
+from jaxrl.envs.jax.tasks import CueRecall, DeepSea, TwoGoals
 
 KEY = jax.random.key(0)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxrl.errors import UsageError
+from jaxrl._base.errors import UsageError
 
 from .. import description, layers
 from ..weights import State

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl import spaces
 from jaxrl.networks.model import Params
 from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON, LOG_STD_BOUNDS, RESNET_CHANNELS
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 
 from .. import weights
 from ..folding import std_of

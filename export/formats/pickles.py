@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxrl.errors import UsageError
+from jaxrl._base.errors import UsageError
 
 from . import archive
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxrl.errors import UsageError
+from jaxrl._base.errors import UsageError
 from jaxrl.training.run import Run
 
 from ..description import Description, Models, Port

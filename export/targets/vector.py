@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from jaxrl import spaces
-from jaxrl.errors import UsageError
+from jaxrl._base.errors import UsageError
 from jaxrl.maddpg.core import MADDPG
 from jaxrl.networks.model import Model, Params
 from jaxrl.training.run import Run

@@ -2,6 +2,6 @@
 
 from jaxrl.addons.icm import ICM
 from jaxrl.addons.kl import AttractionKL, RepulsionKL
-from jaxrl.addons.protocol import LossTerm, RewardSignal
+from jaxrl.core.addon import LossTerm, RewardSignal
 
 __all__ = ["ICM", "AttractionKL", "LossTerm", "RepulsionKL", "RewardSignal"]

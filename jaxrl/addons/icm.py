@@ -9,18 +9,19 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl import checks, encoding, records
-from jaxrl.addons.protocol import RewardSignal
+from jaxrl._base import checks, records
+from jaxrl.core.addon import RewardSignal
+from jaxrl.core.optimizer import Optimizer
 from jaxrl.distributions import Sample, split_branches
-from jaxrl.encoding import Features
+from jaxrl.experience.rollout import Rollout
 from jaxrl.losses import masked_mean
 from jaxrl.networks.body import Body
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.model import Model
 from jaxrl.networks.spec import Network
-from jaxrl.optimize import Optimizer
-from jaxrl.policy import create_normalizers
-from jaxrl.rollout import Rollout
+from jaxrl.policies.policy import create_normalizers
+from jaxrl.spaces import encoding
+from jaxrl.spaces.encoding import Features
 
 _HIDDEN = 256
 

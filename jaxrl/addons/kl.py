@@ -9,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import adapt, checks, encoding, records, schedules
-from jaxrl.addons.protocol import LossTerm
+from jaxrl import schedules
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError
+from jaxrl.core.addon import LossTerm
 from jaxrl.distributions import Gaussian, Hybrid
-from jaxrl.errors import UsageError
+from jaxrl.experience.rollout import Rollout, carried_over
 from jaxrl.losses import masked_mean
 from jaxrl.networks.model import Model
-from jaxrl.policy import Policy
-from jaxrl.rollout import Rollout, carried_over
+from jaxrl.policies import adapt
+from jaxrl.policies.policy import Policy
+from jaxrl.spaces import encoding
 
 _LOWEST_LOG_PROB = -87.0  # Of the smallest float32. Below it, `epsilon` times the logarithm would swamp the KL.
 

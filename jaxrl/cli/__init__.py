@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import jaxrl
-from jaxrl.errors import NonFiniteError, UsageError
+from jaxrl._base.errors import NonFiniteError, UsageError
 
 __all__ = ["main"]
 
@@ -89,7 +89,7 @@ def _eval(**options: Any) -> None:
 
     It acts deterministically. `--set env.NAME=VALUE` changes an option of the env.
     """
-    _run("score", options)
+    _run("evaluate", options)
 
 
 @_command.command("export")
@@ -105,7 +105,7 @@ def _export(**options: Any) -> None:
 
     SOURCE is a run folder or a checkpoint of any target.
     """
-    _run("ship", options)
+    _run("export", options)
 
 
 @_command.command("plot")
@@ -117,7 +117,7 @@ def _plot(**options: Any) -> None:
 
     The seeds of a sweep become one curve with a band.
     """
-    _run("draw", options)
+    _run("plot", options)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -160,7 +160,9 @@ def _take_over_process(name: str) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Importing and tracing make millions of objects and little garbage, and looking for it takes a tenth of start-up.
     gc.disable()
-    importlib.import_module("jaxrl.programs")  # First, so that it can tell if what follows is edited meanwhile.
+    importlib.import_module(
+        "jaxrl.backend.trace_cache"
+    )  # First, so that it can tell if what follows is edited meanwhile.
     importlib.import_module(f"{__name__}.{name}")
     gc.freeze()
     gc.set_threshold(20_000)

@@ -5,14 +5,17 @@ import os
 import sys
 from typing import Any
 
-from jaxrl import builders, checks, records, schedules
-from jaxrl.addons.protocol import Addon
-from jaxrl.agent import Agent
+from jaxrl import schedules
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError
 from jaxrl.cli import scalars, sources
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar, interpret, is_nothing
-from jaxrl.envs import Env, foreign, registry
-from jaxrl.errors import UsageError
+from jaxrl.core import builders
+from jaxrl.core.addon import Addon
+from jaxrl.core.agent import Agent
+from jaxrl.envs import Env, registry
+from jaxrl.envs.jax import adapters
 from jaxrl.networks import Network
 
 RUN_SETTINGS = ("algorithm", "steps", "seed")
@@ -49,8 +52,8 @@ def with_options(env: Any, options: dict[str, Any]) -> Any:
         counts = {field.name for field in dataclasses.fields(kind) if type(field.default) is int}
         options = {name: scalars.setting(f"env.{name}", value, name in counts) for name, value in options.items()}
     made = registry.make(env, **interpret(options))
-    if isinstance(made, foreign.Foreign):  # Only its library knows which options are counts.
-        for name, value in foreign.flattened(options).items():
+    if isinstance(made, adapters.Adapter):  # Only its library knows which options are counts.
+        for name, value in adapters.flattened(options).items():
             if type(made.options.get(name)) is int:
                 scalars.count(f"env.{name}", value, minimum=0)
     return made

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from jaxrl import checks, records
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError
+from jaxrl._base.records import CustomPartError
 from jaxrl.cli import documents, layers, mlagents, scalars
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import interpret
 from jaxrl.envs import registry
-from jaxrl.envs.host import HostEnv
+from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.protocol import Env
-from jaxrl.errors import UsageError
-from jaxrl.records import CustomPartError
 from jaxrl.training.checkpoint import FORMAT_VERSION
 from jaxrl.training.folder import Folder
 

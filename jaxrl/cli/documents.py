@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from jaxrl._base.errors import UsageError
 from jaxrl.cli.scalars import Quoted, Scalar
-from jaxrl.errors import UsageError
 
 MOST_BYTES = 2**20
 MOST_LEVELS = 32

@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from jaxrl import records, schedules
+from jaxrl import schedules
+from jaxrl._base import records
+from jaxrl._base.errors import UsageError
 from jaxrl.cli import documents
 from jaxrl.cli.scalars import Scalar
 from jaxrl.envs import registry
-from jaxrl.errors import UsageError
 
 Layer = dict[str, Any]
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from jaxrl import agent as agents
-from jaxrl import sharding
-from jaxrl.agent import Agent
-from jaxrl.errors import UsageError
+from jaxrl._base.errors import UsageError
+from jaxrl.backend import sharding
+from jaxrl.core import agent as agents
+from jaxrl.core.agent import Agent
 
 MOST_LAYERS = 256
 _LARGEST_INT32 = 2**31 - 1

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from jaxrl import builders, checks
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError, suggest
 from jaxrl.cli import scalars
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import interpret, is_nothing
-from jaxrl.errors import UsageError, suggest
+from jaxrl.core import builders
 from jaxrl.ppo.mlagents_recipe import FLOORS
 
 ALGORITHM = "ppo-mlagents"

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from jaxrl._base.errors import UsageError
 from jaxrl.cli import scalars
-from jaxrl.errors import UsageError
 
 
 def of(name: str, text: str) -> Path:

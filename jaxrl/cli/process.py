@@ -14,13 +14,12 @@ from typing import Any
 import jax
 import platformdirs
 
-from jaxrl import programs
-from jaxrl.agent import Agent
+from jaxrl._base.errors import UsageError
+from jaxrl.backend import devices, trace_cache
 from jaxrl.cli import scalars
 from jaxrl.cli.scalars import Scalar
+from jaxrl.core.agent import Agent
 from jaxrl.envs import registry
-from jaxrl.errors import UsageError
-from jaxrl.training import devices
 
 MOST_CACHE_BYTES = 2**30
 _SECONDS_TO_NOTICE_A_DEATH = 20  # Of another process. Until then, the ones that are left cannot exit.
@@ -88,11 +87,11 @@ def _jax_cache_folder() -> str:
     return jax.config.values["jax_compilation_cache_dir"]
 
 
-def keep_programs(agent: Agent) -> None:
+def cache_traces(agent: Agent) -> None:
     """Let the next start skip tracing too, unless code of another library is traced or other processes take part."""
     is_ours = agent.on_host or type(agent.env) in registry.BUILT_IN.values()
     if _cache_folder is not None and is_ours and jax.process_count() == 1:
-        programs.keep_in(_cache_folder)
+        trace_cache.store_in(_cache_folder)
 
 
 def trim(folder: Path, most_bytes: int) -> None:

@@ -4,9 +4,9 @@ import math
 import re
 from typing import Any
 
-from jaxrl import checks
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
 from jaxrl.cli import limits
-from jaxrl.errors import UsageError
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _WHOLE = re.compile(rf"[-+]?{_DIGITS}")

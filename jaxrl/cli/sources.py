@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jaxrl
+from jaxrl._base.errors import UsageError
+from jaxrl._base.records import CustomPartError
 from jaxrl.cli import paths, scalars
 from jaxrl.cli.scalars import Scalar, interpret
-from jaxrl.errors import UsageError
-from jaxrl.records import CustomPartError
 from jaxrl.training.folder import Folder
 from jaxrl.training.run import Run, Sweep
 

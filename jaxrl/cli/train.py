@@ -7,15 +7,17 @@ import jax
 import numpy as np
 
 import jaxrl
-from jaxrl import agent as agents
-from jaxrl import builders, checks, presets, records
-from jaxrl.agent import Agent
-from jaxrl.cli import assembly, config, layers, limits, mlagents, paths, process, scalars, ship, sources
+from jaxrl import presets
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError
+from jaxrl.backend import devices
+from jaxrl.cli import assembly, config, export, layers, limits, mlagents, paths, process, scalars, sources
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar
+from jaxrl.core import agent as agents
+from jaxrl.core import builders
+from jaxrl.core.agent import Agent
 from jaxrl.envs import registry
-from jaxrl.errors import UsageError
-from jaxrl.training import devices
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.folder import Folder
 
@@ -74,7 +76,7 @@ def run(request: Request) -> None:
         if request.out is not None:
             print(f"Saved in {request.out}.")
         if request.export is not None:
-            ship.save(trained, paths.of("--export", request.export))
+            export.save(trained, paths.of("--export", request.export))
 
 
 def plan(request: Request) -> Plan:
@@ -85,13 +87,13 @@ def plan(request: Request) -> Plan:
     seed = scalars.count("seed", settings["seed"], minimum=0) if "seed" in settings else None
     sweep = _sweep(request, seed, stored)
     agent = assembly.make_agent(algorithm, settings)
-    process.keep_programs(agent)
+    process.cache_traces(agent)
     limits.check_memory(agent, 1 if sweep is None else len(sweep["seeds"]))
     if request.export is not None:
         file = paths.to_write("--export", request.export)
         if request.out is not None and paths.of("--out", request.out).resolve().is_relative_to(file.resolve()):
             raise UsageError(f"--export {file} is also the folder of --out; name another file.")
-        ship.check(jax.eval_shape(agent.policy, agents.state_shapes(agent)), agent, file)
+        export.check(jax.eval_shape(agent.policy, agents.state_shapes(agent)), agent, file)
     elif request.out is None:
         notices.append("Nothing will be saved; give --out DIR or --export FILE to keep the result.")
     return Plan(agent, steps, seed, sweep, options, notices)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl import checks
+from jaxrl._base import checks
 from jaxrl.distributions.base import EXACT, Epsilons, distrax
 
 _FORBIDDEN = -1e30  # Finite, so that a probability of zero times its logarithm is zero and not NaN.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl import checks
+from jaxrl._base import checks
 from jaxrl.distributions.base import EXACT, Epsilons, distrax
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)

@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import checks, encoding, keys, spaces
+from jaxrl import spaces
+from jaxrl._base import checks, keys
+from jaxrl._base.errors import UsageError
 from jaxrl.distributions import Sample, split_branches
-from jaxrl.envs import batched, registry
-from jaxrl.envs.batched import Episode
-from jaxrl.envs.host import HostEnv
+from jaxrl.envs import registry
+from jaxrl.envs.host.host_env import HostEnv
+from jaxrl.envs.jax import batched
+from jaxrl.envs.jax.batched import Episode
 from jaxrl.envs.protocol import Env, EnvSpec
-from jaxrl.errors import UsageError
+from jaxrl.spaces import encoding
 
 _NUM_ENVS = 16
 _SHORTEST_TIME_LIMIT = 50  # Tasks of a fixed length below this, such as bandits, are usually meant that way.
@@ -47,7 +50,7 @@ def check(env: Any, steps: int = 3000, seed: int = 0) -> list[str]:
     except UsageError as error:
         return [str(error)]  # Nothing more can be tried with an env that cannot be traced.
     key = keys.from_seed(seed)
-    state = jax.eval_shape(lambda key: keys.reveal(batched.start(env, spec, key).state), key)
+    state = jax.eval_shape(lambda key: keys.wrap_all(batched.start(env, spec, key).state), key)
     action = jax.eval_shape(lambda key: _random_action(spec, key, None), key)
     return [
         *_dtypes(env, spec, key, state, action),

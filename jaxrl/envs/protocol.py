@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 from jax import Array
 
-from jaxrl import records
-from jaxrl.parts import Part
+from jaxrl._base import records
+from jaxrl._base.parts import Part
 from jaxrl.spaces import Space
 
 

@@ -8,13 +8,14 @@ from flax import struct
 from gymnasium.vector import VectorEnv
 from jax import Array
 
-from jaxrl import checks
-from jaxrl.envs import batched, classic, foreign, host, miscoordination, modules, parallel, particles, tasks
-from jaxrl.envs.gymnax import Gymnax
-from jaxrl.envs.host import HostEnv
-from jaxrl.envs.playground import Playground
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError, suggest
+from jaxrl.envs.host import host_env, modules, pettingzoo
+from jaxrl.envs.host.host_env import HostEnv
+from jaxrl.envs.jax import adapters, batched, classic, miscoordination, particles, tasks
+from jaxrl.envs.jax.gymnax import Gymnax
+from jaxrl.envs.jax.playground import Playground
 from jaxrl.envs.protocol import Env, EnvSpec
-from jaxrl.errors import UsageError, suggest
 
 BUILT_IN: dict[str, type[Env]] = {
     "CartPole-v1": classic.CartPole,
@@ -51,25 +52,27 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | Ho
     checks.flag("subprocesses", subprocesses)
     if isinstance(env, HostEnv):
         changed = options or subprocesses
-        return host.describe(env.source, env.options | options, subprocesses or env.subprocesses) if changed else env
+        return (
+            host_env.describe(env.source, env.options | options, subprocesses or env.subprocesses) if changed else env
+        )
     if isinstance(env, str):
-        if env.startswith(parallel.PREFIX):
-            return host.describe(parallel.find(env), options, subprocesses)
+        if env.startswith(pettingzoo.PREFIX):
+            return host_env.describe(pettingzoo.find(env), options, subprocesses)
         if adapter := _adapter(env):
             env = adapter(env)
         elif env in BUILT_IN:
             env = BUILT_IN[env]
         else:
-            return host.describe(_gymnasium_id(env), options, subprocesses)
+            return host_env.describe(_gymnasium_id(env), options, subprocesses)
     if isinstance(env, gymnasium.Env):
         raise UsageError(f"{env} is one live env; pass its id, a vector env, or a callable: lambda: gymnasium.make(…).")
-    if parallel.is_pettingzoo(env):
-        parallel.adapted(env)  # A turn-based one is refused for that.
+    if pettingzoo.is_pettingzoo(env):
+        pettingzoo.adapted(env)  # A turn-based one is refused for that.
         raise UsageError(f"{env} is one live env; pass a pettingzoo: id, or a callable such as its parallel_env.")
     if isinstance(env, type) and issubclass(env, Env):
         env = env()
     if isinstance(env, VectorEnv) or (callable(env) and not isinstance(env, Env)):
-        return host.describe(env, options, subprocesses)
+        return host_env.describe(env, options, subprocesses)
     if not isinstance(env, Env):
         for method, prefix in [("step_env", "gymnax:"), ("mjx_model", "playground:")]:
             if hasattr(type(env), method):
@@ -79,7 +82,7 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | Ho
         env = _Static(env)
     if subprocesses:
         raise UsageError(f"{name_of(env)} runs in JAX, so it has no subprocesses; put gymnasium: before a host id.")
-    return env.configured(options) if isinstance(env, foreign.Foreign) else _with_options(env, options)
+    return env.configured(options) if isinstance(env, adapters.Adapter) else _with_options(env, options)
 
 
 def describe(env: Env | HostEnv) -> EnvSpec:
@@ -88,7 +91,7 @@ def describe(env: Env | HostEnv) -> EnvSpec:
 
 def name_of(env: Env) -> str:
     """The id of a built-in or adapted env, or else the name of its class."""
-    if isinstance(env, foreign.Foreign):
+    if isinstance(env, adapters.Adapter):
         return env.id
     kind = type(env.env if isinstance(env, _Static) else env)
     return next((name for name, built_in in BUILT_IN.items() if kind is built_in), kind.__name__)
@@ -103,12 +106,12 @@ def id_of(env: Env | HostEnv) -> str:
 
 def imports_module(env_id: str) -> bool:
     """Whether `make(env_id)` would import a module that the id's own text chooses."""
-    if env_id.startswith(parallel.PREFIX):
-        return not parallel.is_known(env_id)
+    if env_id.startswith(pettingzoo.PREFIX):
+        return not pettingzoo.is_known(env_id)
     return ":" in env_id.removeprefix("gymnasium:") and not _adapter(env_id)
 
 
-def _adapter(env_id: str) -> type[foreign.Foreign] | None:
+def _adapter(env_id: str) -> type[adapters.Adapter] | None:
     return next((adapter for adapter in ADAPTERS if env_id.startswith(adapter.prefix)), None)
 
 
@@ -121,13 +124,13 @@ def _gymnasium_id(name: str) -> str:
             raise UsageError(
                 f"{module!r} in {name!r} is not an installed module or a prefix; {suggest(module, PREFIXES)}"
             )
-    return host.find_gymnasium(env_id, tuple(BUILT_IN)).id
+    return host_env.find_gymnasium(env_id, tuple(BUILT_IN)).id
 
 
 def _with_options(env: Env, options: dict[str, Any]) -> Env:
     defaults = {field.name: field.default for field in dataclasses.fields(env) if field.init}
     checks.known_settings(name_of(env), options, defaults)
-    options = {name: foreign.checked_option(name, value, defaults[name]) for name, value in options.items()}
+    options = {name: adapters.checked_option(name, value, defaults[name]) for name, value in options.items()}
     return dataclasses.replace(env, **options) if options else env
 
 

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import encoding, spaces
-from jaxrl.encoding import Features
+from jaxrl import spaces
 from jaxrl.envs.protocol import EnvSpec
+from jaxrl.experience.rollout import Rollout
 from jaxrl.networks.model import Model
 from jaxrl.networks.spec import Network
-from jaxrl.rollout import Rollout
+from jaxrl.spaces import encoding
+from jaxrl.spaces.encoding import Features
 
 
 class Batch(NamedTuple):

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl.counter import Counter
-from jaxrl.envs.batched import select_rows
-from jaxrl.rollout import Rollout, carried_over
+from jaxrl._base.counter import Counter
+from jaxrl.envs.jax.batched import select_rows
+from jaxrl.experience.rollout import Rollout, carried_over
 
 
 class BestEpisodes(struct.PyTreeNode):

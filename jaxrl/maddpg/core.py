@@ -8,24 +8,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import schedules, sharding, shuffle
-from jaxrl.addons.protocol import LossTerm
-from jaxrl.agent import Agent, Learned, Metrics, State, static
-from jaxrl.counter import Counter
+from jaxrl import schedules
+from jaxrl._base.counter import Counter
+from jaxrl._base.errors import UsageError
+from jaxrl.backend import sharding
+from jaxrl.core.addon import LossTerm
+from jaxrl.core.agent import Agent, Metrics, State, UpdateResult, static
+from jaxrl.core.optimizer import Optimizer
 from jaxrl.distributions import split_branches
-from jaxrl.errors import UsageError
+from jaxrl.experience import shuffle
+from jaxrl.experience.replay import Replay
+from jaxrl.experience.rollout import Rollout
 from jaxrl.maddpg import networks, updates
 from jaxrl.maddpg.batches import Batch, Team, agent_names
-from jaxrl.maddpg.exploration import Explorer
-from jaxrl.maddpg.networks import Judge
-from jaxrl.maddpg.updates import Draws, Learner, Learners
-from jaxrl.multiagent import MultiAgentPolicy, for_agent, teams_in
+from jaxrl.maddpg.exploration import NoisyActor
+from jaxrl.maddpg.networks import QNetwork
+from jaxrl.maddpg.updates import Draws, TrainState, TrainStates
 from jaxrl.networks.model import Model
 from jaxrl.networks.spec import Network
-from jaxrl.optimize import Optimizer
-from jaxrl.policy import Policy
-from jaxrl.replay import Replay
-from jaxrl.rollout import Rollout
+from jaxrl.policies.multiagent import MultiAgentPolicy, for_agent, teams_in
+from jaxrl.policies.policy import Policy
 
 
 class MADDPGState(State, kw_only=True):
@@ -39,7 +41,7 @@ class MADDPGState(State, kw_only=True):
         best: GASIL's `BestEpisodes`, one for each discriminator.
     """
 
-    learners: Learners
+    learners: TrainStates
     replay: Replay
     backlog: Array
     rounds: Counter
@@ -48,7 +50,7 @@ class MADDPGState(State, kw_only=True):
 
 
 class _Progress(NamedTuple):
-    learners: Learners
+    learners: TrainStates
     rounds: Counter
     totals: Metrics
 
@@ -106,13 +108,13 @@ class MADDPG(Agent, kw_only=True):
         rate = self.learning_rate if self.critic_learning_rate is None else self.critic_learning_rate
         return self.actor_optimizer._replace(learning_rate=rate)
 
-    def critic(self, index: int) -> Judge:
+    def critic(self, index: int) -> QNetwork:
         """The critic of agent `index`, which is always built in, also where the actors have a body of your own."""
         hidden = self.network.hidden if self.network.critic_hidden is None else self.network.critic_hidden
         seen = tuple(range(len(self.names))) if self.centralized[index] else (index,)
-        return Judge(dataclasses.replace(self.network, hidden=hidden, body=None), self.models, seen)
+        return QNetwork(dataclasses.replace(self.network, hidden=hidden, body=None), self.models, seen)
 
-    def policies(self, actors: Sequence[Learner]) -> tuple[Policy, ...]:
+    def policies(self, actors: Sequence[TrainState]) -> tuple[Policy, ...]:
         """Each agent's policy. A shared actor serves them all."""
         pairs = zip(self.models, list(actors) * (len(self.names) // len(actors)), strict=True)
         return tuple(Policy(model, actor.params, actor.normalizers) for model, actor in pairs)
@@ -163,9 +165,9 @@ class MADDPG(Agent, kw_only=True):
     def create_state(self, weight_key: Array, **common: Any) -> MADDPGState:
         agent, (actor_key, critic_key) = schedules.evaluate(self, 0), jax.random.split(weight_key)
 
-        def learner(params: Any, optimizer: Optimizer, normalizers: Any = ()) -> Learner:
+        def learner(params: Any, optimizer: Optimizer, normalizers: Any = ()) -> TrainState:
             # Donation fails if two leaves are one array.
-            return Learner(params, jax.tree.map(jnp.copy, params), optimizer.init(params), normalizers)
+            return TrainState(params, jax.tree.map(jnp.copy, params), optimizer.init(params), normalizers)
 
         actors = [learner(p.params, agent.actor_optimizer, p.normalizers) for p in self.first_policies(actor_key)]
         critics = [
@@ -175,7 +177,7 @@ class MADDPG(Agent, kw_only=True):
         names = ["critic_loss", "actor_loss", "q_value", "q_target", *(f"{name}/loss" for name in self.addons)]
         return MADDPGState(
             **common,
-            learners=Learners(tuple(actors), tuple(critics)),
+            learners=TrainStates(tuple(actors), tuple(critics)),
             replay=Replay.create(self.team.blank_transition(), self.buffer_size),
             backlog=jnp.zeros((), jnp.int32),
             rounds=Counter.of(0),
@@ -186,11 +188,11 @@ class MADDPG(Agent, kw_only=True):
         policies = self.policies(state.learners.actors)
         return MultiAgentPolicy(self.names, policies) if self.env_spec.agents else policies[0]
 
-    def actor(self, state: MADDPGState) -> Explorer:
+    def actor(self, state: MADDPGState) -> NoisyActor:
         scale = schedules.value_at(self.noise_scale, state.steps.as_float())
-        return Explorer(self.env_spec.agents, self.policies(state.learners.actors), scale)
+        return NoisyActor(self.env_spec.agents, self.policies(state.learners.actors), scale)
 
-    def learn(self, state: MADDPGState, rollout: Rollout, key: Array) -> Learned:
+    def learn(self, state: MADDPGState, rollout: Rollout, key: Array) -> UpdateResult:
         """Store the rollout, and run a round for each multiple of `update_period` that the step count has passed."""
         if rollout.mask is not None:
             raise UsageError("MADDPG cannot learn with action masks; leave rollout.mask out, or use PPO.")
@@ -216,7 +218,7 @@ class MADDPG(Agent, kw_only=True):
             metrics["noise_scale"] = agent.noise_scale
         blamed = [*self.own_metrics, *(f"{name}/loss" for name in self.addons), "critic_loss", "actor_loss"]
         weights = [learner.params for group in learners for learner in group]
-        return Learned(state, metrics, {name: report[name] for name in blamed} | {"weights": weights})
+        return UpdateResult(state, metrics, {name: report[name] for name in blamed} | {"weights": weights})
 
     def remember(self, state: MADDPGState, rollout: Rollout) -> MADDPGState:
         """`state` with the real steps of `rollout` [T, B, ...] in replay."""
@@ -227,10 +229,10 @@ class MADDPG(Agent, kw_only=True):
         rows, valid = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), sharding.replicate((kept, rollout.valid)))
         return state.replace(replay=sharding.replicate(state.replay.add(rows, valid)))
 
-    def train_networks(self, state: MADDPGState, learners: Learners, key: Array) -> tuple[Learners, Metrics]:
+    def train_networks(self, state: MADDPGState, learners: TrainStates, key: Array) -> tuple[TrainStates, Metrics]:
         """The gradient steps of one round, each on a fresh minibatch, and their mean metrics."""
 
-        def step(learners: Learners, key: Array) -> tuple[Learners, Metrics]:
+        def step(learners: TrainStates, key: Array) -> tuple[TrainStates, Metrics]:
             sample_key, order_key, gumbel_key = jax.random.split(key, 3)
             rows = sharding.split(state.replay.sample(sample_key, self.batch_size))
             batch, reward_metrics = self.reshape_rewards(state, learners, self.team.batch(rows))
@@ -247,7 +249,7 @@ class MADDPG(Agent, kw_only=True):
         learners, metrics = jax.lax.scan(step, learners, jax.random.split(key, self.gradient_steps))
         return learners, jax.tree.map(jnp.mean, metrics)
 
-    def reshape_rewards(self, state: MADDPGState, learners: Learners, batch: Batch) -> tuple[Batch, Metrics]:
+    def reshape_rewards(self, state: MADDPGState, learners: TrainStates, batch: Batch) -> tuple[Batch, Metrics]:
         """`batch` with the rewards that the critics learn from."""
         return batch, {}
 

@@ -8,15 +8,15 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxrl import encoding
 from jaxrl.distributions import split_branches
 from jaxrl.maddpg.networks import output_bounds
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
+from jaxrl.spaces import encoding
 
 _REVERSION, _VOLATILITY = 0.15, 0.2
 
 
-class Explorer(struct.PyTreeNode):
+class NoisyActor(struct.PyTreeNode):
     """All agents' policies with noise. Its memory is the noise n [B, C] of all continuous outputs, joined.
 
     Each step takes n ← n − 0.15·n + 0.2·ξ and adds `scale`·n, in units of half the distance between the bounds.

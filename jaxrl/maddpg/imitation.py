@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import schedules, sharding
-from jaxrl.agent import Metrics, static
+from jaxrl import schedules
+from jaxrl.backend import sharding
+from jaxrl.core.agent import Metrics, static
+from jaxrl.core.optimizer import Optimizer
+from jaxrl.experience.rollout import Rollout
 from jaxrl.maddpg.batches import Batch, reorder
 from jaxrl.maddpg.best_episodes import BestEpisodes
 from jaxrl.maddpg.core import MADDPG, MADDPGState
-from jaxrl.maddpg.networks import Judge
-from jaxrl.maddpg.updates import Learner, Learners
-from jaxrl.optimize import Optimizer
-from jaxrl.rollout import Rollout
+from jaxrl.maddpg.networks import QNetwork
+from jaxrl.maddpg.updates import TrainState, TrainStates
 
 _EPSILON = 1e-3
 
@@ -54,11 +55,11 @@ class GASIL(MADDPG, kw_only=True):
     imitation_weight: Any
 
     @property
-    def discriminators(self) -> list[Judge]:
+    def discriminators(self) -> list[QNetwork]:
         """One that sees all agents, or one for each. Batch norm would tell two batches apart by their statistics."""
         network, everyone = dataclasses.replace(self.critic(0).network, batch_norm=False), range(len(self.names))
         views = [(index,) for index in everyone] if self.independent else [tuple(everyone)]
-        return [Judge(network, self.models, seen) for seen in views]
+        return [QNetwork(network, self.models, seen) for seen in views]
 
     @property
     def discriminator_optimizer(self) -> Optimizer:
@@ -74,8 +75,8 @@ class GASIL(MADDPG, kw_only=True):
     def create_state(self, weight_key: Array, **common: Any) -> MADDPGState:
         state, blank = super().create_state(weight_key, **common), self.team.blank_transition()
         optimizer, judges = schedules.evaluate(self, 0).discriminator_optimizer, self.discriminators
-        weights = map(Judge.init, judges, jax.random.split(_own_key(weight_key), len(judges)))
-        discriminators = tuple(Learner(params, None, optimizer.init(params)) for params in weights)
+        weights = map(QNetwork.init, judges, jax.random.split(_own_key(weight_key), len(judges)))
+        discriminators = tuple(TrainState(params, None, optimizer.init(params)) for params in weights)
         sizes = self.best_episodes, self.episode_length, self.num_envs
         return state.replace(
             learners=state.learners._replace(discriminators=discriminators),
@@ -89,10 +90,10 @@ class GASIL(MADDPG, kw_only=True):
         best = tuple(own.add(steps, rewards[..., k], rollout) for k, own in enumerate(state.best))
         return super().remember(state, rollout).replace(best=best)
 
-    def train_networks(self, state: MADDPGState, learners: Learners, key: Array) -> tuple[Learners, Metrics]:
+    def train_networks(self, state: MADDPGState, learners: TrainStates, key: Array) -> tuple[TrainStates, Metrics]:
         """The discriminators' steps, which count only once there is a best episode, and then MADDPG's."""
 
-        def step(discriminators: tuple[Learner, ...], key: Array) -> tuple[tuple[Learner, ...], Array]:
+        def step(discriminators: tuple[TrainState, ...], key: Array) -> tuple[tuple[TrainState, ...], Array]:
             replay_key, expert_key, order_key = jax.random.split(key, 3)
             rows = sharding.split(state.replay.sample(replay_key, self.batch_size))
             drawn = sharding.split([best.sample(expert_key, self.expert_batch_size) for best in state.best])
@@ -108,12 +109,12 @@ class GASIL(MADDPG, kw_only=True):
         return learners, metrics | {"discriminator_loss": jnp.where(is_empty, 0.0, losses.mean())}
 
     def train_discriminators(
-        self, discriminators: Sequence[Learner], experts: Sequence[Pairs], replayed: Pairs, orders: Array | None
-    ) -> tuple[tuple[Learner, ...], tuple[Metrics, ...]]:
+        self, discriminators: Sequence[TrainState], experts: Sequence[Pairs], replayed: Pairs, orders: Array | None
+    ) -> tuple[tuple[TrainState, ...], tuple[Metrics, ...]]:
         """A step for each of `orders` [P, N] on mean softplus(−f(expert)) + mean softplus(f(replayed))."""
 
-        def train(judge: Judge, discriminator: Learner, expert: Pairs) -> tuple[Learner, Metrics]:
-            def step(discriminator: Learner, order: Array | None) -> tuple[Learner, Metrics]:
+        def train(judge: QNetwork, discriminator: TrainState, expert: Pairs) -> tuple[TrainState, Metrics]:
+            def step(discriminator: TrainState, order: Array | None) -> tuple[TrainState, Metrics]:
                 good, usual = reorder(expert, order), reorder(replayed, order)
 
                 def loss(params: Any) -> tuple[Array, Metrics]:
@@ -121,14 +122,14 @@ class GASIL(MADDPG, kw_only=True):
                     on_replay = jax.nn.softplus(judge(params, *usual)).mean()
                     return on_expert + on_replay, {"expert": on_expert, "replay": on_replay}
 
-                return discriminator.descend(self.discriminator_optimizer, loss)
+                return discriminator.gradient_step(self.discriminator_optimizer, loss)
 
             return step(discriminator, None) if orders is None else jax.lax.scan(step, discriminator, orders)
 
         trained, losses = zip(*map(train, self.discriminators, discriminators, experts), strict=True)
         return trained, losses
 
-    def reshape_rewards(self, state: MADDPGState, learners: Learners, batch: Batch) -> tuple[Batch, Metrics]:
+    def reshape_rewards(self, state: MADDPGState, learners: TrainStates, batch: Batch) -> tuple[Batch, Metrics]:
         """`reward_weight`·r + `imitation_weight`·ρ for each agent, where ρ is 0 until an episode has ended."""
         pairs = zip(self.discriminators, learners.discriminators, strict=True)
         logits = jnp.stack([judge(own.params, batch.obs, batch.action) for judge, own in pairs])

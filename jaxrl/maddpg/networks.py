@@ -13,15 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import encoding, spaces
+from jaxrl import spaces
 from jaxrl.distributions import Hybrid, split_branches
-from jaxrl.encoding import Features
 from jaxrl.networks.body import Body
 from jaxrl.networks.heads import ValueHead
+from jaxrl.networks.initializers import uniform
 from jaxrl.networks.model import Model, Params
 from jaxrl.networks.spec import Network
-from jaxrl.networks.weights import uniform
-from jaxrl.policy import Normalizers, Policy, create_normalizers
+from jaxrl.policies.policy import Normalizers, Policy, create_normalizers
+from jaxrl.spaces import encoding
+from jaxrl.spaces.encoding import Features
 
 BATCH_NORM_EPSILON = 1e-5
 BATCH_NORM_MOMENTUM = 0.1
@@ -130,7 +131,7 @@ def _straight_through(value: Array, carrier: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Judge:
+class QNetwork:
     """One number for what some agents see and do, from [o_1 … o_K, a_1 … a_K]: a critic, or a discriminator.
 
     Attributes:

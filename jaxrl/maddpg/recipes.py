@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.builders import builder
+from jaxrl.core.builders import builder
 from jaxrl.maddpg import settings
 from jaxrl.maddpg.core import MADDPG
 from jaxrl.maddpg.imitation import GASIL
-from jaxrl.multiagent import MultiAgentPolicy
-from jaxrl.policy import Policy
+from jaxrl.policies.multiagent import MultiAgentPolicy
+from jaxrl.policies.policy import Policy
 from jaxrl.schedules import Coefficient, Linear
 
 NOISE = Linear(0.3, 0.0)

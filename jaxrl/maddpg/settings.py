@@ -7,18 +7,22 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxrl import adapt, builders, checks, encoding, records, schedules, spaces, targets
-from jaxrl.addons.protocol import LossTerm, checked_addons
+from jaxrl import schedules, spaces
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError, suggest
+from jaxrl.core import builders, targets
+from jaxrl.core.addon import LossTerm, checked_addons
+from jaxrl.core.optimizer import checked_optimizer
 from jaxrl.envs.protocol import EnvSpec
-from jaxrl.errors import UsageError, suggest
 from jaxrl.maddpg.batches import agent_names
 from jaxrl.maddpg.core import MADDPG
 from jaxrl.maddpg.imitation import REWARD_SHAPES
-from jaxrl.multiagent import MultiAgentPolicy, fit_to_agents, teams_in
 from jaxrl.networks.model import Model
 from jaxrl.networks.spec import Network, as_network
-from jaxrl.optimize import checked_optimizer
-from jaxrl.policy import Policy
+from jaxrl.policies import adapt
+from jaxrl.policies.multiagent import MultiAgentPolicy, fit_to_agents, teams_in
+from jaxrl.policies.policy import Policy
+from jaxrl.spaces import encoding
 
 _Agent = TypeVar("_Agent", bound=MADDPG)
 _CRITICS = ("maddpg", "ddpg")

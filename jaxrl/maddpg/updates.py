@@ -10,21 +10,21 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxrl import checks
-from jaxrl.agent import Metrics
-from jaxrl.encoding import Features
+from jaxrl._base import checks
+from jaxrl.core.agent import Metrics
+from jaxrl.core.optimizer import Optimizer
+from jaxrl.experience.rollout import Rollout
 from jaxrl.maddpg.batches import Batch, pick, reorder
 from jaxrl.maddpg.networks import Output, track_statistics
 from jaxrl.networks.model import Params
-from jaxrl.optimize import Optimizer
-from jaxrl.policy import Normalizers, Policy
-from jaxrl.rollout import Rollout
+from jaxrl.policies.policy import Normalizers, Policy
+from jaxrl.spaces.encoding import Features
 
 if TYPE_CHECKING:
     from jaxrl.maddpg.core import MADDPG
 
 
-class Learner(struct.PyTreeNode):
+class TrainState(struct.PyTreeNode):
     """One network in training. A discriminator has no `target`, and only an actor has `normalizers`."""
 
     params: Params
@@ -32,25 +32,27 @@ class Learner(struct.PyTreeNode):
     opt_state: Any
     normalizers: Normalizers = ()
 
-    def descend(self, optimizer: Optimizer, loss: Callable[[Params], tuple[Array, Metrics]]) -> tuple["Learner", Any]:
+    def gradient_step(
+        self, optimizer: Optimizer, loss: Callable[[Params], tuple[Array, Metrics]]
+    ) -> tuple["TrainState", Any]:
         """One step on `loss`, and the metrics that it gave before the step."""
         grads, metrics = jax.grad(loss, has_aux=True)(self.params)
         params, opt_state, _ = optimizer.step(self.params, grads, self.opt_state)
         return self.replace(params=params, opt_state=opt_state), metrics
 
-    def with_target_moved(self, tau: Any) -> "Learner":
+    def with_target_moved(self, tau: Any) -> "TrainState":
         """θ′ ← (1 − τ)·θ′ + τ·θ."""
         return self.replace(target=optax.incremental_update(self.params, self.target, tau))
 
 
-class Learners(NamedTuple):
+class TrainStates(NamedTuple):
     """An actor and a critic for each agent, or one of each if they are shared."""
 
-    actors: tuple[Learner, ...]
-    critics: tuple[Learner, ...]
-    discriminators: tuple[Learner, ...] = ()
+    actors: tuple[TrainState, ...]
+    critics: tuple[TrainState, ...]
+    discriminators: tuple[TrainState, ...] = ()
 
-    def with_targets_moved(self, tau: Array) -> "Learners":
+    def with_targets_moved(self, tau: Array) -> "TrainStates":
         return self._replace(
             actors=tuple(actor.with_target_moved(tau) for actor in self.actors),
             critics=tuple(critic.with_target_moved(tau) for critic in self.critics),
@@ -70,8 +72,8 @@ class Draws(NamedTuple):
 
 
 def gradient_step(
-    agent: "MADDPG", learners: Learners, batch: Batch, draws: Draws, steps: Sequence[Rollout] = ()
-) -> tuple[Learners, dict[str, list[Array]]]:
+    agent: "MADDPG", learners: TrainStates, batch: Batch, draws: Draws, steps: Sequence[Rollout] = ()
+) -> tuple[TrainStates, dict[str, list[Array]]]:
     """The new learners, and each metric for each network that was stepped.
 
     `agent` has numbers for coefficients. `steps` is the batch as each agent's loss terms see it.
@@ -93,8 +95,8 @@ def gradient_step(
 
 
 def _train_critic(
-    agent: "MADDPG", index: int, critic: Learner, batch: Batch, next_action: Sequence[Array], orders: Array | None
-) -> tuple[Learner, Metrics]:
+    agent: "MADDPG", index: int, critic: TrainState, batch: Batch, next_action: Sequence[Array], orders: Array | None
+) -> tuple[TrainState, Metrics]:
     """Minimise mean (Q(x) − y)², with y = r + γ·(1 − terminated)·Q′(x′). With `orders` the metrics are [P, ...]."""
     judge, optimizer = agent.critic(index), agent.critic_optimizer
 
@@ -110,27 +112,27 @@ def _train_critic(
         errors, metrics = jax.vmap(loss, in_axes=(None, 0))(params, orders)
         return errors.mean(), metrics
 
-    def step(critic: Learner, order: Array | None) -> tuple[Learner, Metrics]:
-        return critic.descend(optimizer, lambda params: loss(params, order))
+    def step(critic: TrainState, order: Array | None) -> tuple[TrainState, Metrics]:
+        return critic.gradient_step(optimizer, lambda params: loss(params, order))
 
     if orders is None or not agent.centralized[index]:
         return step(critic, None)
-    return jax.lax.scan(step, critic, orders) if agent.stepwise else critic.descend(optimizer, mean_loss)
+    return jax.lax.scan(step, critic, orders) if agent.stepwise else critic.gradient_step(optimizer, mean_loss)
 
 
 def _train_own_actors(
     agent: "MADDPG",
-    actors: Sequence[Learner],
-    critics: Sequence[Learner],
+    actors: Sequence[TrainState],
+    critics: Sequence[TrainState],
     obs: Sequence[Features],
     gumbel: Sequence[Array],
     steps: Sequence[Rollout],
-) -> tuple[tuple[Learner, ...], list[Metrics]]:
+) -> tuple[tuple[TrainState, ...], list[Metrics]]:
     """Each actor answers the greedy actions that the others' current policies take, before any of them has moved."""
     policies = agent.policies(actors)
     greedy = [Output.in_training(*pair).greedy() for pair in zip(policies, obs, strict=True)]
 
-    def train(index: int) -> tuple[Learner, Metrics]:
+    def train(index: int) -> tuple[TrainState, Metrics]:
         def loss(params: Params) -> tuple[Array, Metrics]:
             policy = policies[index].replace(params=params)
             output = Output.in_training(policy, obs[index])
@@ -138,7 +140,7 @@ def _train_own_actors(
             value = agent.critic(index)(critics[index].params, obs, actions)
             return _actor_loss(agent, output, value, _loss_terms(agent, index, policy, output, steps))
 
-        actor, metrics = actors[index].descend(agent.actor_optimizer, loss)
+        actor, metrics = actors[index].gradient_step(agent.actor_optimizer, loss)
         return _having_seen(agent, actor, [obs[index]]), metrics
 
     trained, metrics = zip(*map(train, range(len(actors))), strict=True)
@@ -147,19 +149,19 @@ def _train_own_actors(
 
 def _train_shared_actor(
     agent: "MADDPG",
-    actors: Sequence[Learner],
-    critics: Sequence[Learner],
+    actors: Sequence[TrainState],
+    critics: Sequence[TrainState],
     obs: Sequence[Features],
     gumbel: Sequence[Array],
     steps: Sequence[Rollout],
-) -> tuple[tuple[Learner, ...], list[Metrics]]:
+) -> tuple[tuple[TrainState, ...], list[Metrics]]:
     """One step for each slot in turn. The policy fills all slots, and only that slot's discrete choices are soft.
 
     The metrics are [N].
     """
     slots, model = range(len(obs)), agent.models[0]
 
-    def step(actor: Learner, slot: Array) -> tuple[Learner, Metrics]:
+    def step(actor: TrainState, slot: Array) -> tuple[TrainState, Metrics]:
         own_obs = pick(obs, slot)
 
         def loss(params: Params) -> tuple[Array, Metrics]:
@@ -176,7 +178,7 @@ def _train_shared_actor(
             terms = jax.lax.switch(slot, by_slot) if agent.addons else {}
             return _actor_loss(agent, output, agent.critic(0)(critics[0].params, *seen), terms)
 
-        trained, metrics = actor.descend(agent.actor_optimizer, loss)
+        trained, metrics = actor.gradient_step(agent.actor_optimizer, loss)
         # The k-th other agent is agent k below `slot`, and agent k + 1 from there on.
         others = [pick(obs[k : k + 2], (slot <= k).astype(jnp.int32)) for k in slots[:-1] if agent.centralized[0]]
         return _having_seen(agent, trained, [own_obs, *others]), metrics
@@ -202,7 +204,7 @@ def _loss_terms(agent: "MADDPG", index: int, policy: Policy, output: Output, ste
     return terms
 
 
-def _having_seen(agent: "MADDPG", actor: Learner, passes: Sequence[Features]) -> Learner:
+def _having_seen(agent: "MADDPG", actor: TrainState, passes: Sequence[Features]) -> TrainState:
     """`actor` with batch norm's running statistics moved by each of `passes` in turn."""
     for features in passes if agent.network.batch_norm else ():
         actor = actor.replace(normalizers=track_statistics(actor.normalizers, features))

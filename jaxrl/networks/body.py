@@ -4,14 +4,15 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import encoding, spaces
-from jaxrl.encoding import Features
+from jaxrl import spaces
 from jaxrl.networks.encoders import ImageEncoder
+from jaxrl.networks.initializers import parameter
 from jaxrl.networks.layers import ACTIVATE, Dense
 from jaxrl.networks.memory import LSTM
 from jaxrl.networks.operations import add_bias
 from jaxrl.networks.spec import LAYER_NORM_EPSILON, Network
-from jaxrl.networks.weights import parameter
+from jaxrl.spaces import encoding
+from jaxrl.spaces.encoding import Features
 
 
 class Body(nn.Module):

@@ -7,10 +7,10 @@ from jax import Array
 
 from jaxrl.distributions import Gaussian, Hybrid, MultiCategorical, SquashedGaussian
 from jaxrl.losses import clamp
+from jaxrl.networks.initializers import Initializer, initializers_for, parameter
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.operations import add_bias
 from jaxrl.networks.spec import EPSILONS, LOG_STD_BOUNDS, Network
-from jaxrl.networks.weights import Initializer, parameter, starting_weights
 
 
 class ActionHead(nn.Module):
@@ -53,7 +53,7 @@ class ValueHead(nn.Module):
     @nn.compact
     def __call__(self, embedding: Array) -> Array:
         width = embedding.shape[-1]
-        kernel_init, bias_init = map(_by_column, starting_weights(self.scheme, "value", width))
+        kernel_init, bias_init = map(_by_column, initializers_for(self.scheme, "value", width))
         kernel = parameter(self, "kernel", kernel_init, (width, self.streams))
         return add_bias(embedding @ kernel, parameter(self, "bias", bias_init, (self.streams,)))
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.networks.initializers import initializers_for, parameter
 from jaxrl.networks.operations import add_bias, affine, convolve, tanh
-from jaxrl.networks.weights import parameter, starting_weights
 
 ACTIVATE: dict[str, Callable[[Array], Array]] = {
     "tanh": tanh,
@@ -34,7 +34,7 @@ class Dense(nn.Module):
     def __call__(self, values: Array) -> Array:
         batch, inputs = values.shape[: -self.rank], values.shape[-self.rank :]
         fan_in = math.prod(inputs)
-        kernel_init, bias_init = starting_weights(self.scheme, self.role, fan_in)
+        kernel_init, bias_init = initializers_for(self.scheme, self.role, fan_in)
         kernel = parameter(self, "kernel", kernel_init, (*inputs, self.features)).reshape(fan_in, self.features)
         bias = parameter(self, "bias", bias_init, (self.features,))
         return affine(values.reshape(-1, fan_in), kernel, bias).reshape(*batch, self.features)
@@ -52,7 +52,7 @@ class Convolution(nn.Module):
     @nn.compact
     def __call__(self, images: Array) -> Array:
         shape = (self.size, self.size, images.shape[-1], self.features)
-        kernel_init, bias_init = starting_weights(self.scheme, "convolution", math.prod(shape[:-1]))
+        kernel_init, bias_init = initializers_for(self.scheme, "convolution", math.prod(shape[:-1]))
         kernel = parameter(self, "kernel", kernel_init, shape)
         bias = parameter(self, "bias", bias_init, (self.features,))
         if self.padding:

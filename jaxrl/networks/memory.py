@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.networks.initializers import Initializer, orthogonal, parameter, uniform
 from jaxrl.networks.operations import add_bias
-from jaxrl.networks.weights import Initializer, orthogonal, parameter, uniform
 
 
 class LSTM(nn.Module):

@@ -7,9 +7,9 @@ from typing import Any
 
 import flax.linen as nn
 
-from jaxrl import checks, records
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError
 from jaxrl.distributions import EXACT, Epsilons
-from jaxrl.errors import UsageError
 
 ACTIVATIONS = ("tanh", "relu", "swish", "elu", "gelu", "leaky_relu")
 INITIALIZERS = ("orthogonal", "mlagents", "torch")

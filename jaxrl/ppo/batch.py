@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl import shuffle
-from jaxrl.rollout import Rollout
+from jaxrl.experience import shuffle
+from jaxrl.experience.rollout import Rollout
 
 
 class Batch(struct.PyTreeNode):

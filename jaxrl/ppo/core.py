@@ -9,21 +9,22 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl import keys, schedules
-from jaxrl.addons.protocol import LossTerm, RewardSignal
-from jaxrl.agent import Agent, Learned, Metrics, State, static
+from jaxrl import schedules
+from jaxrl._base import keys
+from jaxrl._base.errors import UsageError
+from jaxrl.core.addon import LossTerm, RewardSignal
+from jaxrl.core.agent import Agent, Metrics, State, UpdateResult, static
+from jaxrl.core.optimizer import Optimizer
 from jaxrl.distributions import split_branches
-from jaxrl.errors import UsageError
+from jaxrl.experience.rollout import Rollout
 from jaxrl.networks.model import EXTRINSIC, Model, Params
 from jaxrl.networks.spec import Network
-from jaxrl.optimize import Optimizer
-from jaxrl.policy import Normalizers, Policy, update_normalizers
+from jaxrl.policies.policy import Normalizers, Policy, update_normalizers
 from jaxrl.ppo import objectives, preparation
 from jaxrl.ppo.batch import Batch, shuffled_order
 from jaxrl.ppo.estimation import RewardScaler
 from jaxrl.ppo.phase import Phase, PhaseState, average, run_phase
 from jaxrl.ppo.starting import first_policy
-from jaxrl.rollout import Rollout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Recipe:
     normalizer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
-class Trainee(NamedTuple):
+class ParamGroup(NamedTuple):
     """The parts of the parameters that one phase trains, and its optimiser."""
 
     parts: tuple[str, ...]
@@ -150,10 +151,10 @@ class PPO(Agent, kw_only=True):
         activations = 2 * (sum(self.network.hidden) + 4 * self.network.memory_size) + convolved
         return 4 * self.steps_per_update * (4 * observed + activations + 1024 * len(self.reward_signals) + 32)
 
-    def trainees(self) -> dict[str, Trainee]:
+    def param_groups(self) -> dict[str, ParamGroup]:
         """What each phase trains. By default there is one, for everything."""
         optimizer = Optimizer(self.learning_rate, self.max_grad_norm, self.recipe.adam_epsilon, self.optimizer)
-        return {"policy": Trainee(("actor", "action", "critic", "value"), optimizer)}
+        return {"policy": ParamGroup(("actor", "action", "critic", "value"), optimizer)}
 
     def phases(
         self, state: PPOState, policy: Policy, batch: Batch, rollout_length: int, key: Array
@@ -180,17 +181,19 @@ class PPO(Agent, kw_only=True):
     def create_state(self, weight_key: Array, **common: Any) -> PPOState:
         model, network, policy = self.model, self.network, first_policy(self, weight_key)
         params, normalizers = policy.params, policy.normalizers
-        trainees = schedules.evaluate(self, 0).trainees()
+        param_groups = schedules.evaluate(self, 0).param_groups()
         has_own_memory = network.memory_size and not model.shared_critic
         return PPOState(
             **common,
             params=params,
             normalizers=normalizers,
-            phases={name: PhaseState.create(each.optimizer, each.select(params)) for name, each in trainees.items()},
+            phases={
+                name: PhaseState.create(each.optimizer, each.select(params)) for name, each in param_groups.items()
+            },
             reward_scaler=RewardScaler.create(self.num_envs) if self.normalize_rewards else None,
             critic_memory=jnp.zeros((self.num_envs, network.memory_size), jnp.float32) if has_own_memory else None,
             addons={
-                name: keys.hide(addon.init(jax.random.fold_in(weight_key, 100 + index), model, self.num_envs))
+                name: keys.unwrap_all(addon.init(jax.random.fold_in(weight_key, 100 + index), model, self.num_envs))
                 for index, (name, addon) in enumerate(sorted(self.addons.items()))
             },
         )
@@ -201,7 +204,7 @@ class PPO(Agent, kw_only=True):
             self.model, state.params, state.normalizers, scale / (self.reward_strength + (self.reward_strength == 0))
         )
 
-    def learn(self, state: PPOState, rollout: Rollout, key: Array) -> Learned:
+    def learn(self, state: PPOState, rollout: Rollout, key: Array) -> UpdateResult:
         """Estimate advantages, run the phases, train the reward signals, and move the normalisers."""
         rollout = preparation.completed(self, state, rollout)
         normalizers = state.normalizers
@@ -231,7 +234,7 @@ class PPO(Agent, kw_only=True):
         # A bad term spoils the weights, and with them every later minibatch's losses, so terms are named first.
         watched |= {name: metrics[name] for name in sorted(metrics, key=_blame_order) if name.endswith("loss")}
         watched |= {"gradient": metrics["grad_norm"], "weights": state.params, "observation statistics": normalizers}
-        return Learned(state.replace(normalizers=normalizers), metrics, watched)
+        return UpdateResult(state.replace(normalizers=normalizers), metrics, watched)
 
     def estimate(self, state: PPOState, rollout: Rollout) -> tuple[PPOState, Batch, Metrics]:
         """The targets [T, B] of a rollout that has its samples and log-probabilities."""
@@ -239,9 +242,9 @@ class PPO(Agent, kw_only=True):
 
     def optimize(self, state: PPOState, name: str, phase: Phase, batch: Batch) -> tuple[PPOState, Metrics]:
         """Run one phase. The metrics are [epochs, minibatches]."""
-        trainee, params = self.trainees()[name], state.params
+        group, params = self.param_groups()[name], state.params
         params, own, metrics = run_phase(
-            phase, trainee.optimizer, params, trainee.select(params), state.phases[name], batch
+            phase, group.optimizer, params, group.select(params), state.phases[name], batch
         )
         return state.replace(params=params, phases=state.phases | {name: own}), metrics
 
@@ -253,8 +256,8 @@ class PPO(Agent, kw_only=True):
         def step(states: dict[str, Any], indices: Array) -> tuple[dict[str, Any], Metrics]:
             minibatch, stepped, metrics = batch.take(indices).steps, {}, {"visited": indices[0] >= 0}
             for name, signal in self.reward_signals.items():
-                after, own = signal.update(keys.reveal(states[name]), self.model, minibatch)
-                stepped[name] = keys.hide(after)
+                after, own = signal.update(keys.wrap_all(states[name]), self.model, minibatch)
+                stepped[name] = keys.unwrap_all(after)
                 metrics |= {f"{name}/{metric}": value * metrics["visited"] for metric, value in own.items()}
             if phase.has_gaps:
                 stepped = jax.tree.map(lambda *pair: jnp.where(metrics["visited"], *pair), stepped, states)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl import sharding
+from jaxrl.backend import sharding
+from jaxrl.experience.rollout import Rollout, carried_over
 from jaxrl.normalizer import Normalizer
-from jaxrl.policy import Policy
-from jaxrl.rollout import Rollout, carried_over
+from jaxrl.policies.policy import Policy
 
 
 class RewardScaler(struct.PyTreeNode):

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.builders import builder
-from jaxrl.policy import Policy
+from jaxrl.core.builders import builder
+from jaxrl.policies.policy import Policy
 from jaxrl.ppo import settings
 from jaxrl.ppo.core import PPO, Recipe
 from jaxrl.schedules import Coefficient, Linear

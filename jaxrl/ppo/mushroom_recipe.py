@@ -9,18 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import checks, schedules, shuffle
-from jaxrl.agent import Metrics, static
-from jaxrl.builders import builder
-from jaxrl.errors import UsageError
+from jaxrl import schedules
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
+from jaxrl.core.agent import Metrics, static
+from jaxrl.core.builders import builder
+from jaxrl.core.optimizer import Optimizer, checked_optimizer
+from jaxrl.experience import shuffle
 from jaxrl.losses import masked_mean
 from jaxrl.networks.model import Params
-from jaxrl.optimize import Optimizer, checked_optimizer
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 from jaxrl.ppo import objectives, settings
 from jaxrl.ppo.batch import Batch, shuffled_order
-from jaxrl.ppo.core import PPO, PPOState, Recipe, Trainee
-from jaxrl.ppo.phase import Phase, Plateau
+from jaxrl.ppo.core import PPO, ParamGroup, PPOState, Recipe
+from jaxrl.ppo.phase import EarlyStopping, Phase
 from jaxrl.schedules import Coefficient, Schedule, fill_horizons, value_at
 
 _CRITIC_LEARNING_RATE = 3e-4
@@ -41,10 +43,12 @@ class MushroomPPO(PPO, kw_only=True):
     critic_learning_rate: Any
     critic_tolerance: Any
 
-    def trainees(self) -> dict[str, Trainee]:
+    def param_groups(self) -> dict[str, ParamGroup]:
         return {
-            "critic": Trainee(("critic", "value"), Optimizer(self.critic_learning_rate, custom=self.critic_optimizer)),
-            "policy": Trainee(("actor", "action"), Optimizer(self.learning_rate, custom=self.optimizer)),
+            "critic": ParamGroup(
+                ("critic", "value"), Optimizer(self.critic_learning_rate, custom=self.critic_optimizer)
+            ),
+            "policy": ParamGroup(("actor", "action"), Optimizer(self.learning_rate, custom=self.optimizer)),
         }
 
     def at(self, state: PPOState, steps: Array) -> PPO:
@@ -71,8 +75,10 @@ class MushroomPPO(PPO, kw_only=True):
             size = min(max(self.critic_batch_size // length, 1), trained)
             critic_order = shuffled_order(critic_key, trained, self.critic_epochs, size, keep_remainder=True)
         validation = batch.take(jnp.arange(trained, batch.size)) if trained < batch.size else None
-        plateau = (
-            None if self.critic_tolerance is None else Plateau(self.critic_tolerance, self.critic_patience, validation)
+        early_stopping = (
+            None
+            if self.critic_tolerance is None
+            else EarlyStopping(self.critic_tolerance, self.critic_patience, validation)
         )
 
         scheduled = isinstance(self.num_epochs, Schedule) or isinstance(self.batch_size, Schedule)
@@ -81,7 +87,7 @@ class MushroomPPO(PPO, kw_only=True):
         else:
             order = shuffled_order(actor_key, batch.size, self.num_epochs, self.minibatch_size(rollout_length), True)
         return {
-            "critic": Phase(critic_loss, critic_order, plateau=plateau),
+            "critic": Phase(critic_loss, critic_order, early_stopping=early_stopping),
             "policy": Phase(actor_loss, order, scheduled, is_mean=not self.loss_terms),
         }
 

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import checks, losses
-from jaxrl.agent import Metrics
+from jaxrl import losses
+from jaxrl._base import checks
+from jaxrl.core.agent import Metrics
 from jaxrl.losses import masked_mean
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 from jaxrl.ppo.batch import Batch
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl import sharding
+from jaxrl._base.counter import Counter
 from jaxrl.advantages import standardize
-from jaxrl.agent import Metrics
-from jaxrl.counter import Counter
+from jaxrl.backend import sharding
+from jaxrl.core.agent import Metrics
+from jaxrl.core.optimizer import Optimizer
 from jaxrl.networks.model import Params
-from jaxrl.optimize import Optimizer
 from jaxrl.ppo.batch import Batch, take_rows
 
 Loss = Callable[[Params, Batch, Array], tuple[Array, Metrics]]
@@ -33,7 +33,7 @@ class PhaseState(struct.PyTreeNode):
         return cls(optimizer.init(params), Counter.of(0), Counter.of(0))
 
 
-class Plateau(NamedTuple):
+class EarlyStopping(NamedTuple):
     """Stop after `patience` epochs in a row that each beat the best loss by no more than `tolerance`.
 
     The loss is that of `validation` after the epoch, or else the mean over the epoch's minibatches.
@@ -61,7 +61,7 @@ class Phase(NamedTuple):
     is_mean: bool = True
     standardize: float | None = None
     max_kl: Any = None
-    plateau: Plateau | None = None
+    early_stopping: EarlyStopping | None = None
 
 
 class _Progress(NamedTuple):
@@ -125,7 +125,7 @@ def run_phase(
         return {name: metrics[..., k] for k, name in enumerate([*names, "grad_norm", "visited"])}
 
     def minibatch(progress: _Progress, rows: _Rows) -> tuple[_Progress, Array]:
-        if not (phase.has_gaps or phase.max_kl is not None or phase.plateau):
+        if not (phase.has_gaps or phase.max_kl is not None or phase.early_stopping):
             return gradient_step(progress, rows)
         nothing = jnp.zeros_like(gradient_step.eval_shape(progress, rows)[1])
         skip = progress.stopped | (rows.indices[0] < 0)
@@ -135,16 +135,22 @@ def run_phase(
         progress, best, misses = carry
         progress, metrics = jax.lax.scan(minibatch, progress, rows)
         loss = average(named(metrics))["loss"]
-        if plateau.validation is not None:
-            loss, _ = phase.loss(params | unpack(progress.packed), plateau.validation, first_step + progress.steps)
-        improved = best - loss > plateau.tolerance
+        if early_stopping.validation is not None:
+            loss, _ = phase.loss(
+                params | unpack(progress.packed), early_stopping.validation, first_step + progress.steps
+            )
+        improved = best - loss > early_stopping.tolerance
         best, misses = jnp.where(improved, loss, best), jnp.where(improved, 0, misses + 1)
-        return (progress._replace(stopped=progress.stopped | (misses >= plateau.patience)), best, misses), metrics
+        return (
+            progress._replace(stopped=progress.stopped | (misses >= early_stopping.patience)),
+            best,
+            misses,
+        ), metrics
 
     progress = _Progress(packed, state.opt_state, jnp.int32(0), jnp.zeros((), bool))
-    plateau = cast(Plateau, phase.plateau)
+    early_stopping = cast(EarlyStopping, phase.early_stopping)
     rows = _rows(batch, phase.standardize, phase.order)
-    if phase.plateau is None:
+    if phase.early_stopping is None:
         progress, stacked = jax.lax.scan(
             minibatch, progress, jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), rows)
         )

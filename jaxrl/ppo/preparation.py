@@ -4,15 +4,15 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 
-from jaxrl import checks, keys
-from jaxrl.advantages import endless_gae, explained_variance, gae, standardize
-from jaxrl.agent import Metrics
-from jaxrl.errors import UsageError
+from jaxrl._base import checks, keys
+from jaxrl._base.errors import UsageError
+from jaxrl.advantages import explained_variance, gae, non_episodic_gae, standardize
+from jaxrl.core.agent import Metrics
+from jaxrl.experience.rollout import Rollout
 from jaxrl.losses import masked_mean
 from jaxrl.networks.model import EXTRINSIC
 from jaxrl.ppo import estimation
 from jaxrl.ppo.batch import Batch
-from jaxrl.rollout import Rollout
 
 if TYPE_CHECKING:
     from jaxrl.ppo.core import PPO, PPOState
@@ -42,7 +42,7 @@ def estimate(agent: "PPO", state: "PPOState", rollout: Rollout) -> tuple["PPOSta
     scaler = None if state.reward_scaler is None else state.reward_scaler.update(rollout, agent.gamma)
     rewards = {EXTRINSIC: agent.reward_strength * (rollout.reward if scaler is None else scaler(rollout.reward))}
     for name, signal in signals.items():
-        rewards[name] = signal.strength * signal.reward(keys.reveal(state.addons[name]), model, rollout)
+        rewards[name] = signal.strength * signal.reward(keys.wrap_all(state.addons[name]), model, rollout)
         checks.shape(f"The reward of {name!r}", rewards[name], valid.shape)
 
     past_the_end = not agent.recipe.joins_episodes and any(signal.ignore_done for signal in signals.values())
@@ -53,7 +53,7 @@ def estimate(agent: "PPO", state: "PPOState", rollout: Rollout) -> tuple["PPOSta
     for column, (reward, (gamma, ignore_done)) in enumerate(zip(rewards.values(), streams, strict=True)):
         steps = reward, values.now[..., column], values.next[..., column]
         if ignore_done and agent.recipe.joins_episodes:
-            estimates.append(endless_gae(*steps, rollout.terminated, ends, gamma, agent.gae_lambda, valid))
+            estimates.append(non_episodic_gae(*steps, rollout.terminated, ends, gamma, agent.gae_lambda, valid))
         else:
             estimates.append(gae(*steps, rollout.terminated & (not ignore_done), ends, gamma, agent.gae_lambda))
     by_stream, returns = (jnp.stack(arrays, -1) for arrays in zip(*estimates, strict=True))
@@ -64,8 +64,8 @@ def estimate(agent: "PPO", state: "PPOState", rollout: Rollout) -> tuple["PPOSta
 
     addons, prepared = dict(state.addons), {}
     for name, term in agent.loss_terms.items():
-        own, prepared[name] = term.prepare(keys.reveal(addons[name]), model, rollout)
-        addons[name] = keys.hide(own)
+        own, prepared[name] = term.prepare(keys.wrap_all(addons[name]), model, rollout)
+        addons[name] = keys.unwrap_all(own)
     old_log_prob = rollout.log_prob if agent.recipe.ratio_per_column else rollout.log_prob.sum(-1, keepdims=True)
     batch = Batch(rollout, old_log_prob, values.now, returns, advantages, values.memories, prepared)
     metrics = {f"{name}/reward": masked_mean(rewards[name], valid) for name in signals}

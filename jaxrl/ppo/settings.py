@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxrl import adapt, builders, checks, records, schedules, targets
-from jaxrl.addons.protocol import checked_addons
+from jaxrl import schedules
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError
+from jaxrl.core import builders, targets
+from jaxrl.core.addon import checked_addons
+from jaxrl.core.optimizer import checked_optimizer
 from jaxrl.envs.protocol import EnvSpec
-from jaxrl.errors import UsageError
 from jaxrl.networks.spec import Network, as_network
-from jaxrl.optimize import checked_optimizer
+from jaxrl.policies import adapt
 from jaxrl.ppo.core import PPO
 from jaxrl.ppo.starting import first_policy
 

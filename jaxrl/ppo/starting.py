@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from jax import Array
 
-from jaxrl import targets
+from jaxrl.core import targets
 from jaxrl.networks.model import EXTRINSIC, Model, Params
-from jaxrl.policy import Policy, create_normalizers
+from jaxrl.policies.policy import Policy, create_normalizers
 
 if TYPE_CHECKING:
     from jaxrl.ppo.core import PPO

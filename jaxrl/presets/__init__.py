@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from jaxrl import builders, checks, maddpg, ppo, records  # noqa: F401  # Importing an algorithm registers its builders.
-from jaxrl.agent import Agent
+from jaxrl import maddpg, ppo  # noqa: F401  # Importing an algorithm registers its builders.
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError, suggest
+from jaxrl.core import builders  # Importing an algorithm registers its builders.
+from jaxrl.core.agent import Agent
 from jaxrl.envs import registry
-from jaxrl.errors import UsageError, suggest
 from jaxrl.networks import Network
 
 __all__ = ["Preset", "load"]

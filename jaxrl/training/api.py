@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl import agent as agents
-from jaxrl import checks
-from jaxrl.agent import Agent
-from jaxrl.errors import UsageError
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
+from jaxrl.backend import devices
+from jaxrl.core import agent as agents
+from jaxrl.core.agent import Agent
 from jaxrl.schedules import Linear
-from jaxrl.training import devices, planning
+from jaxrl.training import planning
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.folder import Folder
 from jaxrl.training.grid import Grid

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl.agent import Agent
+from jaxrl.core.agent import Agent
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.evaluation import evaluate
@@ -31,7 +31,7 @@ class Best(NamedTuple):
         return checkpoints.restore(template, checkpoint.arrays, "best")
 
 
-def contest(agents: list[Agent], state: Any, best: Best | None) -> tuple[np.ndarray, Best]:
+def evaluate_and_keep_best(agents: list[Agent], state: Any, best: Best | None) -> tuple[np.ndarray, Best]:
     """The mean return of each run now, NaN for one that has failed, and the best so far. A tie goes to the later."""
     batch = np.shape(state.fault.found)
     states = [jax.tree.map(lambda leaf, k=k: leaf[k], state) for k in range(len(agents))] if batch else [state]

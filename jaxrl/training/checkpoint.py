@@ -13,9 +13,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxrl import files
-from jaxrl.errors import UsageError
-from jaxrl.faults import NAME_BYTES
+from jaxrl._base import files
+from jaxrl._base.errors import UsageError
+from jaxrl.core.faults import NAME_BYTES
 
 FORMAT_VERSION = 1
 MOST_DESCRIPTION_BYTES = 4 * 2**20

@@ -11,19 +11,18 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxrl import agent as agents
-from jaxrl import compiling, programs, sharding
-from jaxrl.agent import Agent
-from jaxrl.counter import Counter
-from jaxrl.faults import Fault
-from jaxrl.training import devices
+from jaxrl._base.counter import Counter
+from jaxrl.backend import compiler, devices, sharding, trace_cache
+from jaxrl.core import agent as agents
+from jaxrl.core.agent import Agent
+from jaxrl.core.faults import Fault
 from jaxrl.training.history import Tally
 
 _RUNS = "runs"
 _step = jax.jit(agents.step)
 
 
-class Reading(NamedTuple):
+class Status(NamedTuple):
     """The little that the loop looks at between chunks, on the host. In a sweep it has a leading axis of runs."""
 
     steps: Counter
@@ -44,9 +43,9 @@ class Engine:
         """Start that many updates. With 0 it only compiles."""
         raise NotImplementedError
 
-    def read(self) -> Reading:
+    def read(self) -> Status:
         """Wait for the updates."""
-        return devices.fetch(Reading(self.state.steps, self.state.updates, self.state.fault, self.tally))
+        return devices.fetch(Status(self.state.steps, self.state.updates, self.state.fault, self.tally))
 
     def fetch_state(self, copy: bool) -> Any:
         return devices.fetch(self.state, copy)
@@ -63,14 +62,14 @@ def _canonical(agent: Agent) -> Agent:
     return jax.tree.map(lambda leaf: np.asarray(leaf, jax.dtypes.result_type(leaf)), agent)
 
 
-@programs.kept_answer
+@trace_cache.cached_json
 def metric_names(agent: Agent, state: Any) -> list[str]:
     if agent.on_host:
         return sorted(jax.eval_shape(agents.update, agent, state, agents.blank_rollout(agent, state))[1])
     return sorted(_step.eval_shape(agent, state)[1])
 
 
-@programs.kept(lambda agent, state, tally, updates: (state, tally))
+@trace_cache.cached(lambda agent, state, tally, updates: (state, tally))
 def run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tuple[Any, Tally]:
     def update(carry: tuple[Any, Any, Tally]) -> tuple[Any, Any, Tally]:
         state, metrics = _step(agent, carry[1])
@@ -87,7 +86,7 @@ def _has_small_updates(agent: Agent) -> bool:
 @functools.cache
 def _jitted(function: Callable[..., Any], is_small: bool, **options: Any) -> Any:
     """`function(agent, state, ...)` compiled for training, with the state donated."""
-    return jax.jit(function, donate_argnums=1, compiler_options=compiling.for_training(is_small), **options)
+    return jax.jit(function, donate_argnums=1, compiler_options=compiler.for_training(is_small), **options)
 
 
 class Compiled(Engine):
@@ -144,7 +143,7 @@ def _run_many(stacked: Agent, states: Any, tallies: Tally, updates: Array, mesh:
     mapped = jax.shard_map(
         on_one_device, mesh=mesh, in_specs=(runs, runs, runs, PartitionSpec()), out_specs=runs, check_vma=False
     )
-    kept = programs.kept(lambda stacked, states, tallies, updates: (states, tallies))
+    kept = trace_cache.cached(lambda stacked, states, tallies, updates: (states, tallies))
     return kept(mapped)(stacked, states, tallies, updates)
 
 
@@ -172,7 +171,7 @@ class Vectorized(Engine):
 
 
 @functools.partial(jax.jit, donate_argnums=1)
-@programs.kept(lambda agent, state, rollout, tally: (state, tally))
+@trace_cache.cached(lambda agent, state, rollout, tally: (state, tally))
 def _learn(agent: Agent, state: Any, rollout: Any, tally: Tally) -> tuple[Any, Tally]:
     state, metrics = agents.update(agent, state, rollout)
     return state, tally.add(metrics)
@@ -214,7 +213,7 @@ class Groups(Engine):
         for engine in self._engines:
             engine.advance(updates)
 
-    def read(self) -> Reading:
+    def read(self) -> Status:
         return self._joined([engine.read() for engine in self._engines])
 
     def fetch_state(self, copy: bool) -> Any:

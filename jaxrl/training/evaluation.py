@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import adapt, checks, keys, multiagent
-from jaxrl.envs import batched, registry
-from jaxrl.envs.host import HostEnv
+from jaxrl._base import checks, keys
+from jaxrl._base.errors import UsageError
+from jaxrl.envs import registry
+from jaxrl.envs.host.host_env import HostEnv
+from jaxrl.envs.host.sessions import Session
+from jaxrl.envs.jax import batched
 from jaxrl.envs.protocol import Env, EnvSpec
-from jaxrl.envs.sessions import Session
-from jaxrl.errors import UsageError
+from jaxrl.policies import adapt, multiagent
 from jaxrl.training import video as videos
 
 _MOST_HOST_ENVS = 10

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl import extras
+from jaxrl._base import extras
 
 
 class Curve(NamedTuple):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import filelock
 
-from jaxrl import files
-from jaxrl.errors import UsageError
+from jaxrl._base import files
+from jaxrl._base.errors import UsageError
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import FORMAT_VERSION, Checkpoint, DamagedCheckpointError
 from jaxrl.training.history import History

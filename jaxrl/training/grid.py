@@ -9,12 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import builders, checks, records
-from jaxrl.agent import Agent
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError
+from jaxrl._base.parts import Part
+from jaxrl.core import builders
+from jaxrl.core.agent import Agent
 from jaxrl.envs import registry
-from jaxrl.envs.host import HostEnv
-from jaxrl.errors import UsageError
-from jaxrl.parts import Part
+from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import Checkpoint
 

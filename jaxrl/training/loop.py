@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.errors import NonFiniteError
-from jaxrl.training import best, devices, planning, signals
-from jaxrl.training.engines import Engine, Reading
+from jaxrl._base.errors import NonFiniteError
+from jaxrl.backend import devices
+from jaxrl.training import best, planning, signals
+from jaxrl.training.engines import Engine
 from jaxrl.training.folder import Folder
 from jaxrl.training.options import Options
 from jaxrl.training.progress import Progress
@@ -74,38 +75,38 @@ class Loop:
 
     def _train(self, engine: Engine, progress: Progress, received: list[int]) -> int:
         """Chunk after chunk, until the goal or a signal, whose number is the result."""
-        snapshot, reading, chunk, number = self._snapshot, engine.read(), 1, 0
-        mark = _counts(reading.steps), snapshot.seconds
-        while (left := self._updates_left(reading)) and not number:
-            updates = min(chunk, left, self._updates_per_point - self._updates_past_point(reading))
+        snapshot, status, chunk, number = self._snapshot, engine.read(), 1, 0
+        mark = _counts(status.steps), snapshot.seconds
+        while (left := self._updates_left(status)) and not number:
+            updates = min(chunk, left, self._updates_per_point - self._updates_past_point(status))
             if not self._is_small:
                 snapshot.state = None
             began = time.monotonic()
             engine.advance(updates)
-            reading = engine.read()
-            self._check(reading)
-            took, steps = time.monotonic() - began, _counts(reading.steps)
+            status = engine.read()
+            self._check(status)
+            took, steps = time.monotonic() - began, _counts(status.steps)
             fitting = min(max(int(updates * _CHUNK_SECONDS / took), 1), 4 * chunk, 2**30)
             chunk, is_due, number = devices.agree(fitting, self._is_due(), max(received, default=0))
-            is_last = not self._updates_left(reading)
-            is_point = is_last or not self._updates_past_point(reading)
-            is_judged = is_point and self._is_judged(steps, is_last)
-            is_needed = self._is_small or is_due or number or is_last or is_judged
+            is_last = not self._updates_left(status)
+            is_point = is_last or not self._updates_past_point(status)
+            is_evaluated = is_point and self._is_evaluated(steps, is_last)
+            is_needed = self._is_small or is_due or number or is_last or is_evaluated
             state = engine.fetch_state(copy=self._is_small) if is_needed else None
             seconds, rows, winner = snapshot.seconds + took, [], snapshot.best
             if is_point:
-                rows.append(reading.tally.summary(engine.names))
+                rows.append(status.tally.summary(engine.names))
                 speed = np.asarray((steps - mark[0]) / (seconds - mark[1]), np.float32)
                 rows[0] |= {"steps": steps, "seconds": np.full(steps.shape, seconds), "steps_per_second": speed}
                 if self._options.eval_every:
                     rows[0]["eval_return"] = np.full(steps.shape, np.nan, np.float32)
-                if is_judged:
-                    rows[0]["eval_return"], winner = best.contest(snapshot.agents(), state, winner)
+                if is_evaluated:
+                    rows[0]["eval_return"], winner = best.evaluate_and_keep_best(snapshot.agents(), state, winner)
                 engine.clear_tally()
                 mark = steps, seconds
             # Nothing above has touched the snapshot, so an error there leaves it as it was after the last chunk.
             snapshot.state, snapshot.seconds, snapshot.best, state = state, seconds, winner, None
-            snapshot.tally, self._is_saved = None if is_point else reading.tally, False
+            snapshot.tally, self._is_saved = None if is_point else status.tally, False
             snapshot.history.rows += rows
             progress.show(int(steps.max()))
             if is_due:
@@ -114,31 +115,31 @@ class Loop:
                 self._report()
         return number
 
-    def _updates_left(self, reading: Reading) -> int:
+    def _updates_left(self, status: Status) -> int:
         """For the run that is furthest behind, among those that have not failed."""
-        steps = _counts(reading.steps).min(where=~reading.fault.found, initial=self._goal)
+        steps = _counts(status.steps).min(where=~status.fault.found, initial=self._goal)
         return -(-(self._goal - int(steps)) // self._per_update)
 
-    def _updates_past_point(self, reading: Reading) -> int:
-        return int(_counts(reading.updates).max()) % self._updates_per_point
+    def _updates_past_point(self, status: Status) -> int:
+        return int(_counts(status.updates).max()) % self._updates_per_point
 
-    def _is_judged(self, steps: np.ndarray, is_last: bool) -> bool:
+    def _is_evaluated(self, steps: np.ndarray, is_last: bool) -> bool:
         """Whether this log point is the last, or the first at or past a multiple of `eval_every`."""
         every, rows = self._options.eval_every, self._snapshot.history.rows
         return every is not None and (
             is_last or steps.max() // every > (np.max(rows[-1]["steps"]) // every if rows else 0)
         )
 
-    def _check(self, reading: Reading) -> None:
+    def _check(self, status: Status) -> None:
         """Raise for a run that is no longer finite. A sweep goes on while any of its runs is."""
         advice = f"The last good checkpoint is in {self._folder.path}." if self._folder else ""
         if self._snapshot.grid is None:
-            reading.fault.raise_if_found(advice)
+            status.fault.raise_if_found(advice)
             return
-        failed = set(np.flatnonzero(reading.fault.found).tolist())
+        failed = set(np.flatnonzero(status.fault.found).tolist())
         for index in sorted(failed - self._failed):
             try:
-                jax.tree.map(lambda leaf, k=index: leaf[k], reading.fault).raise_if_found()
+                jax.tree.map(lambda leaf, k=index: leaf[k], status.fault).raise_if_found()
             except NonFiniteError as error:
                 if len(failed) == len(self._snapshot.grid):
                     raise NonFiniteError(f"Every run of the sweep has failed. Run {index}: {error} {advice}") from None

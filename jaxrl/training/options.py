@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl import checks
-from jaxrl.errors import UsageError
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
 from jaxrl.training import tensorboard
 
 _LOG_POINTS = 100

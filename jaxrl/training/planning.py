@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import agent as agents
-from jaxrl import compiling, keys, sharding
-from jaxrl.agent import Agent
-from jaxrl.errors import UsageError
+from jaxrl._base import keys
+from jaxrl._base.errors import UsageError
+from jaxrl.backend import compiler, sharding
+from jaxrl.core import agent as agents
+from jaxrl.core.agent import Agent
 from jaxrl.training import engines
 from jaxrl.training.grid import Grid, stack
 from jaxrl.training.snapshot import Snapshot
@@ -24,7 +25,10 @@ def first_state(agent: Agent, seed: int) -> Any:
     agent.check_memory(1)
     if not agent.on_host:
         any_key = jax.ShapeDtypeStruct((2,), np.uint32)
-        with compiling.without_garbage_collection(), compiling.meanwhile(agents.compiled_init().lower(agent, any_key)):
+        with (
+            compiler.without_garbage_collection(),
+            compiler.compile_in_background(agents.compiled_init().lower(agent, any_key)),
+        ):
             shapes = agents.state_shapes(agent)
             engines.Compiled.lower_ahead(agent, shapes, devices_for(agent, shapes))
     return agents.init(agent, keys.from_seed(seed))

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl import checks, files
-from jaxrl.errors import UsageError, suggest
+from jaxrl._base import checks, files
+from jaxrl._base.errors import UsageError, suggest
 from jaxrl.training import figures
 from jaxrl.training.figures import Curve
 

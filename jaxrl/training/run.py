@@ -8,10 +8,10 @@ from typing import Any, overload
 import jax
 import numpy as np
 
-from jaxrl import extras
-from jaxrl.agent import Agent, check_is_agent, state_shapes
-from jaxrl.errors import UsageError
-from jaxrl.records import CustomPartError
+from jaxrl._base import extras
+from jaxrl._base.errors import UsageError
+from jaxrl._base.records import CustomPartError
+from jaxrl.core.agent import Agent, check_is_agent, state_shapes
 from jaxrl.training import plots
 from jaxrl.training.folder import Folder
 from jaxrl.training.plots import Trace

@@ -10,14 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import agent as agents
-from jaxrl import builders, records
-from jaxrl.agent import Agent
-from jaxrl.counter import Counter
-from jaxrl.envs.host import HostEnv
-from jaxrl.errors import UsageError
-from jaxrl.faults import Fault
-from jaxrl.records import CustomPartError
+from jaxrl._base import records
+from jaxrl._base.counter import Counter
+from jaxrl._base.errors import UsageError
+from jaxrl._base.records import CustomPartError
+from jaxrl.core import agent as agents
+from jaxrl.core import builders
+from jaxrl.core.agent import Agent
+from jaxrl.core.faults import Fault
+from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.best import Best
 from jaxrl.training.checkpoint import Checkpoint

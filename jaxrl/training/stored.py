@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxrl import records
-from jaxrl.counter import Counter
-from jaxrl.faults import Fault
-from jaxrl.multiagent import MultiAgentPolicy
-from jaxrl.policy import Policy
-from jaxrl.records import CustomPartError
+from jaxrl._base import records
+from jaxrl._base.counter import Counter
+from jaxrl._base.records import CustomPartError
+from jaxrl.core.faults import Fault
+from jaxrl.policies.multiagent import MultiAgentPolicy
+from jaxrl.policies.policy import Policy
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.best import Best
 from jaxrl.training.checkpoint import Checkpoint

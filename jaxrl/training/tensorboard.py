@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl import extras
+from jaxrl._base import extras
 from jaxrl.training.history import History
 
 _MOST_RUNS = 64  # Of a sweep. Each takes an open file and a thread, and TensorBoard cannot tell more colours apart.

@@ -9,12 +9,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from jaxrl import checks, extras, files, records
-from jaxrl.envs import host, registry
-from jaxrl.envs.host import HostEnv
+from jaxrl._base import checks, extras, files, records
+from jaxrl._base.errors import UsageError
+from jaxrl.envs import registry
+from jaxrl.envs.host import host_env
+from jaxrl.envs.host.host_env import HostEnv
+from jaxrl.envs.host.sessions import InProcess, Session
 from jaxrl.envs.protocol import Env
-from jaxrl.envs.sessions import InProcess, Session
-from jaxrl.errors import UsageError
 
 MOST_FRAMES = 2000
 _PARTICLES = ("simple_spread", "simple_speaker_listener", "simple_tag")
@@ -31,7 +32,7 @@ def filming(env: Env | HostEnv, out: str | os.PathLike[str]) -> Iterator[tuple[S
         # Otherwise it starts ffmpeg by a fork, which can deadlock beside JAX's threads.
         os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")
     drawn = _drawable(env)
-    with contextlib.closing(host.factory(drawn.source, drawn.options)()) as single:
+    with contextlib.closing(host_env.factory(drawn.source, drawn.options)()) as single:
         rate = single.metadata.get("render_fps") or 30
         settings = {"duration": 1000 / rate, "loop": 0} if is_gif else {"fps": rate, "macro_block_size": 2}
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,10 +10,10 @@ import pytest
 import jaxrl
 from jaxrl import Network, UsageError, ppo, spaces
 from jaxrl.addons import ICM, AttractionKL, LossTerm, RepulsionKL, RewardSignal
-from jaxrl.envs.tasks import CueRecall
+from jaxrl.envs.jax.tasks import CueRecall
 from jaxrl.schedules import Linear
-from tests.addons.envs import PictureRecall
-from tests.networks.policies import random_policy
+from tests.support.addon_envs import PictureRecall
+from tests.support.policies import random_policy
 
 FOUR, TWO_WAYS = spaces.Box((4,)), spaces.Discrete((2,), (0,))
 PRIOR = random_policy(FOUR, TWO_WAYS)

@@ -15,8 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxrl
 from jaxrl import ppo, spaces
 from jaxrl.addons import ICM, AttractionKL, RepulsionKL, RewardSignal
-from jaxrl.envs.tasks import CueRecall
-from tests.networks.policies import random_policy
+from jaxrl.envs.jax.tasks import CueRecall
+from tests.support.policies import random_policy
 
 ENV, KEY, EPOCHS, MINIBATCHES = CueRecall(delay=2), jax.random.key(0), 3, 2
 SPACES = spaces.from_gymnasium(ENV.observation_space), spaces.from_gymnasium(ENV.action_space)

@@ -11,8 +11,8 @@ from jaxrl import ppo, spaces
 from jaxrl.addons import ICM, RewardSignal
 from jaxrl.distributions import Sample
 from jaxrl.networks import Model
-from tests.addons.envs import Corridor
-from tests.parity.harness import StandIn
+from tests.support.addon_envs import Corridor
+from tests.support.parity.harness import StandIn
 
 KEY = jax.random.key(0)
 BOX, CHOICE = spaces.Box((2,), low=(-1.0,), high=(1.0,)), spaces.Discrete((3,), (0,))

@@ -11,7 +11,7 @@ import jaxrl
 from jaxrl import spaces
 from jaxrl.addons import AttractionKL, RepulsionKL
 from jaxrl.normalizer import Normalizer
-from tests.networks.policies import constant_policy, random_policy
+from tests.support.policies import constant_policy, random_policy
 
 VECTOR, BOX = spaces.Box((2,)), spaces.Box((2,), low=(0.0,), high=(12.0,))
 CHOICE, CHOICES = spaces.Discrete((3,), (0,)), spaces.Discrete((3, 2), (0, 0), (2,))

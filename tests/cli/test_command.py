@@ -15,9 +15,9 @@ from PIL import Image
 
 import jaxrl
 from jaxrl import presets, schedules
-from jaxrl.agent import state_shapes
 from jaxrl.cli import train
-from tests.cli.harness import TINY, call, refusal, succeed
+from jaxrl.core.agent import state_shapes
+from tests.support.command import TINY, call, refusal, succeed
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 FALLING = ["--set", "learning_rate={type: linear, start: 1e-2}"]

@@ -10,9 +10,10 @@ import tracemalloc
 import pytest
 import yaml
 
-from jaxrl import UsageError, builders
+from jaxrl import UsageError
 from jaxrl.cli import config
-from tests.cli.harness import SETTINGS, TRAINER, read, refusal
+from jaxrl.core import builders
+from tests.support.command import SETTINGS, TRAINER, read, refusal
 
 SAMPLES = {"settings": (SETTINGS, None), "trainer": (TRAINER, "Walker")}
 
@@ -80,7 +81,9 @@ def test_each_kind_of_value_is_read(tmp_path):
 
 
 def test_a_tag_keeps_an_option_of_a_host_env_as_text(tmp_path):
-    found = read(tmp_path / "a.yaml", "env: {id: 'tests.envs.toys:Clock-v0', rewards: [!!str 007, '007', !!str off]}")
+    found = read(
+        tmp_path / "a.yaml", "env: {id: 'tests.support.envs:Clock-v0', rewards: [!!str 007, '007', !!str off]}"
+    )
     assert found["env"]["options"]["rewards"] == ["007", 7, "off"]
 
 

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from jaxrl.cli import train
-from tests.cli.harness import TRAINER, read, refusal
-from tests.originals import import_mlagents
+from tests.support.command import TRAINER, read, refusal
+from tests.support.originals import import_mlagents
 
 
 def schedule(found):

@@ -12,10 +12,10 @@ import pytest
 
 import jaxrl
 from jaxrl.cli import process
-from tests.cli.harness import TINY, start, succeed
-from tests.envs.waiting import are_gone, wait_until
+from tests.support.command import TINY, start, succeed
+from tests.support.waiting import are_gone, wait_until
 
-IN_WORKERS = ["tests.envs.toys:Clock-v0", *TINY, "--set", "env.subprocesses=true"]
+IN_WORKERS = ["tests.support.envs:Clock-v0", *TINY, "--set", "env.subprocesses=true"]
 ENDLESS = ["--steps", "1e12", "--log-every", 32, "--out", "run"]
 
 

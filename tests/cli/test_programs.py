@@ -9,23 +9,24 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import ppo, programs
+from jaxrl import ppo
+from jaxrl.backend import trace_cache
 
 
 @pytest.fixture
 def source(tmp_path_factory, monkeypatch):
     """A file that stands for the package's source."""
-    monkeypatch.setattr(programs, "_SOURCE", tmp_path_factory.mktemp("source"))
-    monkeypatch.setattr(programs, "_IMPORTED_AT", time.time() + 3600)
-    (file := programs._SOURCE / "module.py").write_text("scale = 1")
+    monkeypatch.setattr(trace_cache, "_SOURCE", tmp_path_factory.mktemp("source"))
+    monkeypatch.setattr(trace_cache, "_IMPORTED_AT", time.time() + 3600)
+    (file := trace_cache._SOURCE / "module.py").write_text("scale = 1")
     return file
 
 
 @pytest.fixture
 def traces(tmp_path, source):
-    programs.keep_in(tmp_path)
+    trace_cache.store_in(tmp_path)
     yield []
-    programs.keep_in(None)
+    trace_cache.store_in(None)
 
 
 def start(traces, env, values):
@@ -33,7 +34,7 @@ def start(traces, env, values):
         traces.append(1)
         return {"sum": env.gravity * env.max_episode_steps * values.sum()}
 
-    return jax.jit(programs.kept(lambda *_: {"sum": 0})(weigh))(env, values)["sum"]
+    return jax.jit(trace_cache.cached(lambda *_: {"sum": 0})(weigh))(env, values)["sum"]
 
 
 def test_only_what_changes_the_program_is_traced_again(traces):
@@ -46,7 +47,7 @@ def test_only_what_changes_the_program_is_traced_again(traces):
 
 
 def test_any_static_setting_of_an_agent_is_part_of_the_key(traces):
-    @programs.kept_answer
+    @trace_cache.cached_json
     def count(agent):
         traces.append(1)
         return len(traces)
@@ -64,7 +65,7 @@ def test_changed_source_is_traced_again_and_source_edited_since_its_import_is_ne
     for text, edited, entries in [("scale = 1", 0, 1), ("scale = 2", 0, 2), ("scale = 3", time.time() + 7200, 2)]:
         source.write_text(text)
         os.utime(source, (edited, edited))
-        programs.keep_in(tmp_path)
+        trace_cache.store_in(tmp_path)
         assert start(traces, env, ones) == 2000 and len(list(tmp_path.iterdir())) == entries
     assert len(traces) == 3
 
@@ -77,7 +78,7 @@ def test_a_damaged_entry_or_a_folder_that_is_gone_costs_only_a_trace(traces, tmp
     for count, content in enumerate([b"", whole[:-1], whole[:200] + bytes([whole[200] ^ 1]) + whole[201:]], 2):
         entry.write_bytes(content)
         assert (start(traces, env, ones), start(traces, env, ones), len(traces)) == (2000, 2000, count)
-    programs.keep_in(tmp_path / "gone")
+    trace_cache.store_in(tmp_path / "gone")
     assert start(traces, env, ones) == 2000
 
 
@@ -85,4 +86,4 @@ def test_a_function_that_cannot_be_kept_still_runs(traces, tmp_path):
     def double(value):
         return jax.pure_callback(lambda value: 2 * value, value, value)
 
-    assert jax.jit(programs.kept(lambda value: value)(double))(jnp.float32(2)) == 4 and not any(tmp_path.iterdir())
+    assert jax.jit(trace_cache.cached(lambda value: value)(double))(jnp.float32(2)) == 4 and not any(tmp_path.iterdir())

@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl import ppo
-from tests.core import toys
+from tests.support import agents as toys
 
 
 class Talker(gymnasium.Env):

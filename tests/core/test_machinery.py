@@ -4,10 +4,11 @@ import numpy as np
 import optax
 import pytest
 
-from jaxrl import keys, packing, sharding
+from jaxrl._base import keys
+from jaxrl.backend import packing, sharding
+from jaxrl.core.optimizer import Optimizer
 from jaxrl.networks.operations import affine, tanh
-from jaxrl.optimize import Optimizer
-from tests.core.toys import assert_close, assert_identical
+from tests.support.agents import assert_close, assert_identical
 
 RANDOM = np.random.default_rng(0)
 

@@ -9,14 +9,14 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxrl
-from jaxrl import agent as agents
 from jaxrl import ppo
-from jaxrl.counter import Counter
+from jaxrl._base.counter import Counter
+from jaxrl.core import agent as agents
 from jaxrl.ppo import estimation
 from jaxrl.ppo.estimation import RewardScaler
 from jaxrl.schedules import Linear
-from tests.core import toys
-from tests.core.toys import Drift, assert_close, assert_identical, drifting, step
+from tests.support import agents as toys
+from tests.support.agents import Drift, assert_close, assert_identical, drifting, step
 
 KEY = jax.random.key(0)
 

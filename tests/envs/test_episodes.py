@@ -11,8 +11,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import jaxrl
 from jaxrl import advantages, ppo
-from jaxrl.envs import batched, registry
-from tests.envs.toys import Clock
+from jaxrl.envs import registry
+from jaxrl.envs.jax import batched
+from tests.support.envs import Clock
 
 
 class JaxClock(jaxrl.Env):

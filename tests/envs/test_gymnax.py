@@ -10,8 +10,8 @@ import pytest
 import jaxrl
 from jaxrl import ppo
 from jaxrl.cli import train
-from jaxrl.envs import gymnax as adapter
 from jaxrl.envs import make, registry
+from jaxrl.envs.jax import gymnax as adapter
 
 pytestmark = pytest.mark.heavy
 

@@ -17,8 +17,8 @@ from gymnasium.vector import SyncVectorEnv
 
 import jaxrl
 from jaxrl import envs, ppo
-from tests.envs.toys import Clock, Fragile, fragile_if_asked
-from tests.envs.waiting import are_gone, wait_until
+from tests.support.envs import Clock, Fragile, fragile_if_asked
+from tests.support.waiting import are_gone, wait_until
 
 ZEROS = np.zeros(2, int)
 
@@ -88,7 +88,7 @@ def test_an_env_that_cannot_be_made_in_a_worker_leaves_no_process():
 
 SCRIPT = """
 import pathlib, sys, time, numpy, jaxrl
-from tests.envs.toys import Fragile
+from tests.support.envs import Fragile
 
 def hang():
     pathlib.Path("imports jax" if "jax" in sys.modules else "hangs").touch()

@@ -12,9 +12,11 @@ from gymnasium.spaces import Box, Dict, Discrete, Sequence, Text, Tuple
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import jaxrl
-from jaxrl import encoding, ppo, records, spaces
+from jaxrl import ppo, spaces
+from jaxrl._base import records
 from jaxrl.distributions import Sample
-from tests.envs.toys import EVERYTHING, SPACES, Echo, first_of
+from jaxrl.spaces import encoding
+from tests.support.envs import EVERYTHING, SPACES, Echo, first_of
 
 
 def rows(space, batch):

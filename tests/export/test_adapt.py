@@ -4,8 +4,8 @@ import pytest
 from gymnasium import spaces as gym
 
 from jaxrl import UsageError, spaces
-from jaxrl.adapt import fit_to_spaces
-from tests.export.policies import UNIT, make_policy
+from jaxrl.policies.adapt import fit_to_spaces
+from tests.support.exports import UNIT, make_policy
 
 
 @pytest.mark.parametrize("kind", ["observation", "action"])

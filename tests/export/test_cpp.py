@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces as gym
 
 import export
-from tests.export.policies import assert_close, make_policy, observe
+from tests.support.exports import assert_close, make_policy, observe
 
 pytestmark = pytest.mark.heavy
 

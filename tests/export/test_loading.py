@@ -17,9 +17,10 @@ from gymnasium import spaces as gym
 
 import export
 from export.formats import archive, pickles
-from jaxrl import UsageError, spaces, targets
-from tests.export.policies import HYBRID, IMAGE, VECTOR, assert_close, make_policy
-from tests.targets.samples import entries, zipped
+from jaxrl import UsageError, spaces
+from jaxrl.core import targets
+from tests.support.exports import HYBRID, IMAGE, VECTOR, assert_close, make_policy
+from tests.support.samples import entries, zipped
 
 SAMPLES = Path(__file__).with_name("samples")
 MU = "action_model._continuous_distribution.mu.weight"

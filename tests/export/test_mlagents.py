@@ -12,15 +12,16 @@ from gymnasium import spaces as gym
 import export
 import jaxrl
 from export.targets.mlagents import keys
-from jaxrl import optimize, ppo, spaces
+from jaxrl import ppo, spaces
+from jaxrl._base.counter import Counter
 from jaxrl.addons import ICM, AttractionKL
-from jaxrl.counter import Counter
+from jaxrl.core import optimizer
+from jaxrl.core.faults import Fault
 from jaxrl.distributions import Sample
-from jaxrl.envs.tasks import CueRecall
-from jaxrl.faults import Fault
-from tests.export.policies import VECTOR, assert_close, make_policy, observe, open_onnx, tensors
-from tests.originals import import_mlagents
-from tests.parity.harness import StandIn
+from jaxrl.envs.jax.tasks import CueRecall
+from tests.support.exports import VECTOR, assert_close, make_policy, observe, open_onnx, tensors
+from tests.support.originals import import_mlagents
+from tests.support.parity.harness import StandIn
 
 import_mlagents()
 
@@ -134,7 +135,7 @@ def test_a_run_resumes_in_mlagents_trains_there_and_comes_back(run, resume, tmp_
     check_acts_as(trainer, run.policy, 2.0)
     assert trainer.policy.get_current_step() == 2**31 - 1
     adam, actor, critic = trainer.optimizer.optimizer, trainer.policy.actor, trainer.optimizer.critic
-    _, *moments = optimize.adam_moments(run.state.phases["policy"].opt_state, run.state.params)
+    _, *moments = optimizer.adam_moments(run.state.phases["policy"].opt_state, run.state.params)
     for name, moment in zip(("exp_avg", "exp_avg_sq"), moments, strict=True):
         in_actor = adam.state[actor.network_body.lstm.lstm.weight_ih_l0][name]
         in_critic = adam.state[critic.value_heads.value_heads["curiosity"].weight][name]

@@ -13,7 +13,7 @@ from gymnasium import spaces as gym
 import export
 from export import description
 from jaxrl import UsageError, ppo
-from tests.export.policies import HYBRID, IMAGE, VECTOR, make_policy, make_team
+from tests.support.exports import HYBRID, IMAGE, VECTOR, make_policy, make_team
 
 
 def refused(tmp_path, source, name="policy.pt", *arguments, **settings):

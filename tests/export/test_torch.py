@@ -15,7 +15,7 @@ from gymnasium import spaces as gym
 
 import export
 from jaxrl import UsageError
-from tests.export.policies import (
+from tests.support.exports import (
     HYBRID,
     IMAGE,
     LOPSIDED,

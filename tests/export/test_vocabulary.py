@@ -11,7 +11,7 @@ from gymnasium import spaces as gym
 import export
 from jaxrl import Network, spaces
 from jaxrl.networks import spec
-from tests.export.policies import assert_close, make_policy, observe, reopen
+from tests.support.exports import assert_close, make_policy, observe, reopen
 
 NETWORK = {
     "hidden": [(5,), (7, 4), (4, 6, 5), (6, 6), ()],

@@ -12,8 +12,8 @@ import jaxrl
 from jaxrl import Network, maddpg, ppo
 from jaxrl.addons import AttractionKL
 from jaxrl.cli.train import Request, plan
-from tests.addons.envs import Corridor
-from tests.maddpg.toys import Aim, flat
+from tests.support.addon_envs import Corridor
+from tests.support.teams import Aim, flat
 
 pytestmark = pytest.mark.heavy
 

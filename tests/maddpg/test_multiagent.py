@@ -8,7 +8,7 @@ import torch
 import export
 import jaxrl
 from jaxrl import MultiAgentPolicy, Network, UsageError, maddpg
-from tests.maddpg.toys import NAMES, Clock, on_clock, policy_of
+from tests.support.teams import NAMES, Clock, on_clock, policy_of
 
 CHOOSERS = policy_of(on_clock(env=Clock(discrete=True)))
 OBS = {name: np.random.default_rng(k).normal(0, 5, (40, 1)).astype(np.float32) for k, name in enumerate(NAMES)}

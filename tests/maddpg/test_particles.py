@@ -8,8 +8,9 @@ import pytest
 from mpe2 import simple_speaker_listener_v4, simple_spread_v4, simple_tag_v4
 
 import jaxrl
-from jaxrl.envs import batched, registry
-from jaxrl.envs.particles import World
+from jaxrl.envs import registry
+from jaxrl.envs.jax import batched
+from jaxrl.envs.jax.particles import World
 
 ORIGINALS = {
     "simple_spread": simple_spread_v4,

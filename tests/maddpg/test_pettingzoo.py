@@ -11,8 +11,8 @@ from pettingzoo import ParallelEnv
 
 import jaxrl
 from jaxrl import UsageError, maddpg
-from jaxrl.envs import parallel
-from tests.maddpg.toys import SMALL, flat, policy_of
+from jaxrl.envs.host import pettingzoo
+from tests.support.teams import SMALL, flat, policy_of
 
 
 class Scripted(ParallelEnv):
@@ -47,13 +47,13 @@ class Scripted(ParallelEnv):
 
 @pytest.mark.parametrize(("leaves", "expected"), [((9, 9), (0, 1)), ((3, 3), (1, 0)), ((3, 9), (0, 1))])
 def test_an_episode_is_terminated_only_if_it_is_for_all(leaves, expected):
-    env = parallel.adapted(Scripted(leaves))
+    env = pettingzoo.adapted(Scripted(leaves))
     env.reset()
     assert [env.step({"0": 0, "1": 0})[2:4] for _ in range(3)] == [(0, 0), (0, 0), expected]
 
 
 def test_an_agent_that_leaves_early_is_named_with_the_way_out():
-    env = parallel.adapted(Scripted(leaves=(1, 9)))
+    env = pettingzoo.adapted(Scripted(leaves=(1, 9)))
     env.reset()
     with pytest.raises(UsageError, match=r"0 left an episode of scripted before the others.*black_death"):
         env.step({"0": 0, "1": 0})

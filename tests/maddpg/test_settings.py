@@ -7,13 +7,14 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl import MultiAgentPolicy, Network, UsageError, builders, maddpg, ppo
+from jaxrl import MultiAgentPolicy, Network, UsageError, maddpg, ppo
 from jaxrl.addons import ICM, AttractionKL, LossTerm
-from jaxrl.agent import state_shapes
 from jaxrl.cli.train import Request, plan
+from jaxrl.core import builders
+from jaxrl.core.agent import state_shapes
 from jaxrl.schedules import Linear
-from tests.addons.envs import Corridor
-from tests.maddpg.toys import NAMES, Aim, Clock, filled, on_clock, policy_of
+from tests.support.addon_envs import Corridor
+from tests.support.teams import NAMES, Aim, Clock, filled, on_clock, policy_of
 
 TEAM = policy_of(on_clock())
 SPEAKER = "simple_speaker_listener"

@@ -6,10 +6,10 @@ import pytest
 
 import jaxrl
 from jaxrl import Network, Rollout, maddpg
-from jaxrl.agent import state_shapes
-from jaxrl.counter import Counter
+from jaxrl._base.counter import Counter
+from jaxrl.core.agent import state_shapes
 from jaxrl.schedules import Linear
-from tests.maddpg.toys import NAMES, Aim, advance, flat, on_clock, started, step, zeros
+from tests.support.teams import NAMES, Aim, advance, flat, on_clock, started, step, zeros
 
 
 def weights(state, part="params"):

@@ -8,12 +8,13 @@ import numpy as np
 import optax
 import pytest
 
-from jaxrl import MultiAgentPolicy, Network, Rollout, maddpg, records
+from jaxrl import MultiAgentPolicy, Network, Rollout, maddpg
+from jaxrl._base import records
 from jaxrl.addons import AttractionKL, RepulsionKL
 from jaxrl.maddpg import updates
 from jaxrl.maddpg.imitation import REWARD_SHAPES
-from jaxrl.maddpg.updates import Draws, Learner, Learners
-from tests.maddpg.toys import Aim, Clock, policy_of
+from jaxrl.maddpg.updates import Draws, TrainState, TrainStates
+from tests.support.teams import Aim, Clock, policy_of
 
 LINEAR = {"network": Network(hidden=()), "optimizer": optax.sgd(1.0), "max_grad_norm": None, "output_penalty": 0.0}
 
@@ -41,11 +42,11 @@ def one_step(agent, biases, rows):
     blank = agent.team.by_agent(policy_of(agent.replace(shared=False)))[0]
     head, size = next(iter(blank.params["action"])), biases.shape[1]
     params = [{"actor": {}, "action": {head: {"kernel": jnp.zeros((1, size)), "bias": bias}}} for bias in biases]
-    actors = tuple(Learner(own, own, agent.actor_optimizer.init(own), (None,)) for own in params)
-    critics = (Learner(jnp.zeros(1), jnp.zeros(1), agent.critic_optimizer.init(jnp.zeros(1))),) * len(actors)
+    actors = tuple(TrainState(own, own, agent.actor_optimizer.init(own), (None,)) for own in params)
+    critics = (TrainState(jnp.zeros(1), jnp.zeros(1), agent.critic_optimizer.init(jnp.zeros(1))),) * len(actors)
     draws = Draws(None, [jnp.zeros((len(rows.reward), sum(model.branches))) for model in agent.models])
     batch, steps = agent.team.batch(rows), agent.team.sequences(rows)
-    after, metrics = updates.gradient_step(agent, Learners(actors, critics), batch, draws, steps)
+    after, metrics = updates.gradient_step(agent, TrainStates(actors, critics), batch, draws, steps)
     return jnp.stack([actor.params["action"][head]["bias"] for actor in after.actors]) - biases, metrics
 
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrl import UsageError
-from jaxrl.advantages import endless_gae, explained_variance, gae, standardize
+from jaxrl.advantages import explained_variance, gae, non_episodic_gae, standardize
 from jaxrl.losses import clipped_policy_loss, clipped_value_loss, masked_mean
 
 A, B, C = np.random.default_rng(0).normal(size=(3, 8, 3)).astype(np.float32)
@@ -77,7 +77,9 @@ def test_an_endless_stream_is_one_long_episode_without_its_filler(transform):
     expected = [
         sum(0.45**k * errors[row] for k, row in enumerate(rows)) for rows in ([0, 1, 3], [1, 3], [3], [4, 5], [5], [7])
     ]
-    advantages, targets = transform(endless_gae)(rewards, values, next_values, terminated, truncated, 0.9, 0.5, KEPT)
+    advantages, targets = transform(non_episodic_gae)(
+        rewards, values, next_values, terminated, truncated, 0.9, 0.5, KEPT
+    )
     assert_allclose(advantages[KEPT], expected, rtol=1e-5)
     assert_allclose(targets, advantages + values, rtol=1e-5)
 
@@ -85,7 +87,7 @@ def test_an_endless_stream_is_one_long_episode_without_its_filler(transform):
 def test_a_constant_endless_reward_gives_the_same_advantages_wherever_episodes_end():
     ones, never = np.ones(8, np.float32), np.zeros(8, bool)
     estimate = jax.jit(
-        lambda ends: endless_gae(ones, 3 * ones, np.where(KEPT, 3, 0) * ones, ends, ends, 0.9, 0.5, ~never)
+        lambda ends: non_episodic_gae(ones, 3 * ones, np.where(KEPT, 3, 0) * ones, ends, ends, 0.9, 0.5, ~never)
     )
     assert_allclose(estimate(~KEPT)[0], 0.7 * (1 - 0.45 ** np.arange(8, 0, -1)) / 0.55, rtol=1e-5)
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrl import UsageError
-from jaxrl.counter import Counter
+from jaxrl._base.counter import Counter
 from jaxrl.normalizer import Normalizer
 
 update = jax.jit(Normalizer.update)

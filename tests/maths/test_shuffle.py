@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxrl.shuffle import permutations
+from jaxrl.experience.shuffle import permutations
 
 
 def draw(count, size):

@@ -9,9 +9,10 @@ import torch
 
 import export
 import jaxrl
-from jaxrl import adapt, ppo, spaces
+from jaxrl import ppo, spaces
 from jaxrl.normalizer import Normalizer
-from tests.networks.policies import random_policy
+from jaxrl.policies import adapt
+from tests.support.policies import random_policy
 
 # The critic's entry comes first, so the actor's leaves have other numbers than they have in the whole space.
 OBSERVED = spaces.Dict(

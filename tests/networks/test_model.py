@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl import Network, UsageError, records, spaces
+from jaxrl import Network, UsageError, spaces
+from jaxrl._base import records
 from jaxrl.distributions import Sample
 from jaxrl.networks import Model
 from jaxrl.networks.spec import SMALLEST_SIDE
-from tests.parity.harness import choices
+from tests.support.parity.harness import choices
 
 KEY = jax.random.key(0)
 VECTOR, BOUNDED = spaces.Box((5,)), spaces.Box((2,), low=(0.0, -5.0), high=(1.0, 5.0))

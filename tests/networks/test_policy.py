@@ -8,10 +8,10 @@ from gymnasium import spaces as gym
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrl import UsageError, spaces
-from jaxrl.adapt import fit_to_spaces
 from jaxrl.normalizer import Normalizer
-from tests.networks.policies import constant_policy, random_policy
-from tests.parity.harness import choices
+from jaxrl.policies.adapt import fit_to_spaces
+from tests.support.parity.harness import choices
+from tests.support.policies import constant_policy, random_policy
 
 KEY = jax.random.key(0)
 VECTOR, BOUNDED = spaces.Box((3,)), spaces.Box((2,), low=(0.0, -5.0), high=(1.0, 5.0))

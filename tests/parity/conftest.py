@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from tests.parity.cases import ROOT, all_cases
+from tests.support.parity.cases import ROOT, all_cases
 
 if not all_cases():
     raise pytest.UsageError(f"{ROOT} holds no <original>/index.json; point JAXRL_REFERENCE at a recording.")

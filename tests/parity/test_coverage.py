@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.parity.cases import CLAIMED, Case, all_cases
+from tests.support.parity.cases import CLAIMED, Case, all_cases
 
 HERE = Path(__file__).parent
 

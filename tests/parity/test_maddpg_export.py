@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 import export
-from tests.parity.cases import each
-from tests.parity.torch_side import tensor
+from tests.support.parity.cases import each
+from tests.support.parity.torch_side import tensor
 
 
 def one_agent(case, tmp_path):

@@ -12,15 +12,15 @@ import numpy as np
 import optax
 
 from jaxrl import maddpg
-from jaxrl.counter import Counter
+from jaxrl._base.counter import Counter
 from jaxrl.maddpg import networks, updates
 from jaxrl.maddpg.batches import Batch, encode_action
-from jaxrl.maddpg.exploration import Explorer
-from jaxrl.maddpg.updates import Draws, Learner, Learners
+from jaxrl.maddpg.exploration import NoisyActor
+from jaxrl.maddpg.updates import Draws, TrainState, TrainStates
 from jaxrl.normalizer import Normalizer
-from jaxrl.policy import Policy
-from tests.parity import maddpg_layout as layout
-from tests.parity.cases import each
+from jaxrl.policies.policy import Policy
+from tests.support.parity import maddpg_layout as layout
+from tests.support.parity.cases import each
 
 SHAPES = ("signed", "negative", "positive")
 
@@ -38,7 +38,7 @@ def scripted(case, name, params, target=None, head=None, normalizers=()):
     """A learner that follows the recorded steps of the network `name`, or stays as it is if there are none."""
     after = [layout.params(case, f"step{k}/after", head) for k in steps_of(case, name)] or [params]
     script = jax.tree.map(lambda *leaves: np.stack(leaves), *after)
-    return Learner(params, target, (np.int32(0), script, jax.tree.map(np.zeros_like, script)), normalizers)
+    return TrainState(params, target, (np.int32(0), script, jax.tree.map(np.zeros_like, script)), normalizers)
 
 
 def steps_of(case, name):
@@ -125,7 +125,7 @@ def run_update(case):
         return scripted(case, names[0], *(stored(name, agent.critic(k).init) for name in names))
 
     # The shared original keeps a target policy for each agent, so all are given here, and the first actor is trained.
-    before = Learners(tuple(map(actor, range(count))), tuple(map(critic, range(1 if shared else count))))
+    before = TrainStates(tuple(map(actor, range(count))), tuple(map(critic, range(1 if shared else count))))
     rows = len(case["obs0"])
     gumbel = [np.zeros((rows, sum(model.branches)), np.float32) for model in agent.models]
     if "gumbel" in case:
@@ -135,7 +135,7 @@ def run_update(case):
     @jax.jit
     def update(before, batch, draws):
         if config.get("gasil"):
-            judged = before._replace(discriminators=(Learner(layout.params(case, "discriminator"), None, ()),))
+            judged = before._replace(discriminators=(TrainState(layout.params(case, "discriminator"), None, ()),))
             batch, _ = agent.reshape_rewards(after_episodes(1), judged, first_agents_reward(batch))
         return updates.gradient_step(agent, before, batch, draws)
 
@@ -199,7 +199,7 @@ def test_the_discriminator_takes_the_recorded_step_for_each_order(case):
 
 @each("maddpg", "rewards")
 def test_each_reward_shape_is_weighted_as_recorded(case):
-    learners = Learners((), (), (Learner(layout.params(case, "discriminator"), None, ()),))
+    learners = TrainStates((), (), (TrainState(layout.params(case, "discriminator"), None, ()),))
     batch = first_agents_reward(Batch(*layout.pairs(case), layout.by_agent(case, "reward"), (), ()))
     base = gasil_for(case, imitation_weight=1.0)
 
@@ -223,7 +223,7 @@ def test_targets_move_as_recorded(case):
     for target in sorted(targets):
         source = target.replace("target_", "")
         source = "policy0" if "policy" in source and case.entry["source"].startswith("shared") else source
-        learner = Learner(layout.params(case, source), layout.params(case, target), ())
+        learner = TrainState(layout.params(case, source), layout.params(case, target), ())
         moved = learner.with_target_moved(case.config["tau"])
         layout.check_tree(case, moved.target, layout.params(case, f"after/{target}"), target)
         if case.under(f"after/{target.replace('target_', '')}"):
@@ -241,7 +241,7 @@ def test_a_policy_with_batch_norm_trains_acts_and_explores_as_recorded(case):
     case.check(networks.Output(model, policy.distribution(obs)[0]).raw(), "eval_output")
     case.check(encode_action(model, policy.act(obs)[0]), "greedy_action")
 
-    explorer, nothing = Explorer((), (policy,), case.config.get("noise_scale", 1.0)), jnp.zeros((rows, 0))
+    explorer, nothing = NoisyActor((), (policy,), case.config.get("noise_scale", 1.0)), jnp.zeros((rows, 0))
     if discrete:
         action, _, _ = explorer.explore(obs, None, None, (nothing, case["gumbel"]))
         case.check(encode_action(model, action), "explore_action")

@@ -9,8 +9,8 @@ import onnxruntime
 import torch
 
 import export
-from tests.parity import mlagents_cases as recorded
-from tests.parity.cases import each
+from tests.support.parity import mlagents_cases as recorded
+from tests.support.parity.cases import each
 
 
 def imported(case, folder):

@@ -6,16 +6,17 @@ import numpy as np
 
 import jaxrl
 from export.targets.mlagents import keys
-from jaxrl import ppo, rollout, schedules
+from jaxrl import ppo, schedules
+from jaxrl._base.counter import Counter
 from jaxrl.advantages import standardize
-from jaxrl.counter import Counter
+from jaxrl.experience import rollout
 from jaxrl.networks import Model
 from jaxrl.networks.body import Body
-from jaxrl.policy import update_normalizers
+from jaxrl.policies.policy import update_normalizers
 from jaxrl.ppo.mlagents_recipe import FLOORS
-from tests.parity import mlagents_cases as recorded
-from tests.parity.cases import each
-from tests.parity.harness import StandIn, watched
+from tests.support.parity import mlagents_cases as recorded
+from tests.support.parity.cases import each
+from tests.support.parity.harness import StandIn, watched
 
 KEY = jax.random.key(0)
 

@@ -11,8 +11,8 @@ from jaxrl.networks.heads import ActionHead
 from jaxrl.networks.spec import EPSILONS
 from jaxrl.normalizer import Normalizer
 from jaxrl.ppo.mlagents_recipe import FLOORS, MLAgentsPPO
-from tests.parity.cases import each
-from tests.parity.harness import check_tree, dense
+from tests.support.parity.cases import each
+from tests.support.parity.harness import check_tree, dense
 
 RECIPE = MLAgentsPPO.recipe
 

@@ -7,8 +7,8 @@ import numpy as np
 import jaxrl
 from export import weights
 from export.targets.mlagents import keys
-from tests.parity import mlagents_cases as recorded
-from tests.parity.cases import each
+from tests.support.parity import mlagents_cases as recorded
+from tests.support.parity.cases import each
 
 
 def to_sequences(tree, length):

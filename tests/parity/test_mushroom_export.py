@@ -6,9 +6,9 @@ import pytest
 import export
 from jaxrl import Network, Policy, UsageError, spaces
 from jaxrl.networks import Model
-from tests.parity.cases import each
-from tests.parity.harness import dense
-from tests.parity.torch_side import tensor
+from tests.support.parity.cases import each
+from tests.support.parity.harness import dense
+from tests.support.parity.torch_side import tensor
 
 
 def recorded_policy(case):

@@ -8,8 +8,8 @@ from jaxrl import ppo, schedules, spaces
 from jaxrl.advantages import gae
 from jaxrl.ppo import objectives
 from jaxrl.ppo.batch import Batch
-from tests.parity.cases import each
-from tests.parity.harness import StandIn, check_tree, choices, dense, watched
+from tests.support.parity.cases import each
+from tests.support.parity.harness import StandIn, check_tree, choices, dense, watched
 
 
 def is_gaussian(case):

@@ -8,8 +8,8 @@ from jaxrl import Network, Policy, spaces
 from jaxrl.distributions import SquashedGaussian
 from jaxrl.networks import Model
 from jaxrl.networks.spec import EPSILONS
-from tests.parity.cases import each
-from tests.parity.maddpg_layout import check_tree
+from tests.support.parity.cases import each
+from tests.support.parity.maddpg_layout import check_tree
 
 
 def params(case, folder):

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import export
-from tests.parity.cases import each
-from tests.parity.torch_side import saved, tensor
+from tests.support.parity.cases import each
+from tests.support.parity.torch_side import saved, tensor
 
 
 def imported(case, tmp_path):

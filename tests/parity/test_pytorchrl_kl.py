@@ -8,8 +8,8 @@ import jaxrl
 from jaxrl import spaces
 from jaxrl.addons import AttractionKL, RepulsionKL
 from jaxrl.networks import Model
-from tests.parity.cases import each
-from tests.parity.harness import check_tree, choices, dense
+from tests.support.parity.cases import each
+from tests.support.parity.harness import check_tree, choices, dense
 
 TERMS = {
     "attraction": (AttractionKL, {}),

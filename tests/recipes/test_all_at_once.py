@@ -12,7 +12,7 @@ from jaxrl import ppo
 from jaxrl.addons import ICM
 from jaxrl.ppo import objectives
 from jaxrl.ppo.batch import Batch
-from tests.addons.envs import HostPictureRecall, PictureRecall
+from tests.support.addon_envs import HostPictureRecall, PictureRecall
 
 KEY = jax.random.key(0)
 NETWORK = jaxrl.Network((16,), memory_size=16, encoder="small")

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import jaxrl
 from jaxrl import ppo, schedules, spaces
-from tests.parity.harness import StandIn, choices
+from tests.support.parity.harness import StandIn, choices
 
 KEY = jax.random.key(0)
 

@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl
 from jaxrl import ppo, spaces
-from jaxrl.counter import Counter
+from jaxrl._base.counter import Counter
 from jaxrl.ppo.batch import Batch
 from jaxrl.schedules import Linear
-from tests.parity.harness import StandIn, dense
+from tests.support.parity.harness import StandIn, dense
 
 KEY, ROWS = jax.random.key(0), 20
 ENV = StandIn(spaces.Box((3,)), spaces.Box((1,)))

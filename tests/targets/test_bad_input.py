@@ -16,9 +16,9 @@ from gymnasium import spaces as gym
 import export
 from export.formats import archive
 from jaxrl import UsageError
-from tests.export.policies import HYBRID, IMAGE, UNIT, make_policy, make_team
-from tests.parity.cases import ROOT
-from tests.targets.samples import HINTS, SUFFIXES, entries, sample, without_description, zipped
+from tests.support.exports import HYBRID, IMAGE, UNIT, make_policy, make_team
+from tests.support.parity.cases import ROOT
+from tests.support.samples import HINTS, SUFFIXES, entries, sample, without_description, zipped
 
 RELU = {"activation": "relu"}
 NETWORK = "policy.mushroom/_mu.mushroom/_impl.mushroom/model.mushroom/network.torch"

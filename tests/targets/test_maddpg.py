@@ -12,8 +12,8 @@ from torch import nn
 import export
 import jaxrl
 from jaxrl import Network, maddpg
-from tests.export.policies import assert_close, make_team, observe
-from tests.targets import runs
+from tests.support import runs
+from tests.support.exports import assert_close, make_team, observe
 
 PER_AGENT_KEYWORDS = {"agent_init_params", "alg_types", "gamma", "tau", "lr", "hidden_dim", "discrete_action"}
 

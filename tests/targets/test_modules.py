@@ -12,9 +12,9 @@ from gymnasium import spaces as gym
 
 import export
 from export.formats import torchscript
-from jaxrl import targets
-from tests.export.policies import LOPSIDED, UNIT, assert_close, make_policy, make_team, observe
-from tests.targets.samples import SUFFIXES, entries, sample
+from jaxrl.core import targets
+from tests.support.exports import LOPSIDED, UNIT, assert_close, make_policy, make_team, observe
+from tests.support.samples import SUFFIXES, entries, sample
 
 each_target = pytest.mark.parametrize("target", SUFFIXES)
 OBS = torch.tensor(np.random.default_rng(0).normal(size=(7, 5)), dtype=torch.float32)

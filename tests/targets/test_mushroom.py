@@ -24,8 +24,8 @@ from export import weights
 from jaxrl import Network, UsageError, ppo
 from jaxrl.addons import AttractionKL
 from jaxrl.ppo.starting import first_policy
-from tests.export.policies import assert_close, make_policy, observe
-from tests.targets import runs
+from tests.support import runs
+from tests.support.exports import assert_close, make_policy, observe
 
 TRUSTING = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
 STATES = np.random.default_rng(0).uniform(-1, 1, (9, 3)).astype(np.float32)
@@ -116,7 +116,7 @@ def test_an_agent_trained_here_goes_on_there_and_survives_a_second_save_and_load
 @pytest.mark.parametrize("phase", ["policy", "critic"])
 def test_each_adam_takes_the_step_there_that_it_would_have_taken_here(phase, tmp_path):
     run, random = runs.pendulum(), np.random.default_rng(0)
-    agent, trainee = through_file(run, tmp_path), run.agent.trainees()[phase]
+    agent, trainee = through_file(run, tmp_path), run.agent.param_groups()[phase]
     params = trainee.select(run.state.params)
     grads = jax.tree.map(lambda x: random.normal(0, 0.01, x.shape).astype(np.float32), params)
     stepped, _, _ = jax.jit(trainee.optimizer.step)(params, grads, run.state.phases[phase].opt_state)

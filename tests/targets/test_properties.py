@@ -9,9 +9,10 @@ import torch
 from gymnasium import spaces as gym
 
 import export
-from jaxrl import MultiAgentPolicy, Policy, targets
-from tests.export.policies import assert_close, make_policy, observe
-from tests.targets.samples import SUFFIXES, without_description
+from jaxrl import MultiAgentPolicy, Policy
+from jaxrl.core import targets
+from tests.support.exports import assert_close, make_policy, observe
+from tests.support.samples import SUFFIXES, without_description
 
 HEADS = {
     "mushroom": [("free", False), "choice"],

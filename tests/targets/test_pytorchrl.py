@@ -20,8 +20,8 @@ from torch import nn
 import export
 from jaxrl import UsageError, addons, maddpg, ppo
 from jaxrl.ppo.starting import first_policy
-from tests.export.policies import LOPSIDED, VECTOR, assert_close, make_policy
-from tests.targets import runs
+from tests.support import runs
+from tests.support.exports import LOPSIDED, VECTOR, assert_close, make_policy
 
 CPU = torch.device("cpu")
 OBS = torch.tensor(np.random.default_rng(0).normal(size=(12, 5)), dtype=torch.float32)

@@ -11,7 +11,7 @@ import jax
 import pytest
 
 import jaxrl
-from tests.core.toys import assert_close
+from tests.support.agents import assert_close
 
 ROOT = Path(__file__).parents[2]
 # JAX has no setting for where gloo listens.
@@ -34,7 +34,7 @@ SMALL = ["num_envs=4", "rollout_length=8", "num_minibatches=2", "num_epochs=1", 
     ],
 )
 def test_two_devices_compute_what_one_does(checks):
-    subprocess.run([sys.executable, "-m", "tests.training.two_devices", *checks.split()], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-m", "tests.support.two_devices", *checks.split()], cwd=ROOT, check=True)
 
 
 def test_asking_for_cores_too_late_says_so():

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import jaxrl
 from jaxrl.training import checkpoint as checkpoints
-from tests.core.toys import Drift, assert_identical, cartpole, drifting, untimed
+from tests.support.agents import Drift, assert_identical, cartpole, drifting, untimed
 
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 OFTEN = {"progress": False, "log_every": 32, "checkpoint_seconds": 0}

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 import jaxrl
 from jaxrl import spaces
 from jaxrl.training import checkpoint as checkpoints
-from tests.core import toys
+from tests.support import agents as toys
 
 SAMPLES = Path(__file__).with_name("format_1")
 NAMES = [*toys.ALGORITHMS, "host", "sweep"]

@@ -8,8 +8,8 @@ import jaxrl
 from jaxrl.training import best
 from jaxrl.training.figures import Curve
 from jaxrl.training.history import Tally
-from tests.core import toys
-from tests.core.toys import assert_identical, cartpole
+from tests.support import agents as toys
+from tests.support.agents import assert_identical, cartpole
 
 QUIET = {"progress": False, "log_every": 32}
 

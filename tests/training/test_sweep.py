@@ -7,8 +7,8 @@ import pytest
 import jaxrl
 from jaxrl.schedules import Linear
 from jaxrl.training import planning
-from tests.core import toys
-from tests.core.toys import Drift, assert_close, assert_identical, cartpole, drifting, untimed
+from tests.support import agents as toys
+from tests.support.agents import Drift, assert_close, assert_identical, cartpole, drifting, untimed
 
 QUIET = {"progress": False, "log_every": 32}
 GRID = {"seeds": [4, 5], "learning_rate": [Linear(1e-3), Linear(1e-2)], "env.gravity": [3.0, 9.8]}

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import agent as agents
 from jaxrl import ppo
+from jaxrl.core import agent as agents
 from jaxrl.training import engines, planning, signals
 from jaxrl.training.history import Tally
-from tests.core import toys
-from tests.core.toys import Drift, assert_close, assert_identical, cartpole, drifting, untimed
+from tests.support import agents as toys
+from tests.support.agents import Drift, assert_close, assert_identical, cartpole, drifting, untimed
 
 QUIET = {"progress": False, "log_every": 64}
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jaxrl.errors import UsageError
+from jaxrl._base.errors import UsageError
 from jaxrl.maddpg.networks import BATCH_NORM_EPSILON, BATCH_NORM_MOMENTUM
 
 from ... import layers

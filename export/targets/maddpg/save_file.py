@@ -9,7 +9,7 @@ from jaxrl.maddpg.core import MADDPG
 from jaxrl.maddpg.imitation import GASIL
 from jaxrl.maddpg.networks import BATCH_NORM_EPSILON
 from jaxrl.networks.model import Params
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run
 
 from ... import adam, folding, layers, weights

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl import checks, spaces, targets
-from jaxrl.errors import UsageError
+from jaxrl import spaces
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
+from jaxrl.core import targets
 from jaxrl.maddpg.core import MADDPG
 from jaxrl.maddpg.networks import BATCH_NORM_EPSILON
 from jaxrl.networks.model import Model, Params
 from jaxrl.networks.spec import Network
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run
 
 from ... import folding, layers, weights

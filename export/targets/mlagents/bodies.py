@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 
 from ... import layers, weights
 from . import keys

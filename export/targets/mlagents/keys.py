@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl.errors import UsageError
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import Model, Params
 from jaxrl.normalizer import Normalizer
-from jaxrl.policy import Normalizers, Policy
+from jaxrl.policies.policy import Normalizers, Policy
 
 from ... import weights
 from ...folding import std_of

@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl import spaces
 from jaxrl.networks.model import Model, Params
 from jaxrl.normalizer import Normalizer
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 
 from ... import weights
 from ...folding import std_of

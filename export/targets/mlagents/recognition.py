@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl import checks, spaces
-from jaxrl.errors import UsageError
+from jaxrl import spaces
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import EXTRINSIC, Model
 from jaxrl.networks.spec import CONVOLUTIONS, Network
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from jaxrl import checks
+from jaxrl._base import checks
 from jaxrl.distributions import split_branches
 from jaxrl.networks.model import EXTRINSIC, Model
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run
 
 from ... import folding, layers, weights

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import targets
 from jaxrl.addons import ICM
+from jaxrl.core import targets
 from jaxrl.networks.model import EXTRINSIC, Model, Params
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 from jaxrl.ppo.core import PPO
 from jaxrl.training.run import Run
 
@@ -47,7 +47,7 @@ def adam(policy: Policy, run: Run | None) -> dict[str, Any]:
     # A phase has moments for only some parts. The others equal nothing that is written.
     others = jax.tree.map(lambda array: np.full(array.shape, np.nan), params)
     by_phase = {}
-    for phase, trainee in run.agent.trainees().items():
+    for phase, trainee in run.agent.param_groups().items():
         own = Adam.of(trainee.optimizer, run.state.phases[phase].opt_state, trainee.select(params), run.steps)
         by_phase[phase] = own.state_dict(written, lambda parts: _parameters(model, others | parts))
     return by_phase["policy"] | {"state": {k: x for each in by_phase.values() for k, x in each["state"].items()}}

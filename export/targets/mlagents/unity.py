@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.networks.model import Model
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 
 from ...description import Port
 from ...formats import onnx_network

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, distributions, nn
 
-from jaxrl.errors import UsageError
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import Params
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 
 from ... import layers, weights
 from ..plain.inputs import Normalize

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl import checks, spaces
-from jaxrl.errors import UsageError
+from jaxrl import spaces
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import EXTRINSIC, Model, Params
 from jaxrl.networks.spec import ACTIVATIONS, Network
 from jaxrl.normalizer import Normalizer
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 
 from ... import weights
 from ...formats.msh import Saved

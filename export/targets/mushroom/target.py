@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from jaxrl.errors import UsageError
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import Model
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run
 
 from ... import folding, layers, weights

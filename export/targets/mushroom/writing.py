@@ -12,7 +12,7 @@ from torch import nn
 from jaxrl import schedules, spaces
 from jaxrl.networks.model import Model, Params
 from jaxrl.normalizer import Normalizer
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 from jaxrl.ppo.core import PPO
 from jaxrl.ppo.mushroom_recipe import MushroomPPO
 from jaxrl.training.run import Run
@@ -125,7 +125,7 @@ def _optimizer(
 ) -> torch.optim.Adam:
     """The Adam that trains `part`. It is put together as unpickling does, since PyTorch's constructor takes seconds."""
     source = Adam(_LEARNING_RATE)
-    for name, trainee in run.agent.trainees().items() if run else ():
+    for name, trainee in run.agent.param_groups().items() if run else ():
         if run and part in trainee.parts:
             own = trainee.select(run.state.params)
             source = Adam.of(trainee.optimizer, run.state.phases[name].opt_state, own, run.steps)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from jaxrl import spaces
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 
 from ... import layers
 from .attributes import within_reach

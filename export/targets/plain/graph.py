@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl import encoding, spaces, targets
+from jaxrl import spaces
+from jaxrl.core import targets
 from jaxrl.networks.model import Model
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
+from jaxrl.spaces import encoding
 
 from ...description import Port
 from ...formats import onnx_network

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from jaxrl import spaces
-from jaxrl.errors import UsageError
-from jaxrl.policy import Policy
+from jaxrl._base.errors import UsageError
+from jaxrl.policies.policy import Policy
 
 from ...layers import Exported
 from .actor import Actor

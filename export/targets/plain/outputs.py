@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jaxrl import encoding, spaces
-from jaxrl.policy import Policy
+from jaxrl import spaces
+from jaxrl.policies.policy import Policy
+from jaxrl.spaces import encoding
 
 from ... import layers
 from .attributes import fix

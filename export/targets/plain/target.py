@@ -6,9 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxrl import checks, spaces, targets
+from jaxrl import spaces
+from jaxrl._base import checks
+from jaxrl.core import targets
 from jaxrl.networks.model import Model, Params
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run
 
 from ... import layers, weights

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl import checks, spaces
-from jaxrl.errors import UsageError
+from jaxrl import spaces
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import Model, Params
 from jaxrl.networks.spec import Network
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run
 
 from ... import folding, layers, weights

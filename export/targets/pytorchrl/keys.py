@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl import encoding, spaces
-from jaxrl.errors import UsageError
+from jaxrl import spaces
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import EXTRINSIC, Model, Params
 from jaxrl.networks.spec import Network
+from jaxrl.spaces import encoding
 
 from ... import description, weights
 from ...weights import State

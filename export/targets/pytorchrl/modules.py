@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from jaxrl import spaces
 from jaxrl.networks.model import Params
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
 
 from ... import layers, weights
 from . import heads

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl import checks, encoding
-from jaxrl.errors import UsageError
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import Model, Params
-from jaxrl.policy import Policy
+from jaxrl.policies.policy import Policy
+from jaxrl.spaces import encoding
 from jaxrl.training.run import Run
 
 from ... import folding, layers, weights

@@ -1,0 +1,1 @@
+"""Errors, checks, files, records, counters and keys: nothing about learning."""

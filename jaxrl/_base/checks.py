@@ -1,0 +1,65 @@
+"""Checks on arguments. Each returns the value in its canonical type, or raises a `UsageError` that quotes it."""
+
+import math
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl._base.errors import UnknownSettingError, UsageError, suggest
+
+
+def _scalar(value: Any) -> Any:
+    """`value` as a Python scalar, if it is an array of no dimensions."""
+    return value.item() if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0 else value
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number of at least `minimum`. A float such as `5e5` counts as one."""
+    value = _scalar(value)
+    whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not whole or value < minimum:
+        raise UsageError(f"{name}={value!r} must be a whole number of at least {minimum}.")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, above: bool = False) -> Any:
+    """A finite float in [low, high], or in (low, high] with `above`. A traced value passes unchecked."""
+    if isinstance(value, jax.core.Tracer):
+        return value
+    value = _scalar(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= 3.4e38:
+        raise UsageError(f"{name}={value!r} must be a finite number.")
+    if not low <= value <= high or (above and value == low):
+        lower = f"above {low:g}" if above else f"at least {low:g}"
+        raise UsageError(f"{name}={value!r} must be {lower}" + (f" and at most {high:g}." if high < math.inf else "."))
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """True or false, and nothing that merely behaves like one."""
+    if not isinstance(value, bool | np.bool_):
+        raise UsageError(f"{name}={value!r} must be true or false.")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """One of the lower-case `choices`, in any letter case."""
+    if not isinstance(value, str) or value.strip().lower() not in choices:
+        raise UsageError(f"Unknown {name} {value!r}; {suggest(value, choices)}")
+    return value.strip().lower()
+
+
+def known_settings(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse the first of the `given` keywords that `owner` does not have."""
+    for name in given:
+        if name not in known:
+            raise UnknownSettingError(f"{owner} has no setting {name!r}; {suggest(name, known)}")
+
+
+def shape(name: str, array: Any, expected: tuple[int, ...]) -> None:
+    """Refuse a shape that would broadcast by accident, such as [B, 1] in place of [B]."""
+    if np.shape(array) != tuple(expected):
+        raise UsageError(f"{name} has shape {np.shape(array)}, but {tuple(expected)} is needed.")

@@ -1,0 +1,66 @@
+"""`jaxrl export`, and the `--export` of `train`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
+from jaxrl.cli import layers, paths, process, sources
+from jaxrl.cli.sources import Source
+from jaxrl.core import targets
+from jaxrl.policies.policy import Policy
+from jaxrl.training.folder import Folder
+
+
+class Request(NamedTuple):
+    """The command line, as text."""
+
+    source: str
+    file: str
+    target: str | None
+    format: str | None
+    member: str | None
+    best: bool
+    hints: tuple[str, ...]
+
+
+def run(request: Request) -> None:
+    path = paths.to_write("FILE", request.file)
+    if path.resolve() == paths.of("SOURCE", request.source).resolve():
+        raise UsageError(f"{path} is the source, which would be lost; name another file.")
+    folder = Folder(path.parent)
+    if folder.has_checkpoint and path in (folder.latest, folder.previous, folder.settings, folder.metrics):
+        raise UsageError(f"{path} is a file of the run in {folder.path}, and would be lost; name another file.")
+    hints = layers.nest(map(layers.assignment, request.hints))
+    save(sources.from_flags(request.source, request.member, request.best, hints), path, request.target, request.format)
+
+
+def check(policy: Any, agent: Any, path: Path) -> None:
+    """Make every refusal that needs no weights. `policy` may hold mere shapes."""
+    target = _target(path, None, agent)
+    for name, part in _parts(policy, target).items():
+        sources.export_package().check(part, paths.labelled(path, name), target)
+
+
+def save(found: list[Source], path: Path, target: str | None = None, format: str | None = None) -> None:
+    """One file for each run and, where the target holds one agent, for each agent: policy-0-agent_1.pt."""
+    with process.unwinding_on_sigterm():
+        for source in found:
+            chosen = _target(path, target, source.agent)
+            for name, part in _parts(source.policy, chosen).items():
+                whole = source.run if name is None and source.is_last and source.agent is not None else part
+                print(sources.export_package().save(whole, paths.labelled(path, source.member, name), chosen, format))
+
+
+def _target(path: Path, given: str | None, agent: Any) -> str:
+    """The one that is asked for, or else the one that the agent was built for, or that the suffix implies."""
+    implied = "mushroom" if path.suffix.lower() == ".msh" else "torch"
+    return checks.choice("target", given or getattr(agent, "target", None) or implied, targets.TARGETS)
+
+
+def _parts(policy: Any, target: str) -> Mapping[Any, Any]:
+    """What goes into each file, by agent name; None is the name of the whole."""
+    if isinstance(policy, Policy) or (target in targets.LIMITS and targets.LIMITS[target].teams):
+        return {None: policy}
+    return {name: policy[name] for name in policy}

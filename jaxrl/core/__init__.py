@@ -1,0 +1,1 @@
+"""What algorithms share: the agent, its builder, the optimiser, add-ons and the off-policy base."""

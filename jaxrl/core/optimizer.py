@@ -1,0 +1,81 @@
+"""Gradient steps: clipping by the global norm, then Adam or the user's own optax optimiser."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxrl._base.errors import UsageError
+
+
+class Optimizer(NamedTuple):
+    """How to step a pytree of parameters.
+
+    The default Adam works on one flat vector, in the order of `ravel_pytree`, which takes a few kernels instead of a
+    few for each leaf. A `custom` optimiser sees the pytree, since it may treat leaves differently.
+
+    Attributes:
+        max_grad_norm: gradients are multiplied by min(1, max_grad_norm / (norm + 1e-6)). None never clips.
+        epsilon: the default Adam's.
+        custom: an optax optimiser, or a function from the learning rate to one, such as `optax.sgd`.
+    """
+
+    learning_rate: Any
+    max_grad_norm: Any = None
+    epsilon: float = 1e-8
+    custom: Any = None
+
+    def pack(self, params: Any) -> tuple[Any, Callable[[Any], Any]]:
+        """`params` as `step` works on them, and the way back. A loop that carries this form saves a copy a step."""
+        return ravel_pytree(params) if self.custom is None else (params, lambda same: same)
+
+    def init(self, params: Any) -> optax.OptState:
+        return self._transform().init(self.pack(params)[0])
+
+    def step(self, params: Any, grads: Any, state: optax.OptState) -> tuple[Any, optax.OptState, Array]:
+        """The new parameters, in the form they came in, the new state, and the gradient's norm before clipping."""
+        (packed, unpack), (grads, _) = self.pack(params), self.pack(grads)
+        norm = optax.tree.norm(grads)
+        if self.max_grad_norm is not None:
+            grads = optax.tree.scale(jnp.minimum(1.0, self.max_grad_norm / (norm + 1e-6)), grads)
+        updates, state = self._transform().update(grads, state, packed)
+        return unpack(optax.apply_updates(packed, updates)), state, norm
+
+    def _transform(self) -> optax.GradientTransformation:
+        if self.custom is None:
+            return optax.adam(self.learning_rate, eps=self.epsilon)
+        return self.custom(self.learning_rate) if callable(self.custom) else self.custom
+
+
+def checked_optimizer(name: str, optimizer: Any, rate_name: str, rate_is_default: bool) -> Any:
+    """A builder's `optimizer=` argument. A finished optimiser has its own rate, so a second one would be ignored."""
+    if isinstance(optimizer, optax.GradientTransformation):
+        if not rate_is_default:
+            raise UsageError(
+                f"{name} already has a learning rate, so {rate_name} would be ignored; leave {rate_name} out, or "
+                f"pass a function of it, such as {name}=optax.adamw."
+            )
+    elif optimizer is not None and not callable(optimizer):
+        raise UsageError(f"{name}={optimizer!r} must be an optax optimiser, such as optax.sgd(1e-2) or optax.sgd.")
+    return optimizer
+
+
+def adam_moments(state: optax.OptState, params: Any) -> tuple[int, Any, Any] | None:
+    """Adam's step count and its two moments in the structure of `params`; None if `state` is not Adam's."""
+
+    def is_adam(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByAdamState)
+
+    found = [node for node in jax.tree.leaves(state, is_leaf=is_adam) if is_adam(node)]
+    if len(found) != 1:
+        return None
+    count, first, second = found[0]
+    structures: list[Any] = [jax.tree.structure(tree) for tree in (first, params)]
+    if structures[0] == structures[1]:
+        return int(count), first, second
+    unpack = ravel_pytree(params)[1]
+    return (int(count), unpack(first), unpack(second)) if hasattr(first, "shape") else None

@@ -1,0 +1,235 @@
+"""What each export target can hold. It needs no torch, so a builder can refuse a network before training."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrl import spaces
+from jaxrl._base import checks
+from jaxrl._base.errors import UsageError
+from jaxrl.networks.model import Model
+from jaxrl.networks.spec import ACTIVATIONS, SMALLEST_SIDE
+from jaxrl.policies.policy import Policy
+from jaxrl.spaces import encoding
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The policies that an original's network can express exactly.
+
+    Attributes:
+        heads: the (std, squash) pairs of its continuous heads.
+        action_range: the units of an unsquashed head, as in `Network`.
+        stretches: whether a squashed action may stand for any bounds, and not only for [−1, 1].
+        branches: the most discrete choices in one action.
+        encoders: for images. With none, the observation is one vector.
+        layers: the least and the most hidden layers.
+        own_critic_widths: whether the critic's layers may differ from the actor's.
+        clips: whether it has a place for a normaliser's clip. An unclipped normaliser fits anywhere.
+        network: the fields of `Network` that a builder picks for it.
+        normalizer: the arguments of `Normalizer.create` that a builder picks for it.
+    """
+
+    heads: tuple[tuple[str, bool], ...]
+    action_range: float | None = None
+    stretches: bool = True
+    branches: float = 1
+    hybrid: bool = False
+    encoders: tuple[str, ...] = ()
+    memory: bool = False
+    activations: tuple[str, ...] = ACTIVATIONS
+    layers: tuple[int, float] = (0, math.inf)
+    equal_widths: bool = False
+    layer_norm: bool = False
+    own_critic_widths: bool = True
+    clips: bool = False
+    teams: bool = False
+    network: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    normalizer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+# Folded into a layer, a constant feature's tiny variance would multiply float32's rounding by 1e4.
+_UNCLIPPED = {"clip": math.inf, "epsilon": 1e-4}
+_MLAGENTS = Limits(
+    heads=(("free", False), ("state", False), ("free", True), ("state", True)),
+    action_range=3.0,
+    branches=math.inf,
+    hybrid=True,
+    encoders=("simple", "match3", "fully_connected", "nature_cnn", "resnet"),
+    memory=True,
+    activations=("swish",),
+    layers=(1, math.inf),
+    equal_widths=True,
+    own_critic_widths=False,
+    clips=True,
+    network={"activation": "swish", "action_range": 3.0},
+    normalizer={"clip": 5.0},
+)
+LIMITS: dict[str, Limits] = {
+    "mlagents": _MLAGENTS,
+    "mlagents-legacy": dataclasses.replace(
+        _MLAGENTS, hybrid=False, encoders=("simple", "match3", "nature_cnn", "resnet")
+    ),
+    "mushroom": Limits(heads=(("free", False),), layer_norm=True, clips=True, network={"action_range": None}),
+    "pytorchrl": Limits(
+        heads=(("free", False), ("free", True), ("state", True), ("none", True)),
+        action_range=1.0,
+        activations=("relu", "tanh", "leaky_relu"),  # Its MLP asks PyTorch for a gain, and the others have none.
+        layer_norm=True,
+        own_critic_widths=False,
+        network={"activation": "relu", "action_range": 1.0},
+        normalizer=_UNCLIPPED,
+    ),
+    "policies": Limits(
+        heads=(("free", False), ("state", False), ("none", False), ("free", True), ("state", True)),
+        stretches=False,
+        branches=0,
+        activations=("relu",),
+        layers=(2, 2),
+        equal_widths=True,
+        network={"activation": "relu", "std": "state", "action_range": None},
+        normalizer=_UNCLIPPED,
+    ),
+    "maddpg": Limits(
+        heads=(("none", True),),
+        activations=("relu",),
+        layers=(2, 2),
+        equal_widths=True,
+        teams=True,
+        network={"activation": "relu"},
+        normalizer=_UNCLIPPED,
+    ),
+}
+"""Every target but `torch`, which holds all that `Network` can describe."""
+
+TARGETS = ("torch", *LIMITS)
+
+
+def network_defaults(target: str, observation_space: spaces.Space) -> dict[str, Any]:
+    """The fields of `Network` that a builder picks for `target`, where the user has not."""
+    limits = LIMITS.get(checks.choice("target", target, TARGETS))
+    if limits is None:
+        return {}
+    leaves = spaces.leaves(observation_space)
+    sides = [min(leaf.shape[:2]) for leaf in leaves if isinstance(leaf, spaces.Box) and leaf.is_image]
+    fitting = [name for name in limits.encoders if sides and min(sides) >= SMALLEST_SIDE[name]]
+    return {**limits.network, **({"encoder": fitting[0]} if fitting else {})}
+
+
+def normalizer_settings(target: str) -> dict[str, Any]:
+    """The arguments of `Normalizer.create` that a builder picks for `target`."""
+    limits = LIMITS.get(checks.choice("target", target, TARGETS))
+    return {} if limits is None else dict(limits.normalizer)
+
+
+def members(policy: Any) -> list[Policy]:
+    """Each agent's policy, or `policy` alone."""
+    return [policy] if isinstance(policy, Policy) else [policy[name] for name in policy]
+
+
+def exported_part(policy: Any) -> Any:
+    """`policy` itself or, if its critic sees more than its actor, the actor alone: no file needs those entries."""
+    if not any(member.model.critic_only for member in members(policy)):
+        return policy
+    actors = tuple(member.actor_only() for member in members(policy))
+    return actors[0] if isinstance(policy, Policy) else policy.replace(policies=actors)
+
+
+def check(target: str, policy: Any) -> None:
+    """Refuse a policy, or a multi-agent one, that `target` cannot hold. Its arrays may be mere shapes."""
+    target, policy = checks.choice("target", target, TARGETS), exported_part(policy)
+    team = members(policy)
+    for member in team:
+        if member.model.network.body is not None:
+            raise UsageError(
+                f"{type(member.model.network.body).__name__} is your own flax module, which has no PyTorch twin; "
+                "describe the network with jaxrl.Network to export it."
+            )
+        if member.model.network.memory_size and member is not policy:
+            raise UsageError("No target holds a team with memory; export each agent's policy[name] on its own.")
+    if target == "torch":
+        return
+    limits = LIMITS[target]
+    if not isinstance(policy, Policy) and not limits.teams:
+        raise UsageError(
+            f"The {target} target holds one agent, and this policy has {len(team)}; export "
+            f"policy[{next(iter(policy))!r}], or use target='maddpg' or target='torch'."
+        )
+    of_spaces = [found for member in team for found in _space_differences(limits, member.model)]
+    if len({bool(member.model.branches) for member in team}) > 1:
+        of_spaces.append("discrete and continuous agents in one team")
+    if of_spaces:
+        raise UsageError(f"The {target} target cannot hold {of_spaces[0]}; use target='torch', which holds any space.")
+    of_network = dict.fromkeys(found for member in team for found in _network_differences(limits, member))
+    if len({member.model.network.hidden for member in team}) > 1:
+        of_network["agents of different widths"] = None
+    if of_network:
+        raise UsageError(
+            f"The {target} target cannot hold {' or '.join(of_network)}; use target='torch', or build the agent "
+            f"with target={target!r} and without that setting."
+        )
+
+
+def _space_differences(limits: Limits, model: Model) -> Iterator[str]:
+    observed, actions = model.observation_space, spaces.leaves(model.action_space)
+    is_vector = isinstance(observed, spaces.Box) and len(observed.shape) == 1 and not observed.is_pixels
+    if not limits.encoders and not is_vector:
+        yield f"the observations {spaces.describe(observed)} (it takes one vector that is not pixels)"
+    if model.continuous_size and model.branches and not limits.hybrid:
+        yield "hybrid actions"
+    if len(model.branches) > limits.branches:
+        yield f"{len(model.branches)} discrete branches (it has one)" if limits.branches else "discrete actions"
+    if any(isinstance(leaf, spaces.Discrete) and any(leaf.start) for leaf in actions):
+        yield "choices that do not count from zero"
+    if any(isinstance(leaf, spaces.Box) and np.dtype(leaf.dtype).kind != "f" for leaf in actions):
+        yield "a Box of whole-number actions"
+
+
+def _network_differences(limits: Limits, policy: Policy) -> Iterator[str]:
+    model, network = policy.model, policy.model.network
+    if network.hidden and network.activation not in limits.activations:
+        yield f"activation={network.activation!r} (it has {', '.join(map(repr, limits.activations))})"
+    least, most = limits.layers
+    if not least <= len(network.hidden) <= most or (limits.equal_widths and len(set(network.hidden)) > 1):
+        yield f"hidden={network.hidden} (it has {least if least == most else 'one or more'} layers of equal width)"
+    if model.streams and not limits.own_critic_widths and network.critic_hidden not in (None, network.hidden):
+        yield f"critic_hidden={network.critic_hidden} (its critic is as wide as its actor)"
+    if network.layer_norm and not limits.layer_norm:
+        yield "layer_norm=True"
+    if network.memory_size and not limits.memory:
+        yield f"memory_size={network.memory_size}"
+    encoders = sorted({network.encoder_for(image.shape) for image in model.images})
+    if len(encoders) > 1 or not set(encoders) <= set(limits.encoders):
+        yield f"the image encoder {' beside '.join(encoders)} (it has one of {', '.join(limits.encoders)})"
+    if model.continuous_size:
+        yield from _head_differences(limits, model)
+    pairs = zip(spaces.leaves(model.observation_space), policy.normalizers, strict=True)
+    clips = [
+        each.clip if each else math.inf for leaf, each in pairs if isinstance(leaf, spaces.Box) and not leaf.is_image
+    ]
+    if math.isfinite(min(clips, default=math.inf)):
+        if not limits.clips:
+            yield f"a normaliser that clips at ±{min(clips):g}"
+        elif math.inf in clips:
+            yield "a clipping normaliser on only some of the vectors"
+
+
+def _head_differences(limits: Limits, model: Model) -> Iterator[str]:
+    network = model.network
+    own = encoding.action_scaling(model.action_space, network.output_range)
+    theirs = encoding.action_scaling(model.action_space, limits.action_range)
+    if (network.std, network.squash) not in limits.heads:
+        yield f"std={network.std!r} with squash={network.squash}"
+    elif network.squash:
+        if not limits.stretches and (own.center.any() or (own.scale != 1).any()):
+            yield "squash=True with action bounds other than [−1, 1]"
+    elif (network.action_range is None) != (limits.action_range is None) and not encoding.is_bounded(
+        *encoding.action_scaling(model.action_space, None)[2:]
+    ).all():
+        yield f"action_range={network.action_range} with unbounded actions (it has {limits.action_range})"
+    elif network.std == "state" and (own.scale != theirs.scale).any():
+        # Rescaling would shift log σ, but not the bounds that it is clipped to.
+        yield f"action_range={network.action_range} with std='state' (it has {limits.action_range})"

@@ -1,0 +1,1 @@
+"""Envs that run in Python: Gymnasium, PettingZoo, and worker processes."""

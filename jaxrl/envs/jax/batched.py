@@ -1,0 +1,154 @@
+"""Many copies of a JAX env, with fixed dtypes, a time limit and automatic resets."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl._base import checks, keys
+from jaxrl._base.errors import UsageError
+from jaxrl.envs.protocol import Env, EnvSpec
+from jaxrl.spaces import encoding
+
+
+class Episode(struct.PyTreeNode):
+    """Where an episode stands: the env's own `state`, its `obs`, its `mask` [N] or None, and the steps `elapsed`."""
+
+    state: Any
+    obs: Any
+    mask: Array | None
+    elapsed: Array
+
+
+class Outcome(NamedTuple):
+    """What one step gave. `next_obs` is the true one, also where the episode ended."""
+
+    reward: Any
+    next_obs: Any
+    terminated: Any
+    truncated: Any
+
+
+def start(env: Env, spec: EnvSpec, key: Array) -> Episode:
+    """A new episode of one env."""
+    result = env.reset(key)
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise UsageError(f"{spec.name}.reset must return (state, obs).")
+    state = jax.tree.map(lambda leaf: _array(f"The state of {spec.name}", leaf), keys.unwrap_all(result[0]))
+    return Episode(state, _observation(spec, result[1]), _mask(env, spec, state), jnp.zeros((), jnp.int32))
+
+
+def advance(env: Env, spec: EnvSpec, key: Array, episode: Episode, action: Any) -> tuple[Episode, Outcome]:
+    """One step of one env, without a reset."""
+    result = env.step(key, keys.wrap_all(episode.state), action)
+    if not isinstance(result, tuple) or len(result) != 5:
+        raise UsageError(f"{spec.name}.step must return (state, obs, reward, terminated, truncated).")
+    state, obs, reward, terminated, truncated = result
+    state = _same_types(spec, episode.state, keys.unwrap_all(state))
+    obs, elapsed = _observation(spec, obs), episode.elapsed + 1
+    if spec.agents:
+        if not isinstance(reward, Mapping) or set(reward) != set(spec.agents):
+            raise UsageError(f"The reward of {spec.name} must be a dict with the keys {list(spec.agents)}.")
+        reward = [reward[name] for name in spec.agents]
+    reward = _array(f"The reward of {spec.name}", reward, spec.reward_shape).astype(jnp.float32)
+    terminated = _array(f"The terminated flag of {spec.name}", terminated, ()).astype(bool)
+    truncated = _array(f"The truncated flag of {spec.name}", truncated, ()).astype(bool)
+    if env.max_episode_steps is not None:
+        truncated |= elapsed >= env.max_episode_steps
+    return Episode(state, obs, _mask(env, spec, state), elapsed), Outcome(reward, obs, terminated, truncated)
+
+
+def start_many(env: Env, spec: EnvSpec, reset_keys: Array) -> Episode:
+    """A new episode for each of `reset_keys` [B]."""
+    return jax.vmap(lambda key: start(env, spec, key))(reset_keys)
+
+
+def advance_many(
+    env: Env, spec: EnvSpec, step_keys: Array, episodes: Episode, actions: Any, fresh: Episode
+) -> tuple[Episode, Outcome]:
+    """One step of B envs. Each one whose episode ends goes on with its row of `fresh`."""
+    episodes, outcome = jax.vmap(lambda *row: advance(env, spec, *row))(step_keys, episodes, actions)
+    return select_rows(outcome.terminated | outcome.truncated, fresh, episodes), outcome
+
+
+def select_rows(condition: Array, chosen: Any, other: Any) -> Any:
+    """For pytrees of arrays [B, ...]: the rows of `chosen` where `condition` [B] holds, and else those of `other`."""
+
+    def select(yes: Array, no: Array) -> Array:
+        return jnp.where(jnp.expand_dims(condition, range(condition.ndim, no.ndim)), yes, no)
+
+    return jax.tree.map(select, chosen, other)
+
+
+def describe(env: Env, name: str) -> EnvSpec:
+    """The spec of `env`. Tracing one reset and one step here finds its mistakes before anything compiles."""
+    for attribute in ("observation_space", "action_space"):
+        if getattr(env, attribute, None) is None:
+            raise UsageError(f"{name} has no {attribute}; set it to a Gymnasium space.")
+    for method in ("reset", "step"):
+        if getattr(type(env), method) is getattr(Env, method):
+            raise UsageError(f"{name} has no {method} method; define it as jaxrl.Env describes.")
+    if env.max_episode_steps is not None and not isinstance(env.max_episode_steps, jax.core.Tracer):
+        checks.count("max_episode_steps", env.max_episode_steps)
+    observation_space = spaces.from_gymnasium(env.observation_space, f"observation space of {name}")
+    action_space = spaces.from_gymnasium(env.action_space, f"action space of {name}")
+    spec = EnvSpec(name, observation_space, action_space, agents=tuple(env.agents))
+
+    def trial() -> Episode:
+        key = jax.random.key(0)
+        zeros = [jnp.zeros(leaf.shape, encoding.device_dtype(leaf)) for leaf in spaces.leaves(action_space)]
+        return advance(env, spec, key, start(env, spec, key), spaces.join(action_space, zeros))[0]
+
+    try:
+        masked = jax.eval_shape(trial).mask is not None
+    except jax.errors.JAXTypeError as error:
+        raise UsageError(
+            f"{name} treats a JAX array as a Python or NumPy value ({str(error).splitlines()[0].rstrip('.')}); use "
+            "jax.numpy, and jnp.where in place of `if`."
+        ) from error
+    return EnvSpec(name, observation_space, action_space, masked, spec.agents)
+
+
+def _array(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
+    """What an env returned, as an array that is not weakly typed and has the `shape`, if one is given."""
+    if value is None or isinstance(value, str | Mapping):
+        raise UsageError(f"{name} holds a {type(value).__name__}, where a number or an array is needed.")
+    array = jnp.asarray(value)
+    checks.shape(name, array, array.shape if shape is None else shape)
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+
+def _same_types(spec: EnvSpec, old: Any, new: Any) -> Any:
+    """`new` in the dtypes of `old`, which a loop needs. A cast that would drop information is refused."""
+    if jax.tree.structure(old) != jax.tree.structure(new):  # type: ignore[operator]
+        raise UsageError(f"{spec.name}.step returns a state of another structure than reset does; make them alike.")
+
+    def cast(path: Any, before: Array, value: Any) -> Array:
+        after = _array(f"The state of {spec.name}", value)
+        same = after.dtype == before.dtype
+        if after.shape != before.shape or not (same or jnp.can_cast(after.dtype, before.dtype, "same_kind")):
+            raise UsageError(
+                f"state{jax.tree_util.keystr(path)} of {spec.name} is {before.dtype}{list(before.shape)} after reset "
+                f"but {after.dtype}{list(after.shape)} after step; make them alike."
+            )
+        return after if same else after.astype(before.dtype)
+
+    return jax.tree.map_with_path(cast, old, new)
+
+
+def _observation(spec: EnvSpec, obs: Any) -> Any:
+    def cast(leaf: spaces.Leaf, value: Any) -> Array:
+        return _array(f"The observation of {spec.name}", value, leaf.shape).astype(encoding.device_dtype(leaf))
+
+    return spaces.map_leaves(cast, spec.observation_space, obs)
+
+
+def _mask(env: Env, spec: EnvSpec, state: Any) -> Array | None:
+    mask = env.action_mask(keys.wrap_all(state))
+    if mask is None:
+        return None
+    return _array(f"The action mask of {spec.name}", mask, (sum(spaces.branches(spec.action_space)),)) != 0

@@ -1,0 +1,1 @@
+"""Experience: the rollout, the sources that collect it, and replay."""

@@ -1,0 +1,133 @@
+"""Several agents' policies as one."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError, suggest
+from jaxrl.distributions import split_branches
+from jaxrl.policies import adapt
+from jaxrl.policies.policy import Policy
+
+
+class UnknownAgentError(UsageError, KeyError):
+    """A name that is no agent's. It is also a `KeyError`, as a dict's own complaint would be."""
+
+    __str__ = UsageError.__str__
+
+
+@records.register("multi_agent_policy")
+class MultiAgentPolicy(struct.PyTreeNode):
+    """A `Policy` for each agent. It is a pytree; `policy["agent_0"]` is one agent's, and iterating gives the names.
+
+    Attributes:
+        agents: the names, in the env's order.
+        policies: one for each name. Each sees only its own agent's observation.
+    """
+
+    agents: tuple[str, ...] = struct.field(pytree_node=False)
+    policies: tuple[Policy, ...]
+
+    def __post_init__(self) -> None:
+        # A list would make it another kind of pytree. JAX also rebuilds it around placeholders, which pass as they are.
+        vars(self).update(agents=tuple(self.agents))
+        if isinstance(self.policies, list | tuple):
+            vars(self).update(policies=tuple(self.policies))
+            if not len(set(self.agents)) == len(self.agents) == len(self.policies):
+                raise UsageError(
+                    f"There are {len(self.policies)} policies for the agents {list(self.agents)}; give each policy "
+                    "a name of its own."
+                )
+
+    def __getitem__(self, name: str) -> Policy:
+        if name not in self.agents:
+            raise UnknownAgentError(f"There is no agent {name!r}; {suggest(name, self.agents)}")
+        return self.policies[self.agents.index(name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.agents)
+
+    def __len__(self) -> int:
+        return len(self.agents)
+
+    def act(
+        self, obs: Mapping[str, Any], key: Array | None = None, mask: Any = None, memory: Any = None
+    ) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """Each agent's action and next memory by name, as `Policy.act` gives them. No memory at all gives None.
+
+        Args:
+            obs: raw observations [B, ...] by name.
+            key: draws samples. Without one the actions are deterministic.
+            mask: [B, N] with all agents' discrete branches joined in their order, or such an array by name.
+            memory: [B, M] by name.
+        """
+        if not isinstance(obs, Mapping) or any(name not in obs for name in self.agents):
+            found = f"keys {list(obs)}" if isinstance(obs, Mapping) else f"a {type(obs).__name__}"
+            raise UsageError(f"Got {found} as observations; pass a dict with keys {list(self.agents)}.")
+        keys = [None] * len(self) if key is None else jax.random.split(key, len(self))
+        masks, memories = self._by_name("mask", self._split_mask(mask)), self._by_name("memory", memory)
+        results = {
+            name: self[name].act(obs[name], own_key, masks.get(name), memories.get(name))
+            for name, own_key in zip(self.agents, keys, strict=True)
+        }
+        actions = {name: action for name, (action, _) in results.items()}
+        return actions, {name: after for name, (_, after) in results.items() if after is not None} or None
+
+    def initial_memory(self, batch: int) -> dict[str, Any] | None:
+        """Zeros [batch, M] for each agent that has memory, or None."""
+        memories = {name: self[name].initial_memory(batch) for name in self}
+        return {name: memory for name, memory in memories.items() if memory is not None} or None
+
+    def _split_mask(self, mask: Any) -> Any:
+        if mask is None or isinstance(mask, Mapping):
+            return mask
+        widths = [sum(policy.model.branches) for policy in self.policies]
+        mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
+        checks.shape("mask", mask, (*mask.shape[:-1], sum(widths)))
+        return {name: part for name, part in zip(self, split_branches(mask, widths), strict=True) if part.shape[-1]}
+
+    def _by_name(self, argument: str, values: Any) -> Mapping[str, Any]:
+        if not isinstance(values, Mapping | None) or not set(values or ()) <= set(self.agents):
+            raise UsageError(f"{argument} must be a dict with keys among {list(self.agents)}.")
+        return values or {}
+
+    def __repr__(self) -> str:
+        return f"MultiAgentPolicy({', '.join(self.agents)})"
+
+
+def teams_in(tree: Any) -> list[MultiAgentPolicy]:
+    """The multi-agent policies in a pytree."""
+    return [node for node in jax.tree.leaves(tree, is_leaf=_is_team) if _is_team(node)]
+
+
+def for_agent(tree: Any, agent: str) -> Any:
+    """`tree` with the policy of `agent` in place of each multi-agent policy."""
+    return jax.tree.map(lambda node: node[agent] if _is_team(node) else node, tree, is_leaf=_is_team)
+
+
+def _is_team(node: Any) -> bool:
+    return isinstance(node, MultiAgentPolicy)
+
+
+def fit_to_agents(policy: Any, observation_space: Any, action_space: Any, name: str) -> MultiAgentPolicy:
+    """`policy` for a multi-agent env with these Dict spaces, if it fits. `name` is for the error.
+
+    One `Policy` serves every agent. Agents are matched by name, or else by position, as a file may hold no names.
+    """
+    agents = action_space.keys
+    if not isinstance(policy, MultiAgentPolicy):
+        policies = [policy] * len(agents)
+    elif len(policy) != len(agents):
+        raise UsageError(f"{name} has the agents {list(policy)}, but the env has {list(agents)}; use one for this env.")
+    else:
+        policies = [policy[agent] for agent in agents] if set(policy) == set(agents) else list(policy.policies)
+    fitted = (
+        adapt.fit_to_spaces(own, observation_space[agent], action_space[agent], f"{name} for {agent}")
+        for agent, own in zip(agents, policies, strict=True)
+    )
+    return MultiAgentPolicy(agents, tuple(fitted))

@@ -1,0 +1,180 @@
+"""What acts: a model, its parameters and its observation statistics."""
+
+import dataclasses
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl._base import checks, records
+from jaxrl._base.errors import UsageError
+from jaxrl.distributions import Hybrid, Sample
+from jaxrl.networks.model import Model, Params
+from jaxrl.normalizer import Normalizer
+from jaxrl.spaces import encoding
+from jaxrl.spaces.encoding import Features
+
+Normalizers = tuple[Normalizer | None, ...]
+"""One for each leaf of the observation space, over its flat features; None where there is none."""
+
+
+@records.register("policy")
+class Policy(struct.PyTreeNode):
+    """A trained policy. It is a pytree, and works under `jit` and `vmap`.
+
+    Attributes:
+        model: the spaces and the network.
+        params: the weights.
+        normalizers: the observation statistics, which acting never changes.
+        value_scale: what turns the critic's first output into the environment's reward units.
+    """
+
+    model: Model = struct.field(pytree_node=False)
+    params: Params
+    normalizers: Normalizers
+    value_scale: Any = 1.0
+
+    def act(self, obs: Any, key: Array | None = None, mask: Any = None, memory: Any = None) -> tuple[Any, Array | None]:
+        """Actions that the env accepts, and the next memory.
+
+        Args:
+            obs: raw observations [B, ...], in the structure of their space. NumPy in gives NumPy actions out, in
+                the env's own dtype. Entries that only the critic sees may be left out.
+            key: draws a sample. Without one the action is deterministic.
+            mask: [B, N], nonzero for allowed, with the discrete branches joined in the space's order.
+            memory: [B, M]. Zeros or None start an episode.
+
+        Returns:
+            Actions [B, ...] in the structure of their space, and memory [B, M] or None.
+        """
+        if isinstance(key, int | np.integer):
+            raise UsageError(
+                f"key={key} is not a random key; pass jax.random.key({int(key)}), or None for no sampling."
+            )
+        actor = self.actor_only() if self.model.critic_only else self
+        action, memory = _act(actor, actor._checked(obs, mask, memory), key, mask, memory)
+        on_host = not any(isinstance(array, jax.Array) for array in jax.tree.leaves(obs))
+        if on_host and not isinstance(jax.tree.leaves(action)[0], jax.core.Tracer):
+            action = spaces.map_leaves(lambda leaf, x: np.array(x, leaf.dtype), self.model.action_space, action)
+        return action, memory
+
+    def value(self, obs: Any, memory: Any = None) -> Array:
+        """The expected discounted return [B] from `obs` [B, ...], in the environment's raw reward units.
+
+        `memory` [B, M] is the one that `act` takes if the critic is shared, as it is by default in `ppo.standard`.
+        A separate critic has its own memory, which `value_and_memory` advances.
+        """
+        return self.value_and_memory(obs, memory)[0]
+
+    def value_and_memory(self, obs: Any, memory: Any = None) -> tuple[Array, Array | None]:
+        """`value`, and the critic's next memory [B, M] or None."""
+        if not self.model.streams:
+            raise UsageError("This policy has no state-value critic, so it can only act.")
+        return _value(self, self._checked(obs, None, memory), memory)
+
+    def actor_only(self) -> "Policy":
+        """This policy without its critic, and without the entries of the observation that only the critic sees."""
+        model = self.model
+        network = dataclasses.replace(model.network, critic_only=()) if model.critic_only else model.network
+        params = {part: self.params[part] for part in ("actor", "action")}
+        return Policy(
+            Model(model.actor_space, model.action_space, network, ()), params, model.seen_by_actor(self.normalizers)
+        )
+
+    def features(self, obs: Any) -> Features:
+        """`obs` [..., *shape] encoded and normalised, as the network sees it."""
+        pairs = zip(self.normalizers, encoding.encode_observation(self.model.observation_space, obs), strict=True)
+        return tuple(part if normalize is None else normalize(part) for normalize, part in pairs)
+
+    def distribution(
+        self, obs: Any, mask: Array | None = None, memory: Array | None = None, ended: Array | None = None
+    ) -> tuple[Hybrid, Array | None]:
+        """The distribution of raw samples at `obs` [..., *shape], and the memory after each step.
+
+        With `ended` [T, B], `obs` holds sequences [T, B, ...] that start from `memory` [B, M].
+        """
+        embedding, memory = self.model.embed(self.params, "actor", self.features(obs), memory, ended)
+        return self.model.distribution(self.params, embedding, mask), memory
+
+    def initial_memory(self, batch: int) -> Array | None:
+        """Zeros [batch, M], or None for a policy without memory."""
+        size = self.model.network.memory_size
+        return jnp.zeros((batch, size), jnp.float32) if size else None
+
+    def draw_noise(self, key: Array, batch: tuple[int, ...]) -> tuple[Array, Array]:
+        """Standard normal [*batch, C] and Gumbel [*batch, N] noise for `explore`."""
+        is_hybrid = self.model.continuous_size and self.model.branches
+        normal_key, gumbel_key = jax.random.split(key) if is_hybrid else (key, key)
+        normal = jax.random.normal(normal_key, (*batch, self.model.continuous_size), jnp.float32)
+        gumbel = jax.random.gumbel(gumbel_key, (*batch, sum(self.model.branches)), jnp.float32)
+        return jnp.zeros_like(normal) if self.model.network.std == "none" else normal, gumbel
+
+    def explore(
+        self, obs: Any, mask: Array | None, memory: Array | None, noise: tuple[Array, Array]
+    ) -> tuple[Any, Sample, Array | None]:
+        """The env's action, the raw sample and the next memory, for noise that was drawn beforehand."""
+        distribution, memory = self.distribution(obs, mask, memory)
+        sample = distribution.from_noise(*noise)
+        return self.model.to_action(sample), sample, memory
+
+    def _checked(self, obs: Any, mask: Any, memory: Any) -> Any:
+        """`obs` as arrays, once it, the mask and the memory are known to fit together."""
+        model = self.model
+        obs = spaces.map_leaves(
+            lambda _, x: x if isinstance(x, jax.Array) else np.asarray(x), model.observation_space, obs
+        )
+        batch = encoding.batch_shape(model.observation_space, obs)
+        if mask is not None:
+            if not model.branches:
+                raise UsageError("A mask was given, but this policy has no discrete actions; leave it out.")
+            checks.shape("mask", mask, (*batch, sum(model.branches)))
+        if memory is not None:
+            if not model.network.memory_size:
+                raise UsageError("A memory was given, but this policy has none; leave it out.")
+            checks.shape("memory", memory, (*batch, model.network.memory_size))
+        return obs
+
+    def __repr__(self) -> str:
+        model = self.model
+        observes, acts = spaces.describe(model.observation_space), spaces.describe(model.action_space)
+        return f"Policy({observes} -> {acts}, {model.network})"
+
+
+def create_normalizers(space: spaces.Space, **settings: Any) -> Normalizers:
+    """A fresh `Normalizer` for each Box of `space` that is not an image."""
+    return tuple(
+        Normalizer.create((leaf.size,), **settings) if isinstance(leaf, spaces.Box) and not leaf.is_image else None
+        for leaf in spaces.leaves(space)
+    )
+
+
+def update_normalizers(normalizers: Normalizers, space: spaces.Space, obs: Any, valid: Array | None) -> Normalizers:
+    """Take in the rows of `obs` [..., *shape] that `valid` [...] keeps."""
+    pairs = zip(normalizers, encoding.encode_observation(space, obs), strict=True)
+    return tuple(None if normalizer is None else normalizer.update(part, valid) for normalizer, part in pairs)
+
+
+def _full_precision() -> AbstractContextManager[Any]:
+    """Float32 products unless the caller has chosen: a GPU's default would make a policy differ from its export."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
+
+
+@jax.jit
+def _act(policy: Policy, obs: Any, key: Array | None, mask: Any, memory: Any) -> tuple[Any, Array | None]:
+    with _full_precision():
+        distribution, memory = policy.distribution(obs, mask, memory)
+    batch = encoding.batch_shape(policy.model.observation_space, obs)
+    sample = distribution.mode() if key is None else distribution.from_noise(*policy.draw_noise(key, batch))
+    return policy.model.to_action(sample), memory
+
+
+@jax.jit
+def _value(policy: Policy, obs: Any, memory: Any) -> tuple[Array, Array | None]:
+    with _full_precision():
+        embedding, memory = policy.model.embed(policy.params, "critic", policy.features(obs), memory)
+        return policy.model.values(policy.params, embedding)[..., 0] * policy.value_scale, memory

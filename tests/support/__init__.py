@@ -1,0 +1,1 @@
+"""What the tests share: small envs and agents, comparisons, and ways to run the command and the originals."""

@@ -1,0 +1,1 @@
+"""Reading the originals' recordings, and putting them in our terms."""
