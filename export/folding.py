@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base.errors import UsageError
-from jaxrl.networks.model import EXTRINSIC, Model, Params
+from jaxrl._base.types import Params
+from jaxrl.networks.model import EXTRINSIC, Model
 from jaxrl.networks.spec import LOG_STD_BOUNDS
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Policy

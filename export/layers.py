@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jaxrl.networks.model import Params
+from jaxrl._base.types import Params
 from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON, LOG_STD_BOUNDS
 
 _Module = TypeVar("_Module", bound=nn.Module)

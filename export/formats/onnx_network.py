@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl.networks.model import Params
+from jaxrl._base.types import Params
 from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON, LOG_STD_BOUNDS, RESNET_CHANNELS
 from jaxrl.policies.policy import Policy
 

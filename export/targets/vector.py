@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from jaxrl import spaces
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Params
 from jaxrl.maddpg.core import MADDPG
-from jaxrl.networks.model import Model, Params
+from jaxrl.networks.model import Model
 from jaxrl.training.run import Run
 
 from .. import layers, weights

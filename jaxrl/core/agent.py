@@ -10,11 +10,13 @@ from flax import struct
 from jax import Array
 
 from jaxrl import schedules
-from jaxrl._base import keys
+from jaxrl._base import keys, records
 from jaxrl._base.counter import Counter
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Metrics
 from jaxrl.backend import compiler, trace_cache
 from jaxrl.core.faults import Fault
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.protocol import Env, EnvSpec
 from jaxrl.experience import collection
@@ -23,7 +25,6 @@ from jaxrl.experience.collection import Actor, Collector
 from jaxrl.experience.episodes import EpisodeTotals
 from jaxrl.experience.rollout import Rollout
 
-Metrics = dict[str, Array]
 static = functools.partial(struct.field, pytree_node=False)
 
 PRECISIONS = {"float32": "highest", "tf32": "tensorfloat32", "bfloat16": "BF16_BF16_F32"}
@@ -98,6 +99,10 @@ class Agent(struct.PyTreeNode, kw_only=True):
     def learn(self, state: Any, rollout: Rollout, key: Array) -> UpdateResult:
         """Learn from a checked `rollout`, which `state.steps` and `state.updates` do not count yet."""
         raise NotImplementedError
+
+    def training_parts(self, state: Any) -> TrainingParts:
+        """What `state` holds beside the policy, for a checkpoint of another library that has room for it."""
+        return TrainingParts(records.fields(self), int(state.steps), int(state.updates))
 
     def with_horizon(self, steps: int) -> Self:
         """This agent, with each open schedule spread over a run of `steps`."""

@@ -11,10 +11,12 @@ from jax import Array
 from jaxrl import schedules
 from jaxrl._base.counter import Counter
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Metrics
 from jaxrl.backend import sharding
 from jaxrl.core.addon import LossTerm
-from jaxrl.core.agent import Agent, Metrics, State, UpdateResult, static
+from jaxrl.core.agent import Agent, State, UpdateResult, static
 from jaxrl.core.optimizer import Optimizer
+from jaxrl.core.training_parts import Trained, TrainingParts
 from jaxrl.distributions import split_branches
 from jaxrl.experience import shuffle
 from jaxrl.experience.replay import Replay
@@ -187,6 +189,15 @@ class MADDPG(Agent, kw_only=True):
     def policy(self, state: MADDPGState) -> Policy | MultiAgentPolicy:
         policies = self.policies(state.learners.actors)
         return MultiAgentPolicy(self.names, policies) if self.env_spec.agents else policies[0]
+
+    def training_parts(self, state: MADDPGState) -> TrainingParts:
+        actors, critics, _ = state.learners
+        parts = super().training_parts(state)
+        return parts._replace(
+            actors=tuple(Trained(x.params, self.actor_optimizer, x.opt_state, x.target) for x in actors),
+            q_networks=tuple(Trained(x.params, self.critic_optimizer, x.opt_state, x.target) for x in critics),
+            target_policies=self.policies([actor.replace(params=actor.target) for actor in actors]),
+        )
 
     def actor(self, state: MADDPGState) -> NoisyActor:
         scale = schedules.value_at(self.noise_scale, state.steps.as_float())

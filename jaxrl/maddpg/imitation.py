@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import schedules
+from jaxrl._base.types import Metrics
 from jaxrl.backend import sharding
-from jaxrl.core.agent import Metrics, static
+from jaxrl.core.agent import static
 from jaxrl.core.optimizer import Optimizer
+from jaxrl.core.training_parts import Trained, TrainingParts
 from jaxrl.experience.rollout import Rollout
 from jaxrl.maddpg.batches import Batch, reorder
 from jaxrl.maddpg.best_episodes import BestEpisodes
@@ -82,6 +84,10 @@ class GASIL(MADDPG, kw_only=True):
             learners=state.learners._replace(discriminators=discriminators),
             best=tuple(BestEpisodes.create((blank.obs, blank.action), *sizes) for _ in judges),
         )
+
+    def training_parts(self, state: MADDPGState) -> TrainingParts:
+        own = tuple(Trained(x.params, self.discriminator_optimizer, x.opt_state) for x in state.learners.discriminators)
+        return super().training_parts(state)._replace(discriminators=own)
 
     def remember(self, state: MADDPGState, rollout: Rollout) -> MADDPGState:
         """Discriminator k learns from the best episodes of agent k, so opponents do not imitate their defeats."""

@@ -14,18 +14,17 @@ import numpy as np
 from jax import Array
 
 from jaxrl import spaces
+from jaxrl._base.types import Params
 from jaxrl.distributions import Hybrid, split_branches
 from jaxrl.networks.body import Body
 from jaxrl.networks.heads import ValueHead
 from jaxrl.networks.initializers import uniform
-from jaxrl.networks.model import Model, Params
-from jaxrl.networks.spec import Network
+from jaxrl.networks.model import Model
+from jaxrl.networks.spec import BATCH_NORM_EPSILON, BATCH_NORM_MOMENTUM, Network
 from jaxrl.policies.policy import Normalizers, Policy, create_normalizers
 from jaxrl.spaces import encoding
 from jaxrl.spaces.encoding import Features
 
-BATCH_NORM_EPSILON = 1e-5
-BATCH_NORM_MOMENTUM = 0.1
 _LAST_LAYER_BOUND = 3e-3
 
 

@@ -11,12 +11,11 @@ from flax import struct
 from jax import Array
 
 from jaxrl._base import checks
-from jaxrl.core.agent import Metrics
+from jaxrl._base.types import Metrics, Params
 from jaxrl.core.optimizer import Optimizer
 from jaxrl.experience.rollout import Rollout
 from jaxrl.maddpg.batches import Batch, pick, reorder
 from jaxrl.maddpg.networks import Output, track_statistics
-from jaxrl.networks.model import Params
 from jaxrl.policies.policy import Normalizers, Policy
 from jaxrl.spaces.encoding import Features
 

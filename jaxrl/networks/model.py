@@ -11,15 +11,13 @@ from jax import Array
 from jaxrl import spaces
 from jaxrl._base import records
 from jaxrl._base.errors import UsageError, suggest
+from jaxrl._base.types import Params
 from jaxrl.distributions import Hybrid, Sample, unsquash
 from jaxrl.networks.body import Body
 from jaxrl.networks.heads import ActionHead, ValueHead
 from jaxrl.networks.spec import Network
 from jaxrl.spaces import Space, encoding
 from jaxrl.spaces.encoding import Features
-
-Params = dict[str, Any]
-"""`actor` and `critic` are bodies, `action` and `value` their heads. A shared critic has no body of its own."""
 
 EXTRINSIC = "extrinsic"
 PRIVILEGED = "privileged_state"

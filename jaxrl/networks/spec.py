@@ -17,6 +17,8 @@ STD_KINDS = ("free", "state", "none")
 EPSILONS = {"none": EXACT, "mlagents": Epsilons(delta=1e-7), "policies": Epsilons(std=1e-4)}
 LOG_STD_BOUNDS = (-20.0, 2.0)
 LAYER_NORM_EPSILON = 1e-5
+BATCH_NORM_EPSILON = 1e-5
+BATCH_NORM_MOMENTUM = 0.1
 
 CONVOLUTIONS: dict[str, tuple[tuple[int, int, int], ...]] = {
     "simple": ((16, 8, 4), (32, 4, 2)),

@@ -13,8 +13,9 @@ from jax import Array
 from jaxrl import spaces
 from jaxrl._base import checks, records
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Params
 from jaxrl.distributions import Hybrid, Sample
-from jaxrl.networks.model import Model, Params
+from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.spaces import encoding
 from jaxrl.spaces.encoding import Features

@@ -12,12 +12,14 @@ from jax import Array
 from jaxrl import schedules
 from jaxrl._base import keys
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Metrics, Params
 from jaxrl.core.addon import LossTerm, RewardSignal
-from jaxrl.core.agent import Agent, Metrics, State, UpdateResult, static
+from jaxrl.core.agent import Agent, State, UpdateResult, static
 from jaxrl.core.optimizer import Optimizer
+from jaxrl.core.training_parts import Trained, TrainingParts
 from jaxrl.distributions import split_branches
 from jaxrl.experience.rollout import Rollout
-from jaxrl.networks.model import EXTRINSIC, Model, Params
+from jaxrl.networks.model import EXTRINSIC, Model
 from jaxrl.networks.spec import Network
 from jaxrl.policies.policy import Normalizers, Policy, update_normalizers
 from jaxrl.ppo import objectives, preparation
@@ -202,6 +204,19 @@ class PPO(Agent, kw_only=True):
         scale = 1.0 if state.reward_scaler is None else state.reward_scaler.normalizer.std
         return Policy(
             self.model, state.params, state.normalizers, scale / (self.reward_strength + (self.reward_strength == 0))
+        )
+
+    def training_parts(self, state: PPOState) -> TrainingParts:
+        groups = {
+            name: Trained(group.select(state.params), group.optimizer, state.phases[name].opt_state)
+            for name, group in self.param_groups().items()
+        }
+        parts, actor = super().training_parts(state), state.phases["policy"]
+        return parts._replace(
+            gradient_steps=int(actor.steps),
+            epochs=int(actor.epochs),
+            policy_groups=(groups.pop("policy"), *groups.values()),
+            addon_states=state.addons,
         )
 
     def learn(self, state: PPOState, rollout: Rollout, key: Array) -> UpdateResult:

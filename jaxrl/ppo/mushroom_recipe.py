@@ -12,12 +12,13 @@ from jax import Array
 from jaxrl import schedules
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
-from jaxrl.core.agent import Metrics, static
+from jaxrl._base.types import Metrics, Params
+from jaxrl.core.agent import static
 from jaxrl.core.builders import builder
 from jaxrl.core.optimizer import Optimizer, checked_optimizer
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.experience import shuffle
 from jaxrl.losses import masked_mean
-from jaxrl.networks.model import Params
 from jaxrl.policies.policy import Policy
 from jaxrl.ppo import objectives, settings
 from jaxrl.ppo.batch import Batch, shuffled_order
@@ -102,6 +103,10 @@ class MushroomPPO(PPO, kw_only=True):
             "entropy": masked_mean(new.entropy(), batch.steps.valid),
             "kl": masked_mean(new.kl_divergence(old), batch.steps.valid),
         }
+
+    def training_parts(self, state: PPOState) -> TrainingParts:
+        clocks = "gae_lambda", "num_epochs", "batch_size", "clip_range", "entropy_coefficient"
+        return super().training_parts(state)._replace(own_clocks=clocks)
 
     def with_horizon(self, steps: int) -> Self:
         updates = math.ceil(steps / self.steps_per_update)

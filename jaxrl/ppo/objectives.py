@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxrl import losses
 from jaxrl._base import checks
-from jaxrl.core.agent import Metrics
+from jaxrl._base.types import Metrics
 from jaxrl.losses import masked_mean
 from jaxrl.policies.policy import Policy
 from jaxrl.ppo.batch import Batch

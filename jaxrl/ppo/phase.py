@@ -10,11 +10,10 @@ from flax import struct
 from jax import Array
 
 from jaxrl._base.counter import Counter
+from jaxrl._base.types import Metrics, Params
 from jaxrl.advantages import standardize
 from jaxrl.backend import sharding
-from jaxrl.core.agent import Metrics
 from jaxrl.core.optimizer import Optimizer
-from jaxrl.networks.model import Params
 from jaxrl.ppo.batch import Batch, take_rows
 
 Loss = Callable[[Params, Batch, Array], tuple[Array, Metrics]]

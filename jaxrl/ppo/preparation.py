@@ -6,8 +6,8 @@ import jax.numpy as jnp
 
 from jaxrl._base import checks, keys
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Metrics
 from jaxrl.advantages import explained_variance, gae, non_episodic_gae, standardize
-from jaxrl.core.agent import Metrics
 from jaxrl.experience.rollout import Rollout
 from jaxrl.losses import masked_mean
 from jaxrl.networks.model import EXTRINSIC

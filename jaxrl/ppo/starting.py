@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from jax import Array
 
+from jaxrl._base.types import Params
 from jaxrl.core import targets
-from jaxrl.networks.model import EXTRINSIC, Model, Params
+from jaxrl.networks.model import EXTRINSIC, Model
 from jaxrl.policies.policy import Policy, create_normalizers
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import yaml
 from jaxrl import maddpg, ppo  # noqa: F401  # Importing an algorithm registers its builders.
 from jaxrl._base import checks, records
 from jaxrl._base.errors import UsageError, suggest
-from jaxrl.core import builders  # Importing an algorithm registers its builders.
+from jaxrl.core import builders
 from jaxrl.core.agent import Agent
 from jaxrl.envs import registry
 from jaxrl.networks import Network

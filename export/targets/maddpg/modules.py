@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from jaxrl._base.errors import UsageError
-from jaxrl.maddpg.networks import BATCH_NORM_EPSILON, BATCH_NORM_MOMENTUM
+from jaxrl.networks.spec import BATCH_NORM_EPSILON, BATCH_NORM_MOMENTUM
 
 from ... import layers
 from ...weights import State

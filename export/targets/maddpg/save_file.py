@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl._base.types import Params
 from jaxrl.maddpg.core import MADDPG
 from jaxrl.maddpg.imitation import GASIL
-from jaxrl.maddpg.networks import BATCH_NORM_EPSILON
-from jaxrl.networks.model import Params
+from jaxrl.networks.spec import BATCH_NORM_EPSILON
 from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run
 

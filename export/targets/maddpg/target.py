@@ -10,11 +10,11 @@ import numpy as np
 from jaxrl import spaces
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Params
 from jaxrl.core import targets
 from jaxrl.maddpg.core import MADDPG
-from jaxrl.maddpg.networks import BATCH_NORM_EPSILON
-from jaxrl.networks.model import Model, Params
-from jaxrl.networks.spec import Network
+from jaxrl.networks.model import Model
+from jaxrl.networks.spec import BATCH_NORM_EPSILON, Network
 from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base.errors import UsageError
-from jaxrl.networks.model import Model, Params
+from jaxrl._base.types import Params
+from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Normalizers, Policy
 

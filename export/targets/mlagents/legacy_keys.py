@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl.networks.model import Model, Params
+from jaxrl._base.types import Params
+from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Policy
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, distributions, nn
 
 from jaxrl._base.errors import UsageError
-from jaxrl.networks.model import Params
+from jaxrl._base.types import Params
 from jaxrl.policies.policy import Policy
 
 from ... import layers, weights

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from jaxrl import schedules, spaces
-from jaxrl.networks.model import Model, Params
+from jaxrl._base.types import Params
+from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Policy
 from jaxrl.ppo.core import PPO

@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base import checks
+from jaxrl._base.types import Params
 from jaxrl.core import targets
-from jaxrl.networks.model import Model, Params
+from jaxrl.networks.model import Model
 from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run
 

@@ -9,7 +9,8 @@ import numpy as np
 from jaxrl import spaces
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
-from jaxrl.networks.model import Model, Params
+from jaxrl._base.types import Params
+from jaxrl.networks.model import Model
 from jaxrl.networks.spec import Network
 from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributions, nn
 
-from jaxrl.networks.model import Params
+from jaxrl._base.types import Params
 
 from ... import layers
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base.errors import UsageError
-from jaxrl.networks.model import EXTRINSIC, Model, Params
+from jaxrl._base.types import Params
+from jaxrl.networks.model import EXTRINSIC, Model
 from jaxrl.networks.spec import Network
 from jaxrl.spaces import encoding
 

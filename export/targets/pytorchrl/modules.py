@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from jaxrl import spaces
-from jaxrl.networks.model import Params
+from jaxrl._base.types import Params
 from jaxrl.policies.policy import Policy
 
 from ... import layers, weights

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
-from jaxrl.networks.model import Model, Params
+from jaxrl._base.types import Params
+from jaxrl.networks.model import Model
 from jaxrl.policies.policy import Policy
 from jaxrl.spaces import encoding
 from jaxrl.training.run import Run
