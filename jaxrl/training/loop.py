@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl._base.errors import NonFiniteError
 from jaxrl.backend import devices
 from jaxrl.training import best, planning, signals
-from jaxrl.training.engines import Engine
+from jaxrl.training.engines import Engine, Status
 from jaxrl.training.folder import Folder
 from jaxrl.training.options import Options
 from jaxrl.training.progress import Progress
