@@ -1,16 +1,16 @@
 """Reinforcement learning as pure, jit-compiled functions. The `export` package hands the results to PyTorch."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from jaxrl import addons, advantages, distributions, envs, losses, maddpg, normalizer, ppo, presets, schedules
     from jaxrl._base.errors import NonFiniteError, UsageError
     from jaxrl.backend.devices import use_all_cores
-    from jaxrl.core.agent import collect, init, step, update
+    from jaxrl.core.stepping import collect, init, step, update
     from jaxrl.envs import Env
     from jaxrl.experience.rollout import Rollout
-    from jaxrl.networks import Network
+    from jaxrl.networks import Model, Network
     from jaxrl.policies.multiagent import MultiAgentPolicy
     from jaxrl.policies.policy import Policy
     from jaxrl.training.api import sweep, train
@@ -21,6 +21,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Env",
+    "Model",
     "MultiAgentPolicy",
     "Network",
     "NonFiniteError",
@@ -54,20 +55,20 @@ __all__ = [
 _HOMES = {
     "Env": "envs",
     "MultiAgentPolicy": "policies.multiagent",
-    "Network": "networks",
+    **dict.fromkeys(("Model", "Network"), "networks"),
     "Policy": "policies.policy",
     "Rollout": "experience.rollout",
     "evaluate": "training.evaluation",
     "use_all_cores": "backend.devices",
     **dict.fromkeys(("NonFiniteError", "UsageError"), "_base.errors"),
-    **dict.fromkeys(("collect", "init", "step", "update"), "core.agent"),
+    **dict.fromkeys(("collect", "init", "step", "update"), "core.stepping"),
     **dict.fromkeys(("sweep", "train"), "training.api"),
     **dict.fromkeys(("Run", "Sweep", "load", "plot"), "training.run"),
 }
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         """Import on first use, so that `jaxrl --help` does not wait for JAX."""
         if name not in __all__:
             raise AttributeError(f"module 'jaxrl' has no attribute {name!r}")

@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl._base import checks
-from jaxrl.losses import masked_mean
+from jaxrl.losses import masked_mean, td_target
 
 __all__ = ["explained_variance", "gae", "standardize"]
 
@@ -37,7 +37,7 @@ def gae(
         ("truncated", truncated),
     ]:
         checks.shape(name, array, jnp.shape(rewards))
-    deltas = rewards + gamma * jnp.where(terminated, 0.0, next_values) - values
+    deltas = td_target(rewards, next_values, terminated, gamma) - values
     ended = jnp.logical_or(terminated, truncated)
 
     def step_back(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:

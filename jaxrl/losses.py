@@ -58,6 +58,11 @@ def clipped_policy_loss(
     return -masked_mean(jnp.where(plain <= clipped, plain, clipped), mask)
 
 
+def td_target(reward: Array, next_value: Array, terminated: Array, gamma: ArrayLike) -> Array:
+    """r + γ·(1 − terminated)·`next_value`, for arrays of one shape."""
+    return reward + gamma * jnp.where(terminated, 0.0, next_value)
+
+
 def probability_ratio(log_ratio: Array) -> Array:
     """exp(`log_ratio`), held at e^20: an overflow would turn even a clipped row's zero gradient into NaN."""
     return jnp.exp(jnp.where(log_ratio > 20, 20.0, log_ratio))

@@ -1,7 +1,8 @@
 """Coefficients that change as training goes on. Any setting that takes a schedule also takes a plain number."""
 
+import functools
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl._base import checks, records
+from jaxrl._base import checks, records, settings, trees
 from jaxrl._base.errors import UsageError
 
 __all__ = ["Linear", "Power"]
@@ -52,6 +53,7 @@ class Power(struct.PyTreeNode):
 
 Schedule = Linear | Power
 Coefficient = float | Schedule
+_Tree = TypeVar("_Tree")
 
 
 def value_at(coefficient: Coefficient, step: ArrayLike) -> Array:
@@ -59,16 +61,17 @@ def value_at(coefficient: Coefficient, step: ArrayLike) -> Array:
     return jnp.asarray(coefficient(step) if isinstance(coefficient, Schedule) else coefficient, jnp.float32)
 
 
-def evaluate(tree: Any, step: ArrayLike) -> Any:
+def current(coefficient: Coefficient) -> Array:
+    """A coefficient of a pytree that has been through `evaluate`, and so is no schedule."""
+    return jnp.asarray(coefficient, jnp.float32)
+
+
+def evaluate(tree: _Tree, step: ArrayLike) -> _Tree:
     """`tree` with each schedule in it replaced by its value at `step`."""
-
-    def is_schedule(node: Any) -> bool:
-        return isinstance(node, Schedule)
-
-    return jax.tree.map(lambda node: node(step) if is_schedule(node) else node, tree, is_leaf=is_schedule)
+    return trees.map_instances(lambda schedule: schedule(step), tree, Schedule)
 
 
-def checked(name: str, coefficient: Any, low: float = 0.0, high: float = math.inf) -> Any:
+def checked(name: str, coefficient: object, low: float = 0.0, high: float = math.inf) -> Coefficient:
     """A number or a schedule whose values all lie in [low, high], with floats for leaves."""
     if not isinstance(coefficient, Schedule):
         if callable(coefficient):
@@ -85,13 +88,14 @@ def checked(name: str, coefficient: Any, low: float = 0.0, high: float = math.in
     return Linear(start, end, checks.number(f"{name}.horizon", coefficient.horizon, above=True))
 
 
-def fill_horizons(tree: Any, horizon: float) -> Any:
+def coefficient(default: Coefficient | None, meaning: str, high: float = math.inf) -> Any:
+    """Declare a setting that takes a number or a schedule."""
+    return settings.setting(default, functools.partial(checked, high=high), meaning)
+
+
+def fill_horizons(tree: _Tree, horizon: float) -> _Tree:
     """`tree` with `horizon` in each schedule whose own is open."""
-
-    def fill(node: Any) -> Any:
-        return node.replace(horizon=float(horizon)) if isinstance(node, Linear) and _is_open(node) else node
-
-    return jax.tree.map(fill, tree, is_leaf=lambda node: isinstance(node, Linear))
+    return trees.map_instances(lambda x: x.replace(horizon=float(horizon)) if _is_open(x) else x, tree, Linear)
 
 
 def _is_open(schedule: Linear) -> bool:

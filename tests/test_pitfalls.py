@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import jaxrl
 from jaxrl import maddpg, ppo
 from jaxrl.addons import ICM, RewardSignal
-from jaxrl.core.agent import state_shapes
+from jaxrl.core.stepping import state_shapes
 from jaxrl.training import engines
 from jaxrl.training.history import Tally
 from tests.support import agents as toys

@@ -4,12 +4,12 @@ import warnings
 from typing import Any
 
 import numpy as np
+from jaxrl.maddpg.core import MADDPG
 from torch import Tensor, nn
 
 from jaxrl import spaces
 from jaxrl._base.errors import UsageError
 from jaxrl._base.types import Params
-from jaxrl.maddpg.core import MADDPG
 from jaxrl.networks.model import Model
 from jaxrl.training.run import Run
 

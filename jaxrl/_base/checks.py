@@ -1,8 +1,9 @@
 """Checks on arguments. Each returns the value in its canonical type, or raises a `UsageError` that quotes it."""
 
+import inspect
 import math
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
@@ -38,18 +39,31 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, a
     return float(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """True or false, and nothing that merely behaves like one."""
     if not isinstance(value, bool | np.bool_):
         raise UsageError(f"{name}={value!r} must be true or false.")
     return bool(value)
 
 
-def choice(name: str, value: Any, choices: Collection[str]) -> str:
+def choice(name: str, value: object, choices: Collection[str]) -> str:
     """One of the lower-case `choices`, in any letter case."""
     if not isinstance(value, str) or value.strip().lower() not in choices:
         raise UsageError(f"Unknown {name} {value!r}; {suggest(value, choices)}")
     return value.strip().lower()
+
+
+def function_of(count: int) -> Callable[[str, Any], Callable[..., Any]]:
+    """A check for a function that is called with `count` positional arguments."""
+
+    def check(name: str, function: Any) -> Callable[..., Any]:
+        try:
+            inspect.signature(function).bind(*range(count))
+        except TypeError as error:
+            raise UsageError(f"{name} must be a function that takes {count} positional arguments: {error}.") from error
+        return function
+
+    return check
 
 
 def known_settings(owner: str, given: Iterable[str], known: Collection[str]) -> None:

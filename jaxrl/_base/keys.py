@@ -1,10 +1,13 @@
 """Random keys as they are kept in a state: plain uint32 [2] arrays, which NumPy and every file format can hold."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from jaxrl._base import trees
+from jaxrl._base.types import PyTree
 
 
 def from_seed(seed: int) -> Array:
@@ -39,17 +42,14 @@ class _KeyData(NamedTuple):
     key_data: Array
 
 
-def unwrap_all(tree: Any) -> Any:
+def unwrap_all(tree: PyTree) -> PyTree:
     """The state of a user's env or add-on, with each typed key in it as a plain array that `wrap_all` recognises."""
     return jax.tree.map(lambda leaf: _KeyData(store(leaf)) if is_typed(leaf) else leaf, tree)
 
 
-def wrap_all(tree: Any) -> Any:
-    def is_key_data(node: Any) -> bool:
-        return isinstance(node, _KeyData)
-
-    return jax.tree.map(lambda node: wrap(node.key_data) if is_key_data(node) else node, tree, is_leaf=is_key_data)
+def wrap_all(tree: PyTree) -> PyTree:
+    return trees.map_instances(lambda node: wrap(node.key_data), tree, _KeyData)
 
 
-def is_typed(leaf: Any) -> bool:
+def is_typed(leaf: PyTree) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

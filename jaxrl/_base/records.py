@@ -5,16 +5,18 @@ the JSON and referred to by path. A user's own object is stored by its name alon
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import jax
 import numpy as np
 
-from jaxrl._base import checks
+from jaxrl._base import checks, settings
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Json
 
 _Class = TypeVar("_Class", bound=type)
 _CLASSES: dict[str, type] = {}
@@ -35,6 +37,11 @@ def register(name: str) -> Callable[[_Class], _Class]:
     return decorate
 
 
+def is_registered(value: object) -> bool:
+    """Whether `value` is of a class of ours that can be stored, as opposed to a user's own."""
+    return type(value) in _NAMES
+
+
 def types(base: Any = object) -> dict[str, type]:
     """The registered subclasses of `base`, by their stored names."""
     return {name: cls for name, cls in _CLASSES.items() if issubclass(cls, base)}
@@ -42,10 +49,10 @@ def types(base: Any = object) -> dict[str, type]:
 
 def build(cls: type, arguments: Mapping[str, Any]) -> Any:
     """An instance of a registered class. An argument too many or too few is refused by name."""
-    declared = {field.name: field for field in dataclasses.fields(cls) if field.init}
+    declared, defaults = [field.name for field in dataclasses.fields(cls) if field.init], settings.defaults(cls)
     checks.known_settings(_NAMES[cls], arguments, declared)
-    for name, field in declared.items():
-        if name not in arguments and field.default is field.default_factory is dataclasses.MISSING:
+    for name in declared:
+        if name not in arguments and name not in defaults:
             raise UsageError(f"{_NAMES[cls]} needs the setting {name!r}.")
     return cls(**arguments)
 
@@ -55,7 +62,7 @@ def fields(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record) if field.init}
 
 
-def encode(value: Any, arrays: dict[str, np.ndarray], path: str) -> Any:
+def encode(value: Any, arrays: dict[str, np.ndarray], path: str) -> Json:
     """`value` as JSON data. Its arrays are added to `arrays`, under keys that start with `path`."""
     if isinstance(value, np.generic | np.ndarray | jax.Array):
         if value.ndim:
@@ -72,18 +79,84 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str) -> Any:
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         items = {key: encode(item, arrays, f"{path}/{quote(key, safe='')}") for key, item in value.items()}
         return {"type": "dict", "items": items} if "type" in items else items
-    if type(value) in _NAMES:
+    if is_registered(value):
         parts = {key: encode(item, arrays, f"{path}/{key}") for key, item in fields(value).items()}
         return {"type": _NAMES[type(value)], **parts}
-    custom: dict[str, Any] = {"type": "custom", "name": getattr(value, "__qualname__", type(value).__qualname__)}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        # Never read back, but it lets a resume notice that a coefficient has changed.
-        plain = {key: item for key, item in fields(value).items() if isinstance(item, int | float | str)}
-        custom["fields"] = encode(plain, arrays, path)
-    return custom
+    return encode_custom(value, fields(value) if is_record(value) else None)
 
 
-def decode(data: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def encode_custom(value: object, own: Mapping[str, object] | None) -> Json:
+    """A user's object by name. Its `own` numbers and words are never read back, but let a resume notice a change."""
+    custom: Json = {"type": "custom", "name": _name_of(value)}
+    if isinstance(value, functools.partial):
+        own = {"function": _name_of(value.func), **value.keywords}
+    return custom if own is None else custom | {"fields": encode(_plain(own), {}, "")}
+
+
+def _plain(values: Mapping[str, object]) -> dict[str, object]:
+    return {key: item for key, item in values.items() if isinstance(item, int | float | str)}
+
+
+def _name_of(value: object) -> str:
+    return getattr(value, "stored_name", None) or getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def differences(stored: Json, value: Any, arrays: Mapping[str, np.ndarray], path: str) -> Iterator[str]:
+    """How `value` differs from what `encode` once made of it, in a line for each difference.
+
+    A field that a later release has added is absent from `stored`, and counts as having had its default. A field
+    with `metadata={"compared": False}` has no effect on results, and is passed over.
+    """
+    own_arrays: dict[str, np.ndarray] = {}
+    given = encode(value, own_arrays, path)
+    if isinstance(stored, dict) and isinstance(given, dict) and _label(stored) == _label(given):
+        if given.get("type") == "array":
+            if not np.array_equal(own_arrays[path], arrays.get(stored["path"], ()), equal_nan=True):
+                yield f"{path} has other values"
+        elif given.get("type") == "custom":
+            before, now = stored.get("fields"), given.get("fields", {})
+            if before is not None:
+                defaults = settings.defaults(type(value)) if is_record(value) else {}
+                absent = encode(_plain({name: defaults.get(name) for name in now}), {}, "")
+                yield from differences(absent | before, decode(now, {}), arrays, path)
+        elif is_registered(value):
+            ignored = [field.name for field in dataclasses.fields(value) if not field.metadata.get("compared", True)]
+            own = {name: item for name, item in fields(value).items() if name not in ignored}
+            yield from field_differences(stored, own, settings.defaults(type(value)), arrays, f"{path}.")
+        elif isinstance(value, Mapping):
+            items = stored["items"] if "type" in stored else stored
+            yield from field_differences(items, dict.fromkeys(items) | dict(value), {}, arrays, f"{path}.")
+        elif stored != given:
+            yield f"{path} was {stored['value']} and is now {given['value']}"
+    elif (
+        isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given) and dict in map(type, stored)
+    ):
+        for index, pair in enumerate(zip(stored, value, strict=True)):
+            yield from differences(*pair, arrays, f"{path}.{index}")
+    elif stored != given:
+        yield f"{path} was {_label(stored)!r} and is now {_label(given)!r}"
+
+
+def field_differences(
+    stored: Json, values: Mapping[str, Any], defaults: Mapping[str, Any], arrays: Mapping[str, np.ndarray], prefix: str
+) -> Iterator[str]:
+    """`differences` for each of `values` by name. One that `stored` lacks is held against its entry in `defaults`."""
+    for name, value in values.items():
+        if name in stored or value is not defaults.get(name):
+            before = stored[name] if name in stored else encode(defaults.get(name), {}, "")
+            yield from differences(before, value, arrays, prefix + name)
+
+
+def _label(data: Json) -> Json:
+    """What stands for a stored value in a message: a record's type, or the name of a user's object."""
+    return data.get("name" if data.get("type") == "custom" else "type") if isinstance(data, dict) else data
+
+
+def decode(data: Json, arrays: Mapping[str, np.ndarray]) -> Any:
     """The inverse of `encode`. Lists come back as tuples."""
     if isinstance(data, list):
         return tuple(decode(item, arrays) for item in data)

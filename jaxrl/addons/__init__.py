@@ -3,5 +3,6 @@
 from jaxrl.addons.icm import ICM
 from jaxrl.addons.kl import AttractionKL, RepulsionKL
 from jaxrl.core.addon import LossTerm, RewardSignal
+from jaxrl.experience.rollout import Minibatch
 
-__all__ = ["ICM", "AttractionKL", "LossTerm", "RepulsionKL", "RewardSignal"]
+__all__ = ["ICM", "AttractionKL", "LossTerm", "Minibatch", "RepulsionKL", "RewardSignal"]

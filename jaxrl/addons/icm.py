@@ -1,24 +1,27 @@
 """The intrinsic curiosity module (Pathak et al. 2017, arXiv 1705.05363), in the form that ML-Agents gives it."""
 
-from dataclasses import KW_ONLY, field
-from typing import Any, NamedTuple, Self
+from dataclasses import KW_ONLY
+from typing import NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from jax import Array
 
-from jaxrl._base import checks, records
+from jaxrl._base import records, settings
+from jaxrl._base.settings import choice, count, flag, number
+from jaxrl._base.types import Metrics, Observation, Params
 from jaxrl.core.addon import RewardSignal
 from jaxrl.core.optimizer import Optimizer
 from jaxrl.distributions import Sample, split_branches
 from jaxrl.experience.rollout import Rollout
 from jaxrl.losses import masked_mean
 from jaxrl.networks.body import Body
-from jaxrl.networks.layers import Dense
+from jaxrl.networks.layers import Dense, apply
 from jaxrl.networks.model import Model
-from jaxrl.networks.spec import Network
+from jaxrl.networks.spec import DEEPEST, ENCODERS, WIDEST, Network
 from jaxrl.policies.policy import create_normalizers
 from jaxrl.spaces import encoding
 from jaxrl.spaces.encoding import Features
@@ -74,43 +77,27 @@ class Dynamics(nn.Module):
 class ICMState(struct.PyTreeNode):
     """The weights of `Dynamics`, their Adam, and whether they have been `updated` yet."""
 
-    params: Any
-    opt_state: Any
+    params: Params
+    opt_state: optax.OptState
     updated: Array
 
 
 @records.register("icm")
+@settings.documented
 class ICM(RewardSignal):
     """Curiosity: a bonus for transitions whose outcome a learned forward model fails to predict.
 
     The bonus is strength·½‖φ(s′) − φ̂(φ(s), a)‖², at most 1, and zero until the first update. It is never negative,
-    which is why `ignore_done` is on. Each minibatch takes one Adam step on 10·(0.2·forward + 0.8·inverse loss).
-
-    Attributes:
-        learning_rate: of the module's own Adam.
-        feature_size: the width of φ and of its layers.
-        num_layers: how many layers φ has.
-        encoder: φ's image encoder, as in `Network`.
-        clip_observations: clip vectors to ±5. That is all that `normalize` does in ML-Agents' curiosity.
+    so `ignore_done` is on. Each minibatch takes one Adam step on 10·(0.2·forward + 0.8·inverse loss).
     """
 
-    strength: float = field(default=1.0, kw_only=False)
+    strength: float = number(1.0, "multiplies the bonus. At 0 it has no effect on learning.")
     _: KW_ONLY
-    learning_rate: float = 3e-4
-    feature_size: int = 64
-    num_layers: int = 2
-    encoder: str = "auto"
-    clip_observations: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        vars(self).update(
-            learning_rate=checks.number("learning_rate", self.learning_rate),
-            feature_size=checks.count("feature_size", self.feature_size),
-            num_layers=checks.count("num_layers", self.num_layers),
-            encoder=Network(encoder=self.encoder).encoder,
-            clip_observations=checks.flag("clip_observations", self.clip_observations),
-        )
+    learning_rate: float = number(3e-4, "of the module's own Adam.")
+    feature_size: int = count(64, "the width of φ and of its layers.", limit=WIDEST)
+    num_layers: int = count(2, "how many layers φ has.", limit=DEEPEST)
+    encoder: str = choice("auto", ENCODERS, "φ's image encoder, as in `Network`.")
+    clip_observations: bool = flag(False, "clip vectors to ±5, which is all that `normalize` does in ML-Agents' ICM.")
 
     def dynamics(self, model: Model) -> Dynamics:
         network = Network((self.feature_size,) * self.num_layers, "swish", encoder=self.encoder, initializer="mlagents")
@@ -126,32 +113,31 @@ class ICM(RewardSignal):
         params = self.dynamics(model).init(key, blank, blank, action)["params"]
         return ICMState(params, Optimizer(self.learning_rate).init(params), jnp.zeros((), bool))
 
-    def predict(self, params: Any, model: Model, rollout: Rollout) -> Prediction:
+    def predict(self, params: Params, model: Model, rollout: Rollout) -> Prediction:
         """Both models on each row of `rollout`. They see the unclipped sample, squashed if the policy squashes."""
         action = rollout.sample
         if model.network.squash:
             action = action._replace(continuous=jnp.tanh(action.continuous))
         features = [self._features(model, obs) for obs in (rollout.obs, rollout.next_obs)]
-        prediction: Any = self.dynamics(model).apply({"params": params}, *features, action)
-        return prediction
+        return apply(self.dynamics(model), params, *features, action)
 
     def reward(self, state: ICMState, model: Model, rollout: Rollout) -> Array:
         error = self.predict(state.params, model, rollout).forward_error
         return jnp.where(state.updated, jnp.minimum(error, 1 / jnp.maximum(self.strength, 1e-30)), 0.0)
 
-    def loss(self, params: Any, model: Model, minibatch: Rollout) -> tuple[Array, dict[str, Array]]:
+    def loss(self, params: Params, model: Model, minibatch: Rollout) -> tuple[Array, Metrics]:
         prediction = self.predict(params, model, minibatch)
         forward = masked_mean(prediction.forward_error, minibatch.valid)
         inverse = masked_mean(prediction.inverse_error, minibatch.valid)
         return 10 * (0.2 * forward + 0.8 * inverse), {"forward_loss": forward, "inverse_loss": inverse}
 
-    def update(self, state: ICMState, model: Model, minibatch: Rollout) -> tuple[ICMState, dict[str, Array]]:
+    def update(self, state: ICMState, model: Model, minibatch: Rollout) -> tuple[ICMState, Metrics]:
         grads, metrics = jax.grad(self.loss, has_aux=True)(state.params, model, minibatch)
         params, opt_state, _ = Optimizer(self.learning_rate).step(state.params, grads, state.opt_state)
         return ICMState(params, opt_state, jnp.ones((), bool)), metrics
 
-    def _features(self, model: Model, obs: Any) -> Features:
-        features = encoding.encode_observation(model.observation_space, obs)
+    def _features(self, model: Model, obs: Observation) -> Features:
+        features = model.encode(obs)
         if not self.clip_observations:
             return features
         clips = create_normalizers(model.observation_space, epsilon=0.0, clip=5.0)

@@ -1,8 +1,8 @@
 """PyTorchRL's loss terms that pull a policy towards frozen behaviours, or push it away from them."""
 
 from collections.abc import Sequence
-from dataclasses import field
-from typing import Any, NamedTuple, Self
+from dataclasses import KW_ONLY, MISSING
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,21 @@ import numpy as np
 from jax import Array
 
 from jaxrl import schedules
-from jaxrl._base import checks, records
+from jaxrl._base import checks, records, settings
 from jaxrl._base.errors import UsageError
+from jaxrl._base.settings import flag, number, setting
 from jaxrl.core.addon import LossTerm
 from jaxrl.distributions import Gaussian, Hybrid
-from jaxrl.experience.rollout import Rollout, carried_over
+from jaxrl.experience.rollout import Minibatch, Rollout, carried_over
 from jaxrl.losses import masked_mean
 from jaxrl.networks.model import Model
 from jaxrl.policies import adapt
 from jaxrl.policies.policy import Policy
+from jaxrl.schedules import Coefficient
 from jaxrl.spaces import encoding
 
 _LOWEST_LOG_PROB = -87.0  # Of the smallest float32. Below it, `epsilon` times the logarithm would swamp the KL.
+_Memories = tuple[Array | None, ...]
 
 
 class _Units(NamedTuple):
@@ -41,18 +44,28 @@ class _Units(NamedTuple):
         return Gaussian(gaussian.loc * factor + shift, gaussian.log_std + jnp.log(factor))
 
 
-class _BehaviorKL(LossTerm):
-    """D_k, the mean KL(behaviour k ‖ policy) over a minibatch. `AttractionKL` explains the fields."""
+def _behaviors(name: str, behaviors: object) -> tuple[Policy, ...]:
+    if not isinstance(behaviors, list | tuple) or not behaviors:
+        raise UsageError(f"{name} must be a list of at least one policy, such as [run.policy].")
+    return tuple(behaviors)
 
-    behaviors: Sequence[Policy]
-    weights: Any = None
-    coefficient: Any = 1.0
-    joint: bool = field(default=False, kw_only=True)
-    epsilon: float = field(default=1e-8, kw_only=True)
+
+class _BehaviorKL(LossTerm):
+    """D_k, the mean KL(behaviour k ‖ policy) over a minibatch."""
+
+    behaviors: Sequence[Policy] = setting(
+        MISSING, _behaviors, "frozen policies, each with its own architecture, normaliser and memory."
+    )
+    weights: Sequence[float] = setting(
+        None, lambda _, weights: weights, "w, one for each behaviour. They are divided by their sum. None is equal."
+    )
+    coefficient: Coefficient = schedules.coefficient(1.0, "c, a number or a schedule.")
+    _: KW_ONLY
+    joint: bool = flag(False, "add up the KLs of continuous dimensions, which is the true KL. The original averages.")
+    epsilon: float = number(1e-8, "a behaviour's probabilities are clipped to [ε, 1 − ε] as weights.", high=0.5)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.behaviors, list | tuple) or not self.behaviors:
-            raise UsageError("behaviors must be a list of at least one policy, such as [run.policy].")
+        super().__post_init__()
         count = len(self.behaviors)
         given = [1.0] * count if self.weights is None else self.weights
         if not (isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1) or len(given) != count:
@@ -60,13 +73,7 @@ class _BehaviorKL(LossTerm):
         weights = tuple(checks.number(f"weights[{k}]", weight) for k, weight in enumerate(given))
         if all(isinstance(weight, float) and weight == 0 for weight in weights):
             raise UsageError(f"weights={list(weights)} are all zero; make one positive, or set coefficient=0.")
-        vars(self).update(
-            behaviors=tuple(self.behaviors),
-            weights=weights,
-            coefficient=schedules.checked("coefficient", self.coefficient),
-            joint=checks.flag("joint", self.joint),
-            epsilon=checks.number("epsilon", self.epsilon, high=0.5),
-        )
+        vars(self).update(weights=weights)
 
     def set_up(self, model: Model, name: str) -> Self:
         behaviors = []
@@ -81,15 +88,15 @@ class _BehaviorKL(LossTerm):
                 )
         return self.replace(behaviors=behaviors)
 
-    def init(self, key: Array, model: Model, num_envs: int) -> tuple[Array | None, ...]:
+    def init(self, key: Array, model: Model, num_envs: int) -> _Memories:
         return tuple(behavior.initial_memory(num_envs) for behavior in self.behaviors)
 
-    def prepare(self, state: Any, model: Model, rollout: Rollout) -> tuple[Any, tuple[Hybrid, ...]]:
+    def prepare(self, state: _Memories, model: Model, rollout: Rollout) -> tuple[_Memories, tuple[Hybrid, ...]]:
         """Each behaviour's distributions [T, B], with its memory following the learner's episodes."""
         memories, distributions = [], []
         for behavior, memory in zip(self.behaviors, carried_over(rollout, state), strict=True):
-            distribution, after = behavior.distribution(rollout.obs, rollout.mask, memory, rollout.breaks)
-            memories.append(None if after is None else jnp.where(rollout.breaks[-1][:, None], 0.0, after[-1]))
+            distribution, after = behavior.distribution(rollout.obs, rollout.mask, memory, rollout.ended, rollout.valid)
+            memories.append(None if after is None else jnp.where(rollout.ended[-1][:, None], 0.0, after[-1]))
             distributions.append(distribution)
         return tuple(memories), jax.lax.stop_gradient(tuple(distributions))
 
@@ -117,59 +124,45 @@ class _BehaviorKL(LossTerm):
         return jnp.stack(parts).sum(0)
 
 
-def _continuous_kl(behavior: Model, theirs: Any, learner: Model, ours: Any) -> Array:
+def _continuous_kl(behavior: Model, theirs: Hybrid, learner: Model, ours: Hybrid) -> Array:
     """[..., C]. If either side is deterministic, each is a unit Gaussian around its action in [−1, 1] units."""
+    assert theirs.gaussian and ours.gaussian and theirs.continuous and ours.continuous
     their_units, our_units = (_Units.of(model, model.network.output_range) for model in (behavior, learner))
     if "none" not in (behavior.network.std, learner.network.std):
         return their_units.convert(theirs.gaussian, our_units).kl_columns(ours.gaussian)
-    sides = [(their_units, theirs), (our_units, ours)]
-    prior, own = (
-        units.convert(Gaussian(side.continuous.mode(), 0.0), _Units.of(learner, 1.0)) for units, side in sides
-    )
+    sides = [(their_units, theirs.continuous), (our_units, ours.continuous)]
+    prior, own = (units.convert(Gaussian(side.mode(), 0.0), _Units.of(learner, 1.0)) for units, side in sides)
     return 0.5 * (prior.loc - own.loc) ** 2
 
 
 @records.register("attraction_kl")
+@settings.documented
 class AttractionKL(_BehaviorKL):
     """Adds c·min_k (D_k − ln w_k) to the policy's loss, where D_k is the minibatch's mean KL(behaviour k ‖ policy).
 
     The nearest behaviour wins the whole minibatch, and a weight of zero never wins (Liu et al. 2021, arXiv 2105.12196).
-
-    Args:
-        behaviors: frozen policies, each with its own architecture, normaliser and memory.
-        weights: w, one for each behaviour, not negative; they are divided by their sum. None weighs all alike.
-        coefficient: c, a number or a schedule.
-        joint: add up the KLs of continuous dimensions, which gives the true KL. The original averages them.
-        epsilon: a behaviour's probabilities are clipped to [ε, 1 − ε] where they weigh the logarithms.
     """
 
-    def loss(self, policy: Policy, minibatch: Rollout, distribution: Hybrid, prepared: Any) -> Array:
+    def loss(self, policy: Policy, minibatch: Minibatch, distribution: Hybrid, prepared: Sequence[Hybrid]) -> Array:
         costs = self.divergences(policy.model, distribution, prepared, minibatch.valid) - jnp.log(self._shares())
-        return self.coefficient * costs[jnp.argmin(costs)]
+        return schedules.current(self.coefficient) * costs[jnp.argmin(costs)]
 
 
 @records.register("repulsion_kl")
+@settings.documented
 class RepulsionKL(_BehaviorKL):
-    """Adds −c·Σ_k w_k·min(D_k, cap) to the policy's loss, where D_k is the minibatch's mean KL(behaviour k ‖ policy).
+    """Adds −c·Σ_k w_k·min(D_k, cap) to the policy's loss, where D_k is the mean KL(behaviour k ‖ policy)."""
 
-    It takes the arguments of `AttractionKL`, and two more.
+    cap: float | None = number(
+        None,
+        "the KL past which a behaviour pushes no further. Without one the term can swamp the task's loss.",
+        above=True,
+        kw_only=True,
+    )
+    weighted: bool = flag(True, "False takes the plain sum of the D_k, as the original does.", kw_only=True)
 
-    Args:
-        cap: the KL past which a behaviour pushes no further. Without one the term has no lower bound, and can swamp
-            the task's loss.
-        weighted: False takes the plain sum of the D_k, as the original does.
-    """
-
-    cap: float | None = field(default=None, kw_only=True)
-    weighted: bool = field(default=True, kw_only=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        cap = None if self.cap is None else checks.number("cap", self.cap, above=True)
-        vars(self).update(cap=cap, weighted=checks.flag("weighted", self.weighted))
-
-    def loss(self, policy: Policy, minibatch: Rollout, distribution: Hybrid, prepared: Any) -> Array:
+    def loss(self, policy: Policy, minibatch: Minibatch, distribution: Hybrid, prepared: Sequence[Hybrid]) -> Array:
         divergences = self.divergences(policy.model, distribution, prepared, minibatch.valid)
         if self.cap is not None:  # Each on its own: being far from one behaviour does not excuse copying another.
             divergences = jnp.minimum(divergences, self.cap)
-        return -self.coefficient * (divergences * self._shares() if self.weighted else divergences).sum()
+        return -schedules.current(self.coefficient) * (divergences * self._shares() if self.weighted else divergences).sum()

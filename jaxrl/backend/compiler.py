@@ -9,9 +9,12 @@ import gc
 import os
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import jax
+
+from jaxrl.backend import devices
+
+Options = dict[str, str | int]
 
 
 @contextlib.contextmanager
@@ -40,12 +43,12 @@ def without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def for_one_call() -> dict[str, Any]:
+def for_one_call() -> Options:
     """For a program that runs once, where compiling is all the cost."""
     return _supported(("xla_backend_optimization_level", 0), ("xla_cpu_use_fusion_emitters", False))
 
 
-def for_training(is_small: bool) -> dict[str, Any]:
+def for_training(is_small: bool) -> Options:
     """For a loop of updates. LLVM's first level runs them as fast as its third, and compiles a fifth sooner.
 
     A schedule that saves memory stays in the cache, and a finer analysis of lifetimes saves copies of what a loop
@@ -60,12 +63,12 @@ def for_training(is_small: bool) -> dict[str, Any]:
 
 
 @functools.cache
-def _supported(*options: tuple[str, Any]) -> dict[str, Any]:
-    if jax.default_backend() != "cpu":
+def _supported(*options: tuple[str, str | int]) -> Options:
+    if not devices.is_cpu():
         return {}
     options = tuple(option for option in options if option[0] not in os.environ.get("XLA_FLAGS", ""))
     try:
-        jax.jit(lambda: None).lower().compile(dict(options))
+        jax.jit(lambda: None).lower().compile(dict(options))  # type: ignore[arg-type]
     except jax.errors.JaxRuntimeError:
         return _supported(*options[:-1])
     return dict(options)

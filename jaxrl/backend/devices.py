@@ -1,7 +1,6 @@
 """Which devices and processes take part in training."""
 
 import os
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import PyTree
 
 
 def use_all_cores(count: int | None = None) -> None:
@@ -26,11 +26,16 @@ def use_all_cores(count: int | None = None) -> None:
             raise UsageError("JAX has already started; call use_all_cores() first, after a restart.") from error
 
 
+def is_cpu() -> bool:
+    """The one place that asks which device this is. Only this package calls it."""
+    return jax.default_backend() == "cpu"
+
+
 def mesh(count: int, axis: str) -> Mesh:
     return Mesh(np.array(jax.devices()[:count]), (axis,))
 
 
-def place(tree: Any, on: Mesh, spec: PartitionSpec) -> Any:
+def place(tree: PyTree, on: Mesh, spec: PartitionSpec) -> PyTree:
     """Put `tree`, which every process holds whole, on the devices.
 
     The result takes over the buffers of large JAX arrays, so that a replay buffer is never there twice.
@@ -45,10 +50,10 @@ def place(tree: Any, on: Mesh, spec: PartitionSpec) -> Any:
     return jax.device_put(tree, sharding, may_alias=jax.tree.map(lambda leaf: leaf.nbytes > 2**20, tree))
 
 
-def fetch(tree: Any, copy: bool = True) -> Any:
+def fetch(tree: PyTree, copy: bool = True) -> PyTree:
     """`tree` whole in this process. Without `copy` it may be views, which keep the originals from being donated."""
 
-    def get(leaf: Any) -> Any:
+    def get(leaf: PyTree) -> PyTree:
         if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
             return multihost_utils.process_allgather(leaf, tiled=True)
         return np.array(leaf) if copy else np.asarray(leaf)

@@ -1,12 +1,13 @@
 """Many narrow arrays as one, so that a loop writes them with one kernel instead of one each."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+
+from jaxrl._base.types import PyTree
 
 _MOST_COLUMNS = 16  # Of a leaf that is packed. A wider one is worth its own kernel, which saves two copies.
 
@@ -22,9 +23,9 @@ class Packed(struct.PyTreeNode):
 
     words: Array
     wide: list[Array | None]
-    layout: tuple[Any, tuple[Any, ...]] = struct.field(pytree_node=False)
+    layout: tuple[PyTree, tuple[PyTree, ...]] = struct.field(pytree_node=False)
 
-    def unpack(self) -> Any:
+    def unpack(self) -> PyTree:
         (structure, kinds), leaves, start = self.layout, list(self.wide), 0
         for index, (shape, dtype) in enumerate(kinds):
             if leaves[index] is None:
@@ -34,7 +35,7 @@ class Packed(struct.PyTreeNode):
         return structure.unflatten(leaves)
 
 
-def pack(tree: Any) -> Packed:
+def pack(tree: PyTree) -> Packed:
     """`tree`, whose leaves are [B, ...]. At least one must be narrow."""
     leaves, structure = jax.tree.flatten(tree)
     columns = [

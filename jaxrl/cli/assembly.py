@@ -3,12 +3,11 @@
 import dataclasses
 import os
 import sys
-from typing import Any
 
 from jaxrl import schedules
-from jaxrl._base import checks, records
+from jaxrl._base import checks, records, settings
 from jaxrl._base.errors import UsageError
-from jaxrl.cli import scalars, sources
+from jaxrl.cli import limits, scalars, sources
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar, interpret, is_nothing
 from jaxrl.core import builders
@@ -16,6 +15,7 @@ from jaxrl.core.addon import Addon
 from jaxrl.core.agent import Agent
 from jaxrl.envs import Env, registry
 from jaxrl.envs.jax import adapters
+from jaxrl.envs.registry import AnyEnv
 from jaxrl.networks import Network
 
 RUN_SETTINGS = ("algorithm", "steps", "seed")
@@ -23,18 +23,18 @@ RUN_SETTINGS = ("algorithm", "steps", "seed")
 
 
 def check_names(algorithm: str, layer: Layer) -> None:
-    checks.known_settings(algorithm, layer, [*builders.defaults_of(algorithm), *RUN_SETTINGS])
+    checks.known_settings(algorithm, layer, ["env", *settings.declared(builders.class_of(algorithm)), *RUN_SETTINGS])
 
 
 def make_agent(algorithm: str, layer: Layer) -> Agent:
     check_names(algorithm, layer)
-    defaults = builders.defaults_of(algorithm)
+    cls = builders.class_of(algorithm)
     given = {name: value for name, value in layer.items() if name not in (*RUN_SETTINGS, "env")}
-    arguments = {name: _value(name, value, defaults[name]) for name, value in given.items()}
-    return builders.BUILDERS[algorithm](make_env(layer.get("env")), **arguments)
+    arguments = {name: _value(name, value, cls.__dataclass_fields__[name]) for name, value in given.items()}
+    return builders.build(cls, make_env(layer.get("env")), arguments)
 
 
-def make_env(section: Any) -> Any:
+def make_env(section: object) -> AnyEnv:
     """The env of a layer's `env` section."""
     options = scalars.mapping("env", section)
     if "id" not in options:
@@ -45,12 +45,12 @@ def make_env(section: Any) -> Any:
     return with_options(env_id, options)
 
 
-def with_options(env: Any, options: dict[str, Any]) -> Any:
+def with_options(env: str | AnyEnv, options: Layer) -> AnyEnv:
     """An id or an env, made with `options`. What those of a host env mean is its own affair."""
     kind = registry.BUILT_IN.get(env) if isinstance(env, str) else type(env)
     if kind is not None and issubclass(kind, Env):
-        counts = {field.name for field in dataclasses.fields(kind) if type(field.default) is int}
-        options = {name: scalars.setting(f"env.{name}", value, name in counts) for name, value in options.items()}
+        largest = {field.name: limits.of_field(field) for field in dataclasses.fields(kind)}
+        options = {name: scalars.setting(f"env.{name}", value, largest.get(name)) for name, value in options.items()}
     made = registry.make(env, **interpret(options))
     if isinstance(made, adapters.Adapter):  # Only its library knows which options are counts.
         for name, value in adapters.flattened(options).items():
@@ -59,9 +59,9 @@ def with_options(env: Any, options: dict[str, Any]) -> Any:
     return made
 
 
-def _value(path: str, value: Any, default: Any = None) -> Any:
-    """The argument for the setting at the dotted `path`, whose `default` tells whether it takes a word."""
-    name = path.rpartition(".")[2]
+def _value(path: str, value: object, field: dataclasses.Field[object]) -> object:
+    """The argument for the setting at the dotted `path`. The default of its `field` tells whether it takes a word."""
+    name, default = field.name, field.default
     if isinstance(default, str) and isinstance(value, Scalar):
         return value.strip()  # In `std: none`, it is one.
     if is_nothing(value):
@@ -81,21 +81,21 @@ def _value(path: str, value: Any, default: Any = None) -> Any:
         raise UsageError(f"{path}={value} must list the layers' widths in brackets, such as [64,64].")
     if name == "horizon":  # A float, since it may be infinite.
         scalars.refuse_separators(path, value)
-    return scalars.setting(path, value, is_count=type(default) is int)
+    return scalars.setting(path, value, limits.of_field(field))
 
 
-def _record(path: str, value: Any, base: Any) -> Any:
+def _record(path: str, value: object, base: object) -> object:
     """A registered subclass of `base`, from its `type` and its fields."""
     types, fields = records.types(base), scalars.mapping(path, value)
     if "type" not in fields:
         raise UsageError(f"{path} needs a type ({', '.join(types)}), as in {path}.type={next(iter(types))}.")
     cls = types[checks.choice(f"{path}.type", interpret(fields.pop("type")), types)]
-    defaults = {field.name: field.default for field in dataclasses.fields(cls)}
-    checks.known_settings(path, fields, defaults)
-    return records.build(cls, {key: _value(f"{path}.{key}", item, defaults[key]) for key, item in fields.items()})
+    declared = {field.name: field for field in dataclasses.fields(cls)}
+    checks.known_settings(path, fields, declared)
+    return records.build(cls, {key: _value(f"{path}.{key}", item, declared[key]) for key, item in fields.items()})
 
 
-def _policy(name: str, value: Any) -> Any:
+def _policy(name: str, value: object) -> object:
     """The policy at a path, or at `{path: …, run: …}` with any hints. One from a stored run is built already."""
     if dataclasses.is_dataclass(value):
         return value

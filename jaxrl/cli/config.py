@@ -18,11 +18,9 @@ from jaxrl.envs import registry
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.protocol import Env
 from jaxrl.training.checkpoint import FORMAT_VERSION
-from jaxrl.training.folder import Folder
+from jaxrl.training.folder import READABLE, Folder
 
 Arrays = Callable[[], Mapping[str, np.ndarray]]
-
-_RUN_KEYS = ("format", "algorithm", "seed", "sweep", "settings", "goal", "horizon", "versions")
 
 
 class Config(NamedTuple):
@@ -43,6 +41,7 @@ def read(path: Path, behavior: str | None = None, num_envs: int | None = None) -
 
 def of_run(description: dict[str, Any], arrays: Arrays) -> Layer:
     """The settings in a checkpoint's description, or in settings.json. `arrays` is called only if one is needed."""
+    _restored("agent", description.get("subclass"), arrays)  # Refuses a user's subclass.
     settings = scalars.mapping("settings", description["settings"])
     env = _stored_env(settings.pop("env", None), arrays)
     layer = {name: _restored(name, value, arrays) for name, value in settings.items()} | {"env": env}
@@ -67,7 +66,7 @@ def _recognized(document: Any, path: Path, behavior: str | None, num_envs: int |
         # A network whose lines are all commented out changes nothing, whereas `null` removes the preset's.
         pairs = [(name, value) for name, value in document.items() if (name, value) != ("network", None)]
         return Config(_with_known_case(layers.nest(pairs)))
-    checks.known_settings("A run's settings.json", document, _RUN_KEYS)
+    checks.known_settings("A run's settings.json", document, ("format", *READABLE))
     if (version := checks.count("format", interpret(document.get("format", FORMAT_VERSION)))) > FORMAT_VERSION:
         raise UsageError(f"It has format version {version}, and this release reads {FORMAT_VERSION}; upgrade jaxrl.")
     layer = of_run(document, functools.cache(lambda: Folder(path.parent).read().arrays))

@@ -8,10 +8,9 @@ from jaxrl._base.errors import UsageError, suggest
 from jaxrl.cli import scalars
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import interpret, is_nothing
-from jaxrl.core import builders
-from jaxrl.ppo.mlagents_recipe import FLOORS
+from jaxrl.ppo.mlagents_recipe import FLOORS, MLAgentsPPO
 
-ALGORITHM = "ppo-mlagents"
+ALGORITHM = MLAgentsPPO.algorithm
 _DEFAULTS_KEY = "default_settings"
 
 _NETWORK = {"normalize": False, "hidden_units": 128, "num_layers": 2, "vis_encode_type": "simple", "memory": None}
@@ -216,7 +215,7 @@ def _settings(name: str, trainer: dict[str, Any], num_envs: int | None) -> Layer
 
     # The original learns once its agents have filled the buffer. Each env here gets room for a whole horizon.
     buffer, span = _count(hyper, "buffer_size"), max(layer["time_horizon"], layer.get("sequence_length", 1))
-    most = min(builders.defaults_of(ALGORITHM)["num_envs"], max(buffer // span, 1))
+    most = min(MLAgentsPPO.num_envs, max(buffer // span, 1))
     num_envs = num_envs or max(count for count in range(1, most + 1) if buffer % count == 0)
     return layer | {"num_envs": num_envs, "rollout_length": -(-buffer // num_envs)}
 

@@ -89,7 +89,7 @@ def _jax_cache_folder() -> str:
 
 def cache_traces(agent: Agent) -> None:
     """Let the next start skip tracing too, unless code of another library is traced or other processes take part."""
-    is_ours = agent.on_host or type(agent.env) in registry.BUILT_IN.values()
+    is_ours = not agent.source.is_traceable or type(agent.env) in registry.BUILT_IN.values()
     if _cache_folder is not None and is_ours and jax.process_count() == 1:
         trace_cache.store_in(_cache_folder)
 

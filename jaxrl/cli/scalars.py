@@ -29,7 +29,7 @@ class Quoted(Scalar):
     """A scalar that stood in quotes."""
 
 
-def interpret(value: Any, exactly: bool = False) -> Any:
+def interpret(value: object, exactly: bool = False) -> Any:
     """`value` with each `Scalar` in it read. Quotes keep text as text only with `exactly`, for what a program wrote.
 
     >>> [interpret(Scalar(text)) for text in ["3e-4", "5e5", "500_000", "010", "True", "None", "tanh"]]
@@ -53,46 +53,46 @@ def interpret(value: Any, exactly: bool = False) -> Any:
     return _WORDS.get(text, str(value))
 
 
-def is_nothing(value: Any) -> bool:
+def is_nothing(value: object) -> bool:
     return value is None or (isinstance(value, Scalar) and interpret(value) is None)
 
 
-def refuse_separators(name: str, value: Any) -> None:
+def refuse_separators(name: str, value: object) -> None:
     """For a number of things, which must never be taken for a smaller one, as 500.000 would be."""
     if isinstance(value, Scalar) and re.fullmatch(r"[1-9][0-9]{0,2}([.,' ][0-9]{3})+", value.strip()):
         digits = re.sub(r"\D", "", value)
         raise UsageError(f"{name}={value} has a separator that may be a decimal mark; write it like {digits}.")
 
 
-def count(name: str, value: Any, minimum: int = 1) -> int:
+def count(name: str, value: object, minimum: int = 1, limit: int | None = None) -> int:
     """A whole number within its limit."""
     refuse_separators(name, value)
-    return limits.check(name, checks.count(name, interpret(value), minimum))
+    return limits.check(name, checks.count(name, interpret(value), minimum), limit)
 
 
-def setting(name: str, value: Any, is_count: bool = False) -> Any:
-    """The scalar or the list that the setting `name` holds. One that has a limit of its own is a count."""
+def setting(name: str, value: object, limit: int | None = None) -> Any:
+    """The scalar or the list that the setting `name` holds. One that has a `limit` is a count."""
     if isinstance(value, list):
         limits.check_length(name, value)
-        return tuple(setting(name, item) for item in value)
+        return tuple(setting(name, item, limit) for item in value)
     if is_nothing(value) or isinstance(value, dict):
         return interpret(value)
-    if is_count or name.rpartition(".")[2] in limits.LARGEST:
+    if limit is not None:
         read = interpret(value)  # One below zero is left to the setting's own check, which knows its least value.
-        return read if isinstance(read, int) and read < 0 else count(name, value, minimum=0)
+        return read if isinstance(read, int) and read < 0 else count(name, value, 0, limit)
     if isinstance(value, Scalar) and re.fullmatch(r"[-+]?[0-9]+,[0-9]+(e[-+]?[0-9]+)?", value.strip().lower()):
         raise UsageError(f"{name}={value} has a comma; write a number with a point, as in {value.replace(',', '.')}.")
     return interpret(value)
 
 
-def text(name: str, value: Any, strip: bool = True) -> str:
+def text(name: str, value: object, strip: bool = True) -> str:
     """A name or a path, as it was typed."""
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise UsageError(f"{name}={interpret(value)!r} must be a name or a path.")
     return str(value).strip() if strip else str(value)
 
 
-def mapping(name: str, value: Any) -> dict[str, Any]:
+def mapping(name: str, value: object) -> dict[str, Any]:
     """A copy of a section. One that is left empty has no entries."""
     if not isinstance(value, dict) and not is_nothing(value):
         raise UsageError(f"{name} is {interpret(value)!r}, but it must hold settings, each as `name: value`.")

@@ -14,8 +14,7 @@ from jaxrl.backend import devices
 from jaxrl.cli import assembly, config, export, layers, limits, mlagents, paths, process, scalars, sources
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar
-from jaxrl.core import agent as agents
-from jaxrl.core import builders
+from jaxrl.core import builders, stepping
 from jaxrl.core.agent import Agent
 from jaxrl.envs import registry
 from jaxrl.training.checkpoint import Checkpoint
@@ -93,7 +92,7 @@ def plan(request: Request) -> Plan:
         file = paths.to_write("--export", request.export)
         if request.out is not None and paths.of("--out", request.out).resolve().is_relative_to(file.resolve()):
             raise UsageError(f"--export {file} is also the folder of --out; name another file.")
-        export.check(jax.eval_shape(agent.policy, agents.state_shapes(agent)), agent, file)
+        export.check(jax.eval_shape(agent.policy, stepping.state_shapes(agent)), agent, file)
     elif request.out is None:
         notices.append("Nothing will be saved; give --out DIR or --export FILE to keep the result.")
     return Plan(agent, steps, seed, sweep, options, notices)
@@ -136,7 +135,9 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
         notices.append(f"{layers.env_id(flags)} takes the place of the env in {request.config}, and of its options.")
 
     base = {} if stored is None else config.of_run(stored.description, lambda: stored.arrays)
-    algorithm = checks.choice("algorithm", scalars.interpret((base | given).get("algorithm", "ppo")), builders.BUILDERS)
+    algorithm = checks.choice(
+        "algorithm", scalars.interpret((base | given).get("algorithm", "ppo")), builders.ALGORITHMS
+    )
     if file.kind == "mlagents" and algorithm != mlagents.ALGORITHM:
         raise UsageError(f"{request.config} is an ML-Agents file, which trains {mlagents.ALGORITHM}; leave --algo out.")
     if stored is not None and algorithm != base["algorithm"]:

@@ -1,23 +1,31 @@
-"""The two kinds of add-on. A minibatch is a `Rollout` [L, n] of n sequences; without memory L is 1."""
+"""The two kinds of add-on, and how an algorithm calls a loss term."""
 
+import numpy as np
+
+import inspect
+import operator
 import re
-from collections.abc import Mapping
-from dataclasses import field
-from typing import Any, Self
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Self
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
-from jaxrl._base import checks
+from jaxrl._base import checks, records, settings
 from jaxrl._base.errors import UsageError
 from jaxrl._base.parts import Part
+from jaxrl._base.settings import flag, number
+from jaxrl._base.types import Metrics, PyTree
 from jaxrl.distributions import Hybrid
-from jaxrl.experience.rollout import Rollout
+from jaxrl.experience.rollout import Minibatch, Rollout
 from jaxrl.networks.model import EXTRINSIC, Model
 from jaxrl.policies.policy import Policy
 
 
 class Addon(Part):
-    """What both kinds have. `model` gives the `observation_space`, `action_space` and `network` of the learner."""
+    """What both kinds have. `model` is the learner's."""
 
     def set_up(self, model: Model, name: str) -> Self:
         """The add-on to use with `model`. This is the place to refuse what does not fit.
@@ -26,36 +34,26 @@ class Addon(Part):
         """
         return self
 
-    def init(self, key: Array, model: Model, num_envs: int) -> Any:
-        """The add-on's own state, which is saved with the run: a pytree of arrays."""
+    def init(self, key: Array, model: Model, num_envs: int) -> PyTree:
+        """The add-on's own state or parameters, which are saved with the run: a pytree of arrays."""
         return ()
 
 
+@settings.documented
 class RewardSignal(Addon):
-    """A further stream of reward, with its own discount and value head.
+    """A further stream of reward, with its own discount and value head."""
 
-    Attributes:
-        strength: multiplies the reward. At 0 the stream has no effect on the policy or the critic.
-        gamma: the stream's discount.
-        ignore_done: let the return run on through terminations, or a positive bonus would pay for staying alive.
-    """
+    strength: float = number(1.0, "multiplies the reward. At 0 the stream has no effect on learning.", kw_only=True)
+    gamma: float = number(0.99, "the stream's discount.", high=1, kw_only=True)
+    ignore_done: bool = flag(
+        True, "bootstrap through terminations, so that a positive bonus does not favour long episodes.", kw_only=True
+    )
 
-    strength: float = field(default=1.0, kw_only=True)
-    gamma: float = field(default=0.99, kw_only=True)
-    ignore_done: bool = field(default=True, kw_only=True)
-
-    def __post_init__(self) -> None:
-        vars(self).update(
-            strength=checks.number("strength", self.strength),
-            gamma=checks.number("gamma", self.gamma, high=1),
-            ignore_done=checks.flag("ignore_done", self.ignore_done),
-        )
-
-    def reward(self, state: Any, model: Model, rollout: Rollout) -> Array:
+    def reward(self, state: PyTree, model: Model, rollout: Rollout) -> Array:
         """[T, B], before `strength`. Called once for each rollout, before any learning from it."""
         raise NotImplementedError
 
-    def update(self, state: Any, model: Model, minibatch: Rollout) -> tuple[Any, dict[str, Array]]:
+    def update(self, state: PyTree, model: Model, minibatch: Rollout) -> tuple[PyTree, Metrics]:
         """The new state and scalar metrics. Called once for each of the policy's minibatches, in every epoch."""
         return state, {}
 
@@ -63,22 +61,110 @@ class RewardSignal(Addon):
 class LossTerm(Addon):
     """A scalar that is added to the policy's loss in each minibatch."""
 
-    def prepare(self, state: Any, model: Model, rollout: Rollout) -> tuple[Any, Any]:
+    def prepare(self, state: PyTree, model: Model, rollout: Rollout) -> tuple[PyTree, PyTree]:
         """The new state, and a pytree [T, B, ...] of whatever is best computed once for each rollout."""
         return state, None
 
-    def loss(self, policy: Policy, minibatch: Rollout, distribution: Hybrid, prepared: Any) -> Array:
-        """The term. `distribution` is that of `policy` on `minibatch`, and `prepared` is cut to the same rows."""
+    def loss(
+        self, policy: Policy, minibatch: Minibatch, distribution: Hybrid, prepared: PyTree
+    ) -> Array | tuple[Array, Metrics]:
+        """The term, or the term and a dict of scalar metrics.
+
+        `distribution` is that of `policy` on `minibatch`, and `prepared` is cut to the same rows. Add a fifth
+        argument `params` to get what `init` returned, which the policy's optimiser then trains. If that is a dict with
+        the key "params", as flax makes it, only that entry is trained and the others are state.
+        """
         raise NotImplementedError
 
 
-def checked_addons(addons: Any) -> dict[str, Any]:
+def checked_addons(name: str, addons: object) -> dict[str, RewardSignal | LossTerm]:
     """A builder's `addons=` argument, sorted by name as JAX keeps a dict."""
-    if not isinstance(addons, Mapping | None):
-        raise UsageError(f"addons={addons!r} must be a dict from a name to an add-on, such as {{'curiosity': ICM()}}.")
-    for name, addon in (addons or {}).items():
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name) or name == EXTRINSIC:
-            raise UsageError(f"An add-on cannot be named {name!r}; use letters, digits, _ and -, and not 'extrinsic'.")
+    if not isinstance(addons, Mapping):
+        raise UsageError(f"{name}={addons!r} must be a dict from a name to an add-on, such as {{'curiosity': ICM()}}.")
+    for key, addon in addons.items():
+        if not isinstance(key, str) or not re.fullmatch(r"\w[\w-]*", key) or key == EXTRINSIC:
+            raise UsageError(f"An add-on cannot be named {key!r}; use letters, digits, _ and -, and not 'extrinsic'.")
         if not isinstance(addon, RewardSignal | LossTerm):
-            raise UsageError(f"addons[{name!r}] is {addon!r}; pass an instance of a RewardSignal or a LossTerm.")
-    return dict(sorted((addons or {}).items()))
+            raise UsageError(f"{name}[{key!r}] is {addon!r}; pass an instance of a RewardSignal or a LossTerm.")
+    return dict(sorted(addons.items()))
+
+
+def has_params(term: LossTerm) -> bool:
+    """Whether the term's `loss` asks for parameters of its own."""
+    return "params" in list(inspect.signature(term.loss).parameters)[4:]
+
+
+def is_variables(state: PyTree) -> bool:
+    """Whether an add-on's `state` is a dict as flax's `init` returns it, whose entry "params" is what is trained."""
+    return isinstance(state, Mapping) and "params" in state
+
+
+def params_of(name: str, state: PyTree) -> PyTree:
+    """The trained part of the state of a term that `has_params`."""
+    params = state["params"] if is_variables(state) else state
+    dtypes = {jnp.result_type(leaf).name for leaf in jax.tree.leaves(params)}
+    if not dtypes or not all("float" in dtype for dtype in dtypes):
+        raise UsageError(
+            f"The loss of {name!r} takes params, but its init returns {' and '.join(sorted(dtypes)) or 'no'} arrays; "
+            "return float arrays to train, or a dict that has them under 'params'."
+        )
+    return params
+
+
+def with_params(state: PyTree, params: PyTree) -> PyTree:
+    return type(state)({**state, "params": params}) if is_variables(state) else params
+
+
+def prepare(name: str, term: LossTerm, state: PyTree, model: Model, rollout: Rollout) -> tuple[PyTree, PyTree]:
+    """`term.prepare`, with a check of its result and a warning if the term has flax parameters that nothing trains."""
+    after, prepared = term.prepare(state, model, rollout)
+    for leaf in jax.tree.leaves(prepared):
+        checks.shape(f"What {name!r} prepares", leaf, rollout.valid.shape + jnp.shape(leaf)[2:])
+    if is_variables(state) and not has_params(term) and all(map(operator.is_, *map(jax.tree.leaves, (state, after)))):
+        warnings.warn(
+            f"The parameters that {name!r} makes in init are never trained. To train them, add the argument `params` "
+            "to its loss and use them there. To keep them frozen, return them under another key than 'params'.",
+            stacklevel=2,
+        )
+    return after, prepared
+
+
+def term_loss(
+    name: str, term: LossTerm, policy: Policy, minibatch: Minibatch, distribution: Hybrid, prepared: PyTree, own: PyTree
+) -> tuple[Array, Metrics]:
+    """The value of `term`, and its metrics under their logged names. `own` is its state, if it `has_params`."""
+
+    def call() -> PyTree:
+        return term.loss(policy, minibatch, distribution, prepared, **({"params": own} if has_params(term) else {}))
+
+    if not records.is_registered(term):
+        _warn_of_broadcasting(name, call, minibatch.valid.shape)
+    loss, metrics = loss_and_metrics(f"The loss of {name!r}", call())
+    return loss, {f"{name}/{metric}": value for metric, value in ({"loss": loss} | metrics).items()}
+
+
+def loss_and_metrics(what: str, result: PyTree) -> tuple[Array, Metrics]:
+    """What a user's loss returned: a scalar, or a scalar and a dict of scalars. `what` begins an error."""
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    loss, metrics = result if is_pair else (result, {})
+    for label, value in [(what, loss), *((f"{what} has the metric {key!r}, which", x) for key, x in metrics.items())]:
+        if not isinstance(value, Array | np.ndarray | np.generic | int | float):
+            raise UsageError(f"{label} is a {type(value).__name__}; return a scalar, or (scalar, dict of scalars).")
+        checks.shape(label, value, ())
+    return jnp.asarray(loss, jnp.float32), {key: jnp.asarray(value, jnp.float32) for key, value in metrics.items()}
+
+
+def _warn_of_broadcasting(name: str, call: Callable[[], PyTree], rows: tuple[int, ...]) -> None:
+    """Look in the traced loss for an array [L, n] that NumPy's rules silently spread against one [L, n, k]."""
+    promoted = set()
+    for step in jax.make_jaxpr(call)().eqns if rows[1] > 1 else ():
+        shapes = [getattr(operand.aval, "shape", ()) for operand in step.invars]
+        if shapes == [rows] and step.params.get("broadcast_dimensions") == (1, 2):
+            promoted.add(id(step.outvars[0]))
+        elif promoted & set(map(id, step.invars)) and (wide := [x for x in shapes if x[:2] == rows and len(x) == 3]):
+            warnings.warn(
+                f"The loss of {name!r} combines arrays of shapes {rows} and {wide[0]}, which pairs every step with "
+                "every other. Use minibatch.old_log_prob in place of minibatch.log_prob, or sum over the last axis.",
+                stacklevel=2,
+            )
+            return

@@ -1,34 +1,38 @@
-"""What every algorithm has in common: an agent, its state, and the four functions that drive them."""
+"""What every algorithm has in common: an agent and its state."""
 
 import functools
+import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
-import jax
-import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from jaxrl import schedules
-from jaxrl._base import keys, records
+from jaxrl._base import records, settings
 from jaxrl._base.counter import Counter
 from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Metrics
-from jaxrl.backend import compiler, trace_cache
+from jaxrl._base.settings import choice, count, setting
+from jaxrl._base.types import Metrics, PyTree
+from jaxrl.backend import forms
+from jaxrl.core.addon import LossTerm, RewardSignal, checked_addons
 from jaxrl.core.faults import Fault
+from jaxrl.core.optimizer import CustomOptimizer, checked_optimizer, has_own_rate
+from jaxrl.core.targets import TARGETS
 from jaxrl.core.training_parts import TrainingParts
-from jaxrl.envs.host.host_env import HostEnv
-from jaxrl.envs.protocol import Env, EnvSpec
-from jaxrl.experience import collection
-from jaxrl.experience import rollout as rollouts
-from jaxrl.experience.collection import Actor, Collector
+from jaxrl.envs.protocol import EnvSpec
+from jaxrl.envs.registry import AnyEnv
 from jaxrl.experience.episodes import EpisodeTotals
 from jaxrl.experience.rollout import Rollout
+from jaxrl.experience.source import Actor, Collector, Source
+from jaxrl.experience.sources import source_of
+from jaxrl.networks.spec import Network, as_network
+from jaxrl.policies.multiagent import AnyPolicy
 
 static = functools.partial(struct.field, pytree_node=False)
 
-PRECISIONS = {"float32": "highest", "tf32": "tensorfloat32", "bfloat16": "BF16_BF16_F32"}
-"""How matrix products are computed. Weights, sums and everything else stay float32."""
+MOST_ROWS = 2**24
+MOST_EPOCHS = 2**16
 
 
 class State(struct.PyTreeNode, kw_only=True):
@@ -48,59 +52,96 @@ class State(struct.PyTreeNode, kw_only=True):
     fault: Fault
 
 
+_State = TypeVar("_State", bound=State)
+
+
 class UpdateResult(NamedTuple):
     """The result of `Agent.learn`. `watched` names the pytrees that must stay finite, likeliest cause first."""
 
-    state: Any
+    state: State
     metrics: Metrics
-    watched: Mapping[str, Any]
+    watched: Mapping[str, PyTree]
 
 
-class Agent(struct.PyTreeNode, kw_only=True):
+class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
     """An algorithm, its settings and its env. Sizes are static and coefficients are leaves.
 
-    An agent has a field for each argument of its builder, under the same name.
+    A subclass declares its settings as fields, and `builders.builder` makes its public function from them.
     """
 
     algorithm: ClassVar[str]
 
-    env: Env | HostEnv
+    env: AnyEnv
     env_spec: EnvSpec = static()
-    num_envs: int = static()
-    rollout_length: int = static()
-    precision: str = static()
+    num_envs: int = count(4, "how many envs are stepped side by side.", limit=MOST_ROWS)
+    rollout_length: int = count(128, "steps of each env between two updates.", limit=MOST_ROWS)
+    network: Network = setting(None, as_network, "a `jaxrl.Network`, or your own flax module as its body.", static=True)
+    addons: dict[str, RewardSignal | LossTerm] = setting(
+        None, checked_addons, 'add-ons by name, such as `{"prior": AttractionKL([run.policy])}`.'
+    )
+    optimizer: CustomOptimizer | None = setting(
+        None, checked_optimizer, "an optax optimiser in place of Adam, or a function from the rate to one.", static=True
+    )
+    init_from: AnyPolicy | None = setting(
+        None, lambda _, policy: policy, "a policy whose network, weights and statistics training starts from."
+    )
+    target: str | None = choice(
+        None, TARGETS, "an export target. The network's defaults then suit it, and what it cannot hold is refused now."
+    )
+    precision: str = choice(
+        "float32", forms.PRECISIONS, 'of matrix products: "float32", "tf32" or "bfloat16". Weights stay float32.'
+    )
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        settings.inherit_declarations(cls)
+        super().__init_subclass__(**{"repr": False, "kw_only": True, **kwargs})
+
+    def __repr__(self) -> str:
+        return f"Agent({self.algorithm} on {self.env_spec.name}, {self.num_envs} envs × {self.rollout_length} steps)"
 
     @property
-    def on_host(self) -> bool:
-        return isinstance(self.env, HostEnv)
+    def source(self) -> Source:
+        return source_of(self.env, self.env_spec)
 
     @property
     def steps_per_update(self) -> int:
         return self.num_envs * self.rollout_length
 
-    def __repr__(self) -> str:
-        return f"Agent({self.algorithm} on {self.env_spec.name}, {self.num_envs} envs × {self.rollout_length} steps)"
+    def completed(self) -> Self:
+        """This agent with what its settings leave open filled in. The builder calls it once each is checked."""
+        fitted = None if self.init_from is None else self.env_spec.team.fit(self.init_from, "init_from")
+        return self.replace(network=self.network or Network(), addons=self.addons or {}, init_from=fitted)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**{"repr": False, **kwargs})
+    def check(self) -> None:
+        """Refuse settings that do not go together. The builder calls it last."""
 
-    def create_state(self, weight_key: Array, **common: Any) -> Any:
+    def check_rate_is_used(self, rate: str, optimizer: str = "optimizer") -> None:
+        """Refuse a value for the setting `rate` beside an optimiser that has a learning rate of its own."""
+        value, default = getattr(self, rate), settings.defaults(type(self))[rate]
+        default = schedules.fill_horizons(default, getattr(value, "horizon", math.inf))
+        if has_own_rate(getattr(self, optimizer)) and value != default:
+            raise UsageError(
+                f"{optimizer} already has a learning rate, so {rate} would be ignored; leave {rate} out, or pass a "
+                f"function of it, such as {optimizer}=optax.adamw."
+            )
+
+    def create_state(self, weight_key: Array, **common: PyTree) -> _State:
         """The algorithm's first state. `common` has the fields of `State`, with no memory in the collector yet."""
         raise NotImplementedError
 
-    def policy(self, state: Any) -> Any:
+    def policy(self, state: _State) -> AnyPolicy:
         """The policy that `state` holds."""
         raise NotImplementedError
 
-    def actor(self, state: Any) -> Actor:
+    def actor(self, state: _State) -> Actor:
         """What acts while collecting."""
-        return self.policy(state)
+        raise NotImplementedError
 
-    def learn(self, state: Any, rollout: Rollout, key: Array) -> UpdateResult:
+    def learn(self, state: _State, rollout: Rollout, key: Array) -> UpdateResult:
         """Learn from a checked `rollout`, which `state.steps` and `state.updates` do not count yet."""
         raise NotImplementedError
 
-    def training_parts(self, state: Any) -> TrainingParts:
+    def training_parts(self, state: _State) -> TrainingParts:
         """What `state` holds beside the policy, for a checkpoint of another library that has room for it."""
         return TrainingParts(records.fields(self), int(state.steps), int(state.updates))
 
@@ -118,110 +159,3 @@ class Agent(struct.PyTreeNode, kw_only=True):
 
     def check_memory(self, copies: int) -> None:
         """Refuse, before anything is allocated, if `copies` states cannot fit."""
-
-
-_State = TypeVar("_State", bound=State)
-
-
-def check_is_agent(agent: Any) -> None:
-    if not isinstance(agent, Agent):
-        raise UsageError(f"agent={agent!r} is not an agent; build one, for example with ppo.standard('CartPole-v1').")
-
-
-def _check_is_single(state: State) -> None:
-    if state.key.ndim != 1:
-        raise UsageError(f"This state is a stack of {len(state.key)}; step it with jax.vmap(jaxrl.step, (None, 0)).")
-
-
-def state_shapes(agent: Agent) -> Any:
-    """The state of `agent` with shapes in place of arrays."""
-    return _init.eval_shape(agent, jax.ShapeDtypeStruct((2,), jnp.uint32))
-
-
-def blank_rollout(agent: Agent, state: State) -> Rollout:
-    """Zeros in the shapes of what `collect` gives for a host env, with which `update` can be compiled beforehand."""
-    return collection.blank_on_host(agent.env_spec, agent.actor(state), (agent.rollout_length, agent.num_envs))
-
-
-def init(agent: Agent, key: Array) -> Any:
-    """The first state of `agent`: new weights, and new episodes in every env."""
-    check_is_agent(agent)
-    if isinstance(key, int):
-        raise UsageError(f"key={key} is a seed; pass jax.random.key({key}).")
-    agent.check_memory(1)
-    arguments = agent, keys.store(key)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
-        return _init(*arguments)
-    return compiled_init()(*arguments)
-
-
-@functools.cache
-def compiled_init(batched: bool = False) -> Any:
-    """`init` of a stored key, or of a stack of agents and keys. Only an outermost `jit` takes its options."""
-    function = jax.jit(jax.vmap(_init)) if batched else _init
-    return jax.jit(trace_cache.cached(function.eval_shape)(function), compiler_options=compiler.for_one_call())
-
-
-@jax.jit
-def _init(agent: Agent, stored_key: Array) -> State:
-    own_key, weight_key, env_key = jax.random.split(keys.wrap(stored_key), 3)
-    state = agent.create_state(
-        weight_key,
-        key=keys.store(own_key),
-        steps=Counter.of(0),
-        updates=Counter.of(0),
-        collector=collection.init(agent.env, agent.env_spec, agent.num_envs, None, env_key),
-        episodes=EpisodeTotals.create(agent.env_spec, agent.num_envs),
-        fault=Fault.none(),
-    )
-    state = state.replace(collector=state.collector.replace(memory=agent.actor(state).initial_memory(agent.num_envs)))
-    # A weakly typed leaf would change type in the first step, and everything would compile twice.
-    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf, state)
-
-
-def collect(agent: Agent, state: _State) -> tuple[_State, Rollout]:
-    """Act for `rollout_length` steps in each env. For a host env, call it outside `jit`."""
-    _check_is_single(state)
-    if isinstance(agent.env, HostEnv):
-        shape = (agent.rollout_length, agent.num_envs)
-        with jax.default_matmul_precision(PRECISIONS[agent.precision]):
-            collector, rollout = collection.collect_on_host(agent.env, agent.actor(state), state.collector, shape)
-    else:
-        collector, rollout = _collect_in_jax(agent, state)
-    return state.replace(collector=collector), rollout
-
-
-@jax.jit
-def _collect_in_jax(agent: Any, state: State) -> tuple[Collector, Rollout]:
-    shape = (agent.rollout_length, agent.num_envs)
-    with jax.default_matmul_precision(PRECISIONS[agent.precision]):
-        return collection.collect_in_jax(agent.env, agent.env_spec, agent.actor(state), state.collector, shape)
-
-
-def update(agent: Agent, state: _State, rollout: Rollout) -> tuple[_State, Metrics]:
-    """Learn from `rollout` [T, num_envs, ...]. The metrics are float32 scalars."""
-    _check_is_single(state)
-    return _update(agent, state, rollout)
-
-
-@jax.jit
-def _update(agent: Agent, state: Any, rollout: Rollout) -> tuple[Any, Metrics]:
-    rollout = rollouts.checked(rollout, agent.env_spec, agent.num_envs)
-    next_key, (learn_key,) = keys.advance(state.key)
-    episodes, episode_metrics = state.episodes.update(agent.env_spec, rollout)
-    with jax.default_matmul_precision(PRECISIONS[agent.precision]):
-        learned = agent.learn(state, rollout, learn_key)
-    updates = state.updates.add(1)
-    state = learned.state.replace(
-        key=next_key,
-        steps=state.steps.add(rollout.valid.sum()),
-        updates=updates,
-        episodes=episodes,
-        fault=state.fault.watch(updates.words[1], rollout, learned.watched),
-    )
-    return state, {name: jnp.asarray(value, jnp.float32) for name, value in (episode_metrics | learned.metrics).items()}
-
-
-def step(agent: Agent, state: _State) -> tuple[_State, Metrics]:
-    """`collect`, then `update`. For a JAX env, `jax.jit(step)` is one program that never calls the host."""
-    return update(agent, *collect(agent, state))

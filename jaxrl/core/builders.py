@@ -1,62 +1,60 @@
-"""What all agent builders share: their arguments' first checks, and a table of them by algorithm name."""
+"""From an agent's class to the function that users call, and the table of algorithms by name."""
 
-import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-from jaxrl._base import checks
+from jaxrl._base import checks, settings
 from jaxrl._base.errors import UsageError
-from jaxrl.core.agent import PRECISIONS, Agent
+from jaxrl.core.agent import Agent
 from jaxrl.envs import registry
-from jaxrl.envs.host.host_env import HostEnv
+from jaxrl.experience.sources import source_of
 
-_Arguments = ParamSpec("_Arguments")
 _Agent = TypeVar("_Agent", bound=Agent)
 
-BUILDERS: dict[str, Callable[..., Agent]] = {}
+ALGORITHMS: dict[str, type[Agent]] = {}
 
 
-def builder(algorithm: str) -> Callable[[Callable[_Arguments, _Agent]], Callable[_Arguments, _Agent]]:
-    """Register a builder. It receives its env made, and a vector env's own count as `num_envs`."""
+def builder(cls: type[_Agent], name: str) -> Callable[..., _Agent]:
+    """Register an algorithm. The result is its public function `name`, with a keyword for each of its settings."""
 
-    def decorate(build: Callable[_Arguments, _Agent]) -> Callable[_Arguments, _Agent]:
-        signature = inspect.signature(build)
+    def function(env: object, **given: object) -> _Agent:
+        return build(cls, env, given)
 
-        @functools.wraps(build)
-        def checked(*args: Any, **kwargs: Any) -> _Agent:
-            checks.known_settings(algorithm, kwargs, signature.parameters)
-            given = signature.bind(*args, **kwargs).arguments
-            given["env"] = env = registry.make(given["env"])
-            if isinstance(env, HostEnv) and env.is_prebuilt:
-                count = env.source.num_envs
-                if given.setdefault("num_envs", count) != count:
-                    raise UsageError(f"num_envs={given['num_envs']}, but the vector env has {count}; leave it out.")
-            return build(**given)  # type: ignore[call-arg]
-
-        BUILDERS[algorithm] = checked
-        return checked
-
-    return decorate
+    defaults, types, parameter = settings.defaults(cls), cls.__dataclass_fields__, inspect.Parameter
+    keywords = [
+        parameter(key, parameter.KEYWORD_ONLY, default=defaults[key], annotation=types[key].type)
+        for key in settings.declared(cls)
+    ]
+    signature = inspect.Signature([parameter("env", parameter.POSITIONAL_OR_KEYWORD), *keywords])
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    function.__doc__ = settings.docstring(cls, "env: anything that `jaxrl.envs.make` takes.")
+    function.__module__, function.__name__, function.__qualname__ = cls.__module__, name, name
+    ALGORITHMS[cls.algorithm] = cls
+    return function
 
 
-def common_fields(settings: dict[str, Any]) -> dict[str, Any]:
-    """The checked fields of `Agent`, from a builder's arguments."""
-    return {
-        "env": settings["env"],
-        "env_spec": registry.describe(settings["env"]),
-        "num_envs": checks.count("num_envs", settings["num_envs"]),
-        "rollout_length": checks.count("rollout_length", settings["rollout_length"]),
-        "precision": checks.choice("precision", settings["precision"], PRECISIONS),
-    }
+def build(cls: type[_Agent], env: object, given: Mapping[str, Any], **others: Any) -> _Agent:
+    """A checked agent from a user's `env` and settings. `others` are fields that are not settings."""
+    checks.known_settings(cls.algorithm, given, ["env", *settings.declared(cls)])
+    made = registry.make(env)
+    spec = registry.describe(made)
+    if (count := source_of(made, spec).fixed_num_envs) is not None:
+        given = {"num_envs": count, **given}
+        if given["num_envs"] != count:
+            raise UsageError(f"num_envs={given['num_envs']}, but the vector env has {count}; leave it out.")
+    agent = cls(env=made, env_spec=spec, **given, **others)
+    agent = agent.replace(**settings.checked(agent)).completed()
+    agent.check()
+    return agent
 
 
-def defaults_of(algorithm: str) -> dict[str, Any]:
-    """Each setting of an algorithm, with its default."""
-    parameters = inspect.signature(BUILDERS[checks.choice("algorithm", algorithm, BUILDERS)]).parameters
-    return {name: parameter.default for name, parameter in parameters.items()}
+def class_of(algorithm: object) -> type[Agent]:
+    return ALGORITHMS[checks.choice("algorithm", algorithm, ALGORITHMS)]
 
 
 def settings_of(agent: Agent) -> dict[str, Any]:
-    """The arguments that build `agent` again."""
-    return {name: getattr(agent, name) for name in defaults_of(agent.algorithm)}
+    """The arguments that build `agent` again. A setting whose value is its default function is left out."""
+    defaults, names = settings.defaults(type(agent)), settings.declared(type(agent))
+    values = {name: getattr(agent, name) for name in ("env", *names)}
+    return {name: x for name, x in values.items() if not (inspect.isfunction(x) and x is defaults.get(name))}

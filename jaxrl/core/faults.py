@@ -1,7 +1,6 @@
 """Noting the first NaN or infinity inside compiled code, to raise it outside."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl._base.errors import NonFiniteError
+from jaxrl._base.types import PyTree
 from jaxrl.experience.rollout import Rollout
 
 NAME_BYTES = 64
@@ -35,7 +35,7 @@ class Fault(struct.PyTreeNode):
     def found(self) -> Array:
         return self.name[..., 0] != 0
 
-    def watch(self, update: Array, rollout: Rollout, results: Mapping[str, Any]) -> "Fault":
+    def watch(self, update: Array, rollout: Rollout, results: Mapping[str, PyTree]) -> "Fault":
         """Look at a checked `rollout`, earliest step first, and then at the named pytrees of `results` in order."""
         size, num_envs = rollout.valid.size, rollout.valid.shape[1]
         data = [
@@ -65,7 +65,7 @@ class Fault(struct.PyTreeNode):
             raise NonFiniteError(f"Non-finite {name} (NaN or infinity) in {where}. {advice}".strip())
 
 
-def _is_bad(tree: Any, batch: tuple[int, ...]) -> Array:
+def _is_bad(tree: PyTree, batch: tuple[int, ...]) -> Array:
     """[*batch], whether any float of a row of `tree` is not finite."""
     floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)]
     rows = [jnp.reshape(leaf, (*batch, -1)) for leaf in floats if jnp.size(leaf)]

@@ -1,7 +1,7 @@
 """Gradient steps: clipping by the global norm, then Adam or the user's own optax optimiser."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,10 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import PyTree
+from jaxrl.schedules import Coefficient
+
+CustomOptimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 
 
 class Optimizer(NamedTuple):
@@ -24,19 +28,19 @@ class Optimizer(NamedTuple):
         custom: an optax optimiser, or a function from the learning rate to one, such as `optax.sgd`.
     """
 
-    learning_rate: Any
-    max_grad_norm: Any = None
+    learning_rate: Coefficient
+    max_grad_norm: float | None = None
     epsilon: float = 1e-8
-    custom: Any = None
+    custom: CustomOptimizer | None = None
 
-    def pack(self, params: Any) -> tuple[Any, Callable[[Any], Any]]:
+    def pack(self, params: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
         """`params` as `step` works on them, and the way back. A loop that carries this form saves a copy a step."""
         return ravel_pytree(params) if self.custom is None else (params, lambda same: same)
 
-    def init(self, params: Any) -> optax.OptState:
+    def init(self, params: PyTree) -> optax.OptState:
         return self._transform().init(self.pack(params)[0])
 
-    def step(self, params: Any, grads: Any, state: optax.OptState) -> tuple[Any, optax.OptState, Array]:
+    def step(self, params: PyTree, grads: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState, Array]:
         """The new parameters, in the form they came in, the new state, and the gradient's norm before clipping."""
         (packed, unpack), (grads, _) = self.pack(params), self.pack(grads)
         norm = optax.tree.norm(grads)
@@ -51,30 +55,28 @@ class Optimizer(NamedTuple):
         return self.custom(self.learning_rate) if callable(self.custom) else self.custom
 
 
-def checked_optimizer(name: str, optimizer: Any, rate_name: str, rate_is_default: bool) -> Any:
-    """A builder's `optimizer=` argument. A finished optimiser has its own rate, so a second one would be ignored."""
-    if isinstance(optimizer, optax.GradientTransformation):
-        if not rate_is_default:
-            raise UsageError(
-                f"{name} already has a learning rate, so {rate_name} would be ignored; leave {rate_name} out, or "
-                f"pass a function of it, such as {name}=optax.adamw."
-            )
-    elif optimizer is not None and not callable(optimizer):
+def checked_optimizer(name: str, optimizer: object) -> CustomOptimizer:
+    if not (isinstance(optimizer, optax.GradientTransformation) or callable(optimizer)):
         raise UsageError(f"{name}={optimizer!r} must be an optax optimiser, such as optax.sgd(1e-2) or optax.sgd.")
     return optimizer
 
 
-def adam_moments(state: optax.OptState, params: Any) -> tuple[int, Any, Any] | None:
+def has_own_rate(optimizer: CustomOptimizer | None) -> bool:
+    """Whether a user's optimiser is built already, and so takes no learning rate from the agent."""
+    return isinstance(optimizer, optax.GradientTransformation)
+
+
+def adam_moments(state: optax.OptState, params: PyTree) -> tuple[int, PyTree, PyTree] | None:
     """Adam's step count and its two moments in the structure of `params`; None if `state` is not Adam's."""
 
-    def is_adam(node: Any) -> bool:
+    def is_adam(node: PyTree) -> bool:
         return isinstance(node, optax.ScaleByAdamState)
 
     found = [node for node in jax.tree.leaves(state, is_leaf=is_adam) if is_adam(node)]
     if len(found) != 1:
         return None
     count, first, second = found[0]
-    structures: list[Any] = [jax.tree.structure(tree) for tree in (first, params)]
+    structures: list[PyTree] = [jax.tree.structure(tree) for tree in (first, params)]
     if structures[0] == structures[1]:
         return int(count), first, second
     unpack = ravel_pytree(params)[1]

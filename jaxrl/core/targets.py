@@ -10,8 +10,10 @@ import numpy as np
 from jaxrl import spaces
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
+from jaxrl.networks import custom
 from jaxrl.networks.model import Model
 from jaxrl.networks.spec import ACTIVATIONS, SMALLEST_SIDE
+from jaxrl.policies.multiagent import AnyPolicy
 from jaxrl.policies.policy import Policy
 from jaxrl.spaces import encoding
 
@@ -108,9 +110,9 @@ LIMITS: dict[str, Limits] = {
 TARGETS = ("torch", *LIMITS)
 
 
-def network_defaults(target: str, observation_space: spaces.Space) -> dict[str, Any]:
+def network_defaults(target: str | None, observation_space: spaces.Space) -> dict[str, Any]:
     """The fields of `Network` that a builder picks for `target`, where the user has not."""
-    limits = LIMITS.get(checks.choice("target", target, TARGETS))
+    limits = LIMITS.get(target or "torch")
     if limits is None:
         return {}
     leaves = spaces.leaves(observation_space)
@@ -119,18 +121,18 @@ def network_defaults(target: str, observation_space: spaces.Space) -> dict[str, 
     return {**limits.network, **({"encoder": fitting[0]} if fitting else {})}
 
 
-def normalizer_settings(target: str) -> dict[str, Any]:
+def normalizer_settings(target: str | None) -> dict[str, Any]:
     """The arguments of `Normalizer.create` that a builder picks for `target`."""
-    limits = LIMITS.get(checks.choice("target", target, TARGETS))
+    limits = LIMITS.get(target or "torch")
     return {} if limits is None else dict(limits.normalizer)
 
 
-def members(policy: Any) -> list[Policy]:
+def members(policy: AnyPolicy) -> list[Policy]:
     """Each agent's policy, or `policy` alone."""
     return [policy] if isinstance(policy, Policy) else [policy[name] for name in policy]
 
 
-def exported_part(policy: Any) -> Any:
+def exported_part(policy: AnyPolicy) -> AnyPolicy:
     """`policy` itself or, if its critic sees more than its actor, the actor alone: no file needs those entries."""
     if not any(member.model.critic_only for member in members(policy)):
         return policy
@@ -138,14 +140,14 @@ def exported_part(policy: Any) -> Any:
     return actors[0] if isinstance(policy, Policy) else policy.replace(policies=actors)
 
 
-def check(target: str, policy: Any) -> None:
+def check(target: str, policy: AnyPolicy) -> None:
     """Refuse a policy, or a multi-agent one, that `target` cannot hold. Its arrays may be mere shapes."""
     target, policy = checks.choice("target", target, TARGETS), exported_part(policy)
     team = members(policy)
     for member in team:
         if member.model.network.body is not None:
             raise UsageError(
-                f"{type(member.model.network.body).__name__} is your own flax module, which has no PyTorch twin; "
+                f"{custom.name_of(member.model.network.body)} is your own flax module, which has no PyTorch twin; "
                 "describe the network with jaxrl.Network to export it."
             )
         if member.model.network.memory_size and member is not policy:

@@ -1,8 +1,10 @@
 """Discrete actions: one choice or several, under a mask."""
 
+import numpy as np
+
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxrl._base import checks
 from jaxrl.distributions.base import EXACT, Epsilons, distrax
 
+_Array = TypeVar("_Array", Array, np.ndarray)
 _FORBIDDEN = -1e30  # Finite, so that a probability of zero times its logarithm is zero and not NaN.
 
 
@@ -72,7 +75,7 @@ class Categorical(distrax.Distribution):
     def entropy(self) -> Array:
         return -(self.probs * self.log_probs).sum(-1)
 
-    def kl_divergence(self, other_dist: "Categorical", **_: Any) -> Array:
+    def kl_divergence(self, other_dist: "Categorical", **_: object) -> Array:
         return (self.probs * (self.logits - other_dist.logits)).sum(-1)
 
     def mode(self) -> Array:
@@ -121,7 +124,7 @@ class MultiCategorical(distrax.Distribution):
     def entropy(self) -> Array:
         return jnp.stack([branch.entropy() for branch in self.branches]).sum(0)
 
-    def kl_divergence(self, other_dist: "MultiCategorical", **_: Any) -> Array:
+    def kl_divergence(self, other_dist: "MultiCategorical", **_: object) -> Array:
         pairs = zip(self.branches, other_dist.branches, strict=True)
         return jnp.stack([own.kl_divergence(other) for own, other in pairs]).sum(0)
 
@@ -129,7 +132,7 @@ class MultiCategorical(distrax.Distribution):
         return jnp.stack([branch.mode() for branch in self.branches], -1)
 
 
-def split_branches(joined: Array, sizes: Sequence[int]) -> list[Array]:
+def split_branches(joined: _Array, sizes: Sequence[int]) -> list[_Array]:
     """`joined` [..., sum(sizes)] as one array for each branch."""
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [joined[..., start:end] for start, end in edges]

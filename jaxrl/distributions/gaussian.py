@@ -70,7 +70,7 @@ class Gaussian(distrax.Distribution):
         log_ratio = self.log_std - other.log_std
         return 0.5 * (jnp.expm1(2 * log_ratio) + ((self.loc - other.loc) * jnp.exp(-other.log_std)) ** 2) - log_ratio
 
-    def kl_divergence(self, other_dist: "Gaussian", **_: Any) -> Array:
+    def kl_divergence(self, other_dist: "Gaussian", **_: object) -> Array:
         return self.kl_columns(other_dist).sum(-1)
 
     def mean(self) -> Array:
@@ -124,7 +124,7 @@ class SquashedGaussian(distrax.Distribution):
     def log_prob(self, value: Array) -> Array:
         return self.log_prob_columns(value).sum(-1)
 
-    def kl_divergence(self, other_dist: "SquashedGaussian", **_: Any) -> Array:
+    def kl_divergence(self, other_dist: "SquashedGaussian", **_: object) -> Array:
         return self.base.kl_divergence(other_dist.base)
 
     def mode(self) -> Array:

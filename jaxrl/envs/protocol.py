@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxrl._base import records
 from jaxrl._base.parts import Part
+from jaxrl.policies.team import Team
 from jaxrl.spaces import Space
 
 
@@ -77,6 +78,10 @@ class EnvSpec:
     action_space: Space
     masked: bool = False
     agents: tuple[str, ...] = ()
+
+    @property
+    def team(self) -> Team:
+        return Team(self.agents, self.observation_space, self.action_space)
 
     @property
     def reward_shape(self) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from jaxrl.envs.jax.gymnax import Gymnax
 from jaxrl.envs.jax.playground import Playground
 from jaxrl.envs.protocol import Env, EnvSpec
 
+AnyEnv = Env | HostEnv
 BUILT_IN: dict[str, type[Env]] = {
     "CartPole-v1": classic.CartPole,
     "Acrobot-v1": classic.Acrobot,
@@ -35,7 +36,7 @@ ADAPTERS = (Gymnax, Playground)
 PREFIXES = ("gymnasium", "gymnax", "playground", "pettingzoo")
 
 
-def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | HostEnv:
+def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> AnyEnv:
     """An env for a builder. Builders call this themselves, so you need it only to pass options.
 
     Args:
@@ -85,7 +86,7 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> Env | Ho
     return env.configured(options) if isinstance(env, adapters.Adapter) else _with_options(env, options)
 
 
-def describe(env: Env | HostEnv) -> EnvSpec:
+def describe(env: AnyEnv) -> EnvSpec:
     return env.spec if isinstance(env, HostEnv) else batched.describe(env, name_of(env))
 
 
@@ -97,7 +98,7 @@ def name_of(env: Env) -> str:
     return next((name for name, built_in in BUILT_IN.items() if kind is built_in), kind.__name__)
 
 
-def id_of(env: Env | HostEnv) -> str:
+def id_of(env: AnyEnv) -> str:
     """The id that `make` takes for a built-in env, or for a host env that was made from one."""
     if not isinstance(env, HostEnv):
         return name_of(env)

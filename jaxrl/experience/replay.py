@@ -1,11 +1,11 @@
 """A ring buffer on the device. Under `jit` with the state donated, adding rows changes it in place."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+
+from jaxrl._base.types import PyTree
 
 
 class Replay(struct.PyTreeNode):
@@ -21,12 +21,12 @@ class Replay(struct.PyTreeNode):
         cursor: where the next row goes.
     """
 
-    rows: Any
+    rows: PyTree
     size: Array
     cursor: Array
 
     @classmethod
-    def create(cls, row: Any, capacity: int) -> "Replay":
+    def create(cls, row: PyTree, capacity: int) -> "Replay":
         """An empty buffer for rows with the shapes and dtypes of `row`."""
         rows = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), row)
         return cls(rows, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
@@ -35,7 +35,7 @@ class Replay(struct.PyTreeNode):
     def capacity(self) -> int:
         return len(jax.tree.leaves(self.rows)[0])
 
-    def add(self, rows: Any, valid: Array) -> "Replay":
+    def add(self, rows: PyTree, valid: Array) -> "Replay":
         """Append those of `rows` [n, ...] that `valid` [n] keeps, over the oldest ones."""
         capacity, rank = self.capacity, jnp.cumsum(valid, dtype=jnp.int32) - 1
         count = rank[-1] + 1
@@ -44,7 +44,7 @@ class Replay(struct.PyTreeNode):
         stored = jax.tree.map(lambda old, new: old.at[places].set(new.astype(old.dtype), mode="drop"), self.rows, rows)
         return Replay(stored, jnp.minimum(self.size + count, capacity), (self.cursor + count) % capacity)
 
-    def sample(self, key: Array, count: int) -> Any:
+    def sample(self, key: Array, count: int) -> PyTree:
         """`count` rows [count, ...], uniformly and with replacement. An empty buffer gives zeros."""
         places = jax.random.randint(key, (count,), 0, jnp.maximum(self.size, 1))
         return jax.tree.map(lambda stored: stored.at[places].get(mode="promise_in_bounds"), self.rows)

@@ -8,11 +8,14 @@ from flax import struct
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import checks
+from jaxrl._base import checks, trees
 from jaxrl._base.errors import UsageError
-from jaxrl.envs.jax.batched import select_rows
+from jaxrl._base.types import Action, Observation, PyTree
+from jaxrl.distributions import Hybrid, Sample
 from jaxrl.envs.protocol import EnvSpec
 from jaxrl.spaces import encoding
+
+_OPTIONAL: Any = None  # The default of a field that users may leave out, and that is filled in before it is read.
 
 
 class Rollout(struct.PyTreeNode):
@@ -28,26 +31,26 @@ class Rollout(struct.PyTreeNode):
         sample: the raw draw behind `action`. If None it is worked out from `action`, which is exact unless the
             action was clipped or rounded.
         mask: [T, B, N], nonzero for the choices that were allowed.
-        valid: [T, B], false for filler, which reaches no loss, statistic or count. Filler lies between episodes or
-            after a column's last real step. None means that there is none.
+        valid: [T, B], false for filler, which reaches no loss, statistic or count. An episode and its memory go on
+            at the column's next valid row. None means that there is no filler.
         memory: [T, B, M], the policy's memory before each step. Needed if it has one.
         log_prob: [T, B], or [T, B, C + K] by action column, of `sample`. Give it if the policy that acted was not
             the one in the state.
         restarted: [B], true where an env was reset since the last rollout without its episode having ended.
     """
 
-    obs: Any
-    action: Any
+    obs: Observation
+    action: Action
     reward: Array
-    next_obs: Any
+    next_obs: Observation
     terminated: Array
     truncated: Array
-    sample: Any = None
-    mask: Any = None
-    valid: Any = None
-    memory: Any = None
-    log_prob: Any = None
-    restarted: Any = None
+    sample: Sample = _OPTIONAL
+    mask: Array | None = None
+    valid: Array = _OPTIONAL
+    memory: Array | None = None
+    log_prob: Array = _OPTIONAL
+    restarted: Array | None = None
 
     @property
     def ended(self) -> Array:
@@ -56,8 +59,38 @@ class Rollout(struct.PyTreeNode):
 
     @property
     def breaks(self) -> Array:
-        """[T, B], whether the next row starts afresh: after an episode's end, and after filler."""
+        """[T, B], whether a run of consecutive steps stops here: at an episode's end, and at filler."""
         return self.ended | ~self.valid
+
+
+class Minibatch(Rollout):
+    """What a loss term sees: n sequences of L steps, where L is 1 without memory. Every field is [L, n, ...].
+
+    It has the fields of a `Rollout`. Its `log_prob` is [L, n, C + K], with one entry for each action column, so
+    subtract `old_log_prob` from `distribution.log_prob(minibatch.sample)`. MADDPG fills in only `embedding`.
+
+    Attributes:
+        embedding: [L, n, E], the features that the actor's body gives. Gradients flow through them into the body.
+        old_log_prob: [L, n], of `sample` under the policy that acted.
+        old_distribution: that of the policy that acted, which is the one that the state held before this update.
+        advantages: [L, n], as the policy loss gets them: of all reward streams together, and standardised if asked.
+        returns: [L, n], the critic's targets for the env's reward, in the units that it learns.
+        old_values: [L, n], the critic's estimates of those before this update.
+    """
+
+    embedding: Array = _OPTIONAL
+    old_log_prob: Array = _OPTIONAL
+    old_distribution: Hybrid = _OPTIONAL
+    advantages: Array = _OPTIONAL
+    returns: Array = _OPTIONAL
+    old_values: Array = _OPTIONAL
+
+
+def blank(spec: EnvSpec, batch: tuple[int, ...] = ()) -> Rollout:
+    """Zeros [*batch, ...] in the first six fields."""
+    obs, action = (encoding.zeros(space, batch) for space in (spec.observation_space, spec.action_space))
+    flags = jnp.zeros(batch, bool)
+    return Rollout(obs, action, jnp.zeros(batch + spec.reward_shape, jnp.float32), obs, flags, flags)
 
 
 def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
@@ -80,12 +113,9 @@ def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
     if rollout.valid is None:
         return rollout.replace(valid=jnp.ones(batch, bool))
     # A mask on a loss does not keep a NaN out of its gradient, so filler is zeroed here.
-    steps = rollout.replace(restarted=None)
-    return select_rows(rollout.valid, steps, jax.tree.map(jnp.zeros_like, steps)).replace(restarted=rollout.restarted)
+    return trees.zero_rows(~rollout.valid, rollout.replace(restarted=None)).replace(restarted=rollout.restarted)
 
 
-def carried_over(rollout: Rollout, running: Any) -> Any:
+def carried_over(rollout: Rollout, running: PyTree) -> PyTree:
     """`running` [B, ...], a pytree of values that last for an episode, with zeros for the envs that `restarted`."""
-    if rollout.restarted is None:
-        return running
-    return select_rows(rollout.restarted, jax.tree.map(jnp.zeros_like, running), running)
+    return running if rollout.restarted is None else trees.zero_rows(rollout.restarted, running)

@@ -1,5 +1,6 @@
 """Multi-agent DDPG, alone or with self-imitation."""
 
-from jaxrl.maddpg.recipes import gasil, standard
+from jaxrl.maddpg.agent import standard
+from jaxrl.maddpg.imitation import gasil
 
 __all__ = ["gasil", "standard"]

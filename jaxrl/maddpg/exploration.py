@@ -1,16 +1,17 @@
 """Acting while collecting: Ornstein-Uhlenbeck noise on continuous outputs, and Gumbel noise on logits."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxrl._base.types import Action, Observation
 from jaxrl.distributions import split_branches
-from jaxrl.maddpg.networks import output_bounds
-from jaxrl.policies.policy import Policy
+from jaxrl.maddpg.actors import output_bounds
+from jaxrl.networks import Model
+from jaxrl.policies.policy import Noise, Policy
+from jaxrl.policies.team import Team
 from jaxrl.spaces import encoding
 
 _REVERSION, _VOLATILITY = 0.15, 0.2
@@ -20,12 +21,9 @@ class NoisyActor(struct.PyTreeNode):
     """All agents' policies with noise. Its memory is the noise n [B, C] of all continuous outputs, joined.
 
     Each step takes n ← n − 0.15·n + 0.2·ξ and adds `scale`·n, in units of half the distance between the bounds.
-
-    Attributes:
-        agents: the keys of observations and actions; empty for a single-agent env, which has no dicts.
     """
 
-    agents: tuple[str, ...] = struct.field(pytree_node=False)
+    team: Team = struct.field(pytree_node=False)
     policies: tuple[Policy, ...]
     scale: Array
 
@@ -41,31 +39,27 @@ class NoisyActor(struct.PyTreeNode):
         size = sum(self._continuous_sizes)
         return jnp.zeros((batch, size), jnp.float32) if size else None
 
-    def draw_noise(self, key: Array, batch: tuple[int, ...]) -> tuple[Array, Array]:
-        """Standard normal [*batch, C] and Gumbel [*batch, N] noise."""
+    def draw_noise(self, key: Array, batch: tuple[int, ...]) -> Noise:
         normal_key, gumbel_key = jax.random.split(key)
         normal = jax.random.normal(normal_key, (*batch, sum(self._continuous_sizes)), jnp.float32)
         return normal, jax.random.gumbel(gumbel_key, (*batch, sum(self._logit_sizes)), jnp.float32)
 
     def explore(
-        self, obs: Any, mask: None, memory: Array | None, noise: tuple[Array, Array]
-    ) -> tuple[Any, None, Array | None]:
+        self, obs: Observation, mask: Array | None, memory: Array | None, noise: Noise
+    ) -> tuple[Action, None, Array | None]:
         """The env's action and the next memory. There is no raw sample: replay holds what the env received."""
         normal, gumbel = noise
         memory = None if memory is None else memory - _REVERSION * memory + _VOLATILITY * normal
         offsets = split_branches(normal if memory is None else self.scale * memory, self._continuous_sizes)
-        observed = [obs[name] for name in self.agents] if self.agents else [obs]
-        actions = list(map(_act, self.policies, observed, offsets, split_branches(gumbel, self._logit_sizes)))
-        action = dict(zip(self.agents, actions, strict=True)) if self.agents else actions[0]
-        return action, None, memory
+        gumbels = split_branches(gumbel, self._logit_sizes)
+        actions = [
+            policy.explore(own, None, None, (jnp.zeros_like(offset), gumbel), offset * _half_width(policy.model))[0]
+            for policy, own, offset, gumbel in zip(self.policies, self.team.split(obs), offsets, gumbels, strict=True)
+        ]
+        return self.team.join(actions), None, memory
 
 
-def _act(policy: Policy, obs: Any, offset: Array, gumbel: Array) -> Any:
-    """One agent's action, with `offset` [B, C] on its continuous outputs and `gumbel` [B, N] on its logits."""
-    model, (distribution, _) = policy.model, policy.distribution(obs)
-    sample = distribution.from_noise(jnp.zeros_like(offset), gumbel)
-    if distribution.continuous is not None:
-        low, high = output_bounds(model)
-        half_width = np.where(encoding.is_bounded(low, high), high / 2 - low / 2, np.float32(1))
-        sample = sample._replace(continuous=distribution.continuous.mode() + offset * half_width)
-    return encoding.decode_action(model.action_space, sample, model.network.output_range)
+def _half_width(model: Model) -> np.ndarray:
+    """[1, C], half the distance between the bounds in the units of the outputs, or 1 where there are none."""
+    low, high = output_bounds(model)
+    return np.where(encoding.is_bounded(low, high), high / 2 - low / 2, np.float32(1))

@@ -2,24 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import schedules
-from jaxrl._base.types import Metrics
+from jaxrl._base.settings import choice, count, flag
+from jaxrl._base.types import Metrics, Params, PyTree
 from jaxrl.backend import sharding
-from jaxrl.core.agent import static
+from jaxrl.core.agent import MOST_ROWS
+from jaxrl.core.builders import builder
+from jaxrl.core.off_policy import OffPolicyState
 from jaxrl.core.optimizer import Optimizer
-from jaxrl.core.training_parts import Trained, TrainingParts
+from jaxrl.core.train_state import TrainState, TrainStates
+from jaxrl.core.training_parts import TrainingParts
+from jaxrl.experience import rollout as rollouts
+from jaxrl.experience.best_episodes import BestEpisodes
 from jaxrl.experience.rollout import Rollout
-from jaxrl.maddpg.batches import Batch, reorder
-from jaxrl.maddpg.best_episodes import BestEpisodes
-from jaxrl.maddpg.core import MADDPG, MADDPGState
-from jaxrl.maddpg.networks import QNetwork
-from jaxrl.maddpg.updates import TrainState, TrainStates
+from jaxrl.experience.transitions import Pairs, Transitions, encode, reorder
+from jaxrl.maddpg.agent import MADDPG
+from jaxrl.networks.q_network import QNetwork
+from jaxrl.schedules import Coefficient, coefficient, current
 
 _EPSILON = 1e-3
 
@@ -35,33 +39,48 @@ REWARD_SHAPES: dict[str, Callable[[Array], Array]] = {
 }
 """The imitation reward for a discriminator's logit. With D its sigmoid: ln D − ln(1 − D), ln D and −ln(1 − D)."""
 
-Pairs = tuple[Sequence[Any], ...]
-"""Each agent's encoded observations, and each agent's actions."""
 
+class GASIL(MADDPG):
+    """MADDPG on reward_weight·r + imitation_weight·ρ, where ρ pays for resembling the best episodes so far.
 
-class GASIL(MADDPG, kw_only=True):
-    """The further settings that `maddpg.gasil` explains."""
+    A discriminator D learns to tell their steps from those of replay. The defaults are those of `standard`.
+    """
 
     algorithm = "gasil"
-    own_metrics = ("imitation_reward", "discriminator_loss")
+    losses = ("imitation_reward", "discriminator_loss", *MADDPG.losses)
 
-    best_episodes: int = static()
-    episode_length: int = static()
-    expert_batch_size: int = static()
-    discriminator_steps: int = static()
-    independent: bool = static()
-    reward_shape: str = static()
-    dynamic: bool = static()
-    discriminator_learning_rate: Any
-    reward_weight: Any
-    imitation_weight: Any
+    imitation_weight: Coefficient = coefficient(0.1, "of ρ. At 0 the agent trains exactly as MADDPG does.")
+    reward_weight: Coefficient = coefficient(1.0, "of the env's reward.")
+    dynamic: bool = flag(False, "also multiply ρ by 1 − 1 / (episodes so far + 1).")
+    reward_shape: str = choice(
+        "signed",
+        REWARD_SHAPES,
+        '"signed" is ln D − ln(1 − D). "negative" is ln D, which favours short episodes, and "positive" is '
+        "−ln(1 − D), which favours long ones. Each logarithm has 1e-3 added inside.",
+    )
+    independent: bool = flag(
+        False,
+        "each agent has a discriminator on its own observation and action, and its own best episodes. Otherwise one "
+        "sees all agents, and episodes are ranked by the first agent's return.",
+    )
+    best_episodes: int = count(25, "how many are kept, by their undiscounted return.")
+    episode_length: int = count(
+        None, "the last steps that are kept of an episode. None is a JAX env's time limit, or 200.", limit=MOST_ROWS
+    )
+    expert_batch_size: int = count(128, "steps of the best episodes in a discriminator's minibatch.")
+    discriminator_steps: int = count(1, "its minibatches in a round. Each also has `batch_size` steps of replay.")
+    discriminator_learning_rate: Coefficient = coefficient(3e-4, "of its Adam.")
+
+    def completed(self) -> Self:
+        length = self.episode_length or getattr(self.env, "max_episode_steps", None) or 200
+        return super().completed().replace(episode_length=int(length))
 
     @property
     def discriminators(self) -> list[QNetwork]:
         """One that sees all agents, or one for each. Batch norm would tell two batches apart by their statistics."""
-        network, everyone = dataclasses.replace(self.critic(0).network, batch_norm=False), range(len(self.names))
-        views = [(index,) for index in everyone] if self.independent else [tuple(everyone)]
-        return [QNetwork(network, self.models, seen) for seen in views]
+        everyone = tuple(range(len(self.critics)))
+        critics = map(self.q_network, [(index,) for index in everyone] if self.independent else [everyone])
+        return [dataclasses.replace(q, network=dataclasses.replace(q.network, batch_norm=False)) for q in critics]
 
     @property
     def discriminator_optimizer(self) -> Optimizer:
@@ -70,40 +89,41 @@ class GASIL(MADDPG, kw_only=True):
     def check_memory(self, copies: int) -> None:
         super().check_memory(copies)
         # A step that is kept is at most a row of replay, and each env's latest steps are kept as well.
-        step_bytes = len(self.discriminators) * self._row_bytes
-        self._check_fits("episode_length", (1 + self.num_envs) * step_bytes, copies)
-        self._check_fits("best_episodes", self.episode_length * step_bytes, copies)
+        self.check_fits("episode_length", (1 + self.num_envs) * len(self.discriminators), copies)
+        self.check_fits("best_episodes", self.episode_length * len(self.discriminators), copies)
 
-    def create_state(self, weight_key: Array, **common: Any) -> MADDPGState:
-        state, blank = super().create_state(weight_key, **common), self.team.blank_transition()
-        optimizer, judges = schedules.evaluate(self, 0).discriminator_optimizer, self.discriminators
-        weights = map(QNetwork.init, judges, jax.random.split(_own_key(weight_key), len(judges)))
+    def first_state(self, weight_key: Array, **common: PyTree) -> OffPolicyState:
+        state, blank = super().first_state(weight_key, **common), rollouts.blank(self.env_spec)
+        optimizer, networks = self.discriminator_optimizer, self.discriminators
+        weights = map(QNetwork.init, networks, jax.random.split(_own_key(weight_key), len(networks)))
         discriminators = tuple(TrainState(params, None, optimizer.init(params)) for params in weights)
         sizes = self.best_episodes, self.episode_length, self.num_envs
         return state.replace(
             learners=state.learners._replace(discriminators=discriminators),
-            best=tuple(BestEpisodes.create((blank.obs, blank.action), *sizes) for _ in judges),
+            best=tuple(BestEpisodes.create((blank.obs, blank.action), *sizes) for _ in networks),
         )
 
-    def training_parts(self, state: MADDPGState) -> TrainingParts:
-        own = tuple(Trained(x.params, self.discriminator_optimizer, x.opt_state) for x in state.learners.discriminators)
+    def training_parts(self, state: OffPolicyState) -> TrainingParts:
+        own = tuple(each.trained_by(self.discriminator_optimizer) for each in state.learners.discriminators)
         return super().training_parts(state)._replace(discriminators=own)
 
-    def remember(self, state: MADDPGState, rollout: Rollout) -> MADDPGState:
+    def store(self, state: OffPolicyState, rollout: Rollout) -> OffPolicyState:
         """Discriminator k learns from the best episodes of agent k, so opponents do not imitate their defeats."""
         rollout = sharding.replicate(rollout)
         steps, rewards = (rollout.obs, rollout.action), rollout.reward.reshape(*rollout.valid.shape, -1)
         best = tuple(own.add(steps, rewards[..., k], rollout) for k, own in enumerate(state.best))
-        return super().remember(state, rollout).replace(best=best)
+        return super().store(state, rollout).replace(best=best)
 
-    def train_networks(self, state: MADDPGState, learners: TrainStates, key: Array) -> tuple[TrainStates, Metrics]:
+    def train_round(self, state: OffPolicyState, learners: TrainStates, key: Array) -> tuple[TrainStates, Metrics]:
         """The discriminators' steps, which count only once there is a best episode, and then MADDPG's."""
 
         def step(discriminators: tuple[TrainState, ...], key: Array) -> tuple[tuple[TrainState, ...], Array]:
             replay_key, expert_key, order_key = jax.random.split(key, 3)
-            rows = sharding.split(state.replay.sample(replay_key, self.batch_size))
+            rows = self.sample(state, replay_key)
             drawn = sharding.split([best.sample(expert_key, self.expert_batch_size) for best in state.best])
-            experts, replayed = [self.team.encode(*steps) for steps in drawn], self.team.encode(rows.obs, rows.action)
+            *experts, replayed = (
+                encode(self.env_spec.team, self.models, *x) for x in [*drawn, (rows.obs, rows.action)]
+            )
             orders = None if self.independent else self.draw_orders(order_key)
             discriminators, losses = self.train_discriminators(discriminators, experts, replayed, orders)
             return discriminators, jnp.stack([(own["expert"] + own["replay"]).mean() for own in losses])
@@ -111,7 +131,7 @@ class GASIL(MADDPG, kw_only=True):
         before, is_empty = learners.discriminators, state.best[0].is_empty
         after, losses = jax.lax.scan(step, before, jax.random.split(_own_key(key), self.discriminator_steps))
         after = jax.tree.map(lambda old, new: jnp.where(is_empty, old, new), before, after)
-        learners, metrics = super().train_networks(state, learners._replace(discriminators=after), key)
+        learners, metrics = super().train_round(state, learners._replace(discriminators=after), key)
         return learners, metrics | {"discriminator_loss": jnp.where(is_empty, 0.0, losses.mean())}
 
     def train_discriminators(
@@ -119,13 +139,13 @@ class GASIL(MADDPG, kw_only=True):
     ) -> tuple[tuple[TrainState, ...], tuple[Metrics, ...]]:
         """A step for each of `orders` [P, N] on mean softplus(−f(expert)) + mean softplus(f(replayed))."""
 
-        def train(judge: QNetwork, discriminator: TrainState, expert: Pairs) -> tuple[TrainState, Metrics]:
+        def train(network: QNetwork, discriminator: TrainState, expert: Pairs) -> tuple[TrainState, Metrics]:
             def step(discriminator: TrainState, order: Array | None) -> tuple[TrainState, Metrics]:
                 good, usual = reorder(expert, order), reorder(replayed, order)
 
-                def loss(params: Any) -> tuple[Array, Metrics]:
-                    on_expert = jax.nn.softplus(-judge(params, *good)).mean()
-                    on_replay = jax.nn.softplus(judge(params, *usual)).mean()
+                def loss(params: Params) -> tuple[Array, Metrics]:
+                    on_expert = jax.nn.softplus(-network(params, *good)).mean()
+                    on_replay = jax.nn.softplus(network(params, *usual)).mean()
                     return on_expert + on_replay, {"expert": on_expert, "replay": on_replay}
 
                 return discriminator.gradient_step(self.discriminator_optimizer, loss)
@@ -135,16 +155,21 @@ class GASIL(MADDPG, kw_only=True):
         trained, losses = zip(*map(train, self.discriminators, discriminators, experts), strict=True)
         return trained, losses
 
-    def reshape_rewards(self, state: MADDPGState, learners: TrainStates, batch: Batch) -> tuple[Batch, Metrics]:
+    def reshape_rewards(
+        self, state: OffPolicyState, learners: TrainStates, batch: Transitions
+    ) -> tuple[Transitions, Metrics]:
         """`reward_weight`·r + `imitation_weight`·ρ for each agent, where ρ is 0 until an episode has ended."""
         pairs = zip(self.discriminators, learners.discriminators, strict=True)
-        logits = jnp.stack([judge(own.params, batch.obs, batch.action) for judge, own in pairs])
+        logits = jnp.stack([network(own.params, batch.obs, batch.action) for network, own in pairs])
         imitation = jnp.where(state.best[0].is_empty, 0.0, REWARD_SHAPES[self.reward_shape](logits))
-        weight = self.imitation_weight * (1 - 1 / (state.best[0].episodes.as_float() + 1) if self.dynamic else 1.0)
-        rewards = self.reward_weight * jnp.stack(batch.reward) + weight * imitation
+        weight = current(self.imitation_weight) * (1 - 1 / (state.best[0].episodes.as_float() + 1) if self.dynamic else 1.0)
+        rewards = current(self.reward_weight) * jnp.stack(batch.reward) + weight * imitation
         return batch._replace(reward=list(rewards)), {"imitation_reward": imitation.mean()}
 
 
 def _own_key(key: Array) -> Array:
     """A key that leaves MADDPG's own draws from `key` as they are."""
     return jax.random.fold_in(key, 2**31 - 1)
+
+
+gasil = builder(GASIL, "gasil")

@@ -1,79 +1,196 @@
-"""From a builder's arguments to a checked agent."""
+"""MADDPG's settings: their defaults, what follows from them, and which do not go together."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax
+from jax import Array
 
-from jaxrl import schedules, spaces
-from jaxrl._base import checks, records
+from jaxrl import spaces
+from jaxrl._base import checks, trees
 from jaxrl._base.errors import UsageError, suggest
-from jaxrl.core import builders, targets
-from jaxrl.core.addon import LossTerm, checked_addons
-from jaxrl.core.optimizer import checked_optimizer
-from jaxrl.envs.protocol import EnvSpec
-from jaxrl.maddpg.batches import agent_names
-from jaxrl.maddpg.core import MADDPG
-from jaxrl.maddpg.imitation import REWARD_SHAPES
-from jaxrl.networks.model import Model
-from jaxrl.networks.spec import Network, as_network
-from jaxrl.policies import adapt
-from jaxrl.policies.multiagent import MultiAgentPolicy, fit_to_agents, teams_in
+from jaxrl._base.settings import count, flag, setting
+from jaxrl.core import targets
+from jaxrl.core.addon import LossTerm, has_params
+from jaxrl.core.agent import MOST_EPOCHS
+from jaxrl.core.off_policy import OffPolicy
+from jaxrl.maddpg import actors
+from jaxrl.networks import Model, Network
+from jaxrl.networks.q_network import QNetwork
+from jaxrl.policies.multiagent import MultiAgentPolicy
 from jaxrl.policies.policy import Policy
+from jaxrl.schedules import Coefficient, Linear, coefficient
 from jaxrl.spaces import encoding
 
-_Agent = TypeVar("_Agent", bound=MADDPG)
-_CRITICS = ("maddpg", "ddpg")
-_LARGEST_COUNT = 2**30  # Compiled code counts in int32, and needs room to add a rollout to a count.
-_PER_AGENT_PENALTY = 1e-3
 _FOR_TEAMS, _FOR_DDPG = {"update_period": 100, "gamma": 0.95}, {"update_period": 4, "gamma": 0.99}
-_fraction = functools.partial(schedules.checked, high=1)
-
-_COUNTS = ("buffer_size", "batch_size", "update_period", "gradient_steps", "target_period")
-_GASIL_COUNTS = ("best_episodes", "episode_length", "expert_batch_size", "discriminator_steps")
-_RATES = ("learning_rate", "critic_learning_rate", "discriminator_learning_rate")
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys((*_COUNTS, *_GASIL_COUNTS), checks.count),
-    **dict.fromkeys((*_RATES, "noise_scale", "output_penalty", "reward_weight", "imitation_weight"), schedules.checked),
-    **dict.fromkeys(("shared", "stepwise", "dynamic", "independent"), checks.flag),
-    "permutations": functools.partial(checks.count, minimum=0),
-    "gamma": _fraction,
-    "tau": _fraction,
-    "max_grad_norm": functools.partial(checks.number, above=True),
-    "target": functools.partial(checks.choice, choices=targets.TARGETS),
-    "reward_shape": functools.partial(checks.choice, choices=REWARD_SHAPES),
-}
-_OPTIONAL = ("critic_learning_rate", "output_penalty", "max_grad_norm", "target")
 
 
-def build(kind: type[_Agent], settings: dict[str, Any]) -> _Agent:
-    """An agent of `kind` from all the arguments of its builder."""
-    fields = settings | builders.common_fields(settings)
-    spec: EnvSpec = fields["env_spec"]
-    if spec.masked:
-        raise UsageError(f"{spec.name} has action masks, which MADDPG cannot learn with; drop them, or use PPO.")
-    usual = _FOR_TEAMS if len(spec.agents) > 1 else _FOR_DDPG
-    fields |= {name: value for name, value in usual.items() if fields[name] is None}
-    for name, check in _CHECKS.items():
-        if name in fields and not (name in _OPTIONAL and fields[name] is None):
-            fields[name] = check(name, fields[name])
-    for rate in (name for name in _RATES if name in fields):
-        is_default = fields[rate] == builders.defaults_of(kind.algorithm)[rate]
-        checked_optimizer("optimizer", fields["optimizer"], rate, is_default)
-    if fields["output_penalty"] is None:
-        fields["output_penalty"] = 0.0 if fields["shared"] else _PER_AGENT_PENALTY
-    fields["critics"] = _critics(fields["critics"], agent_names(spec))
-    fields["init_from"] = _actors_of(fields["init_from"], spec)
-    fields |= {"network": _network(fields), "addons": checked_addons(fields["addons"])}
-    agent = kind(**fields)
-    for check_agent in (_check_network, _check_sharing, _check_addons, _check_sizes):
-        check_agent(agent)
-    return agent
+class MADDPGSettings(OffPolicy):
+    num_envs: int = 16
+    rollout_length: int = 25
+    critics: tuple[str, ...] = setting(
+        "maddpg",
+        lambda _, critics: critics,
+        '"maddpg" sees all agents\' observations and actions, and "ddpg" only the agent\'s own. Give one for all, a '
+        'list, or a dict by name or by team ("adversary" for "adversary_0"); the rest are "maddpg".',
+        static=True,
+    )
+    shared: bool = flag(False, "one actor and one critic serve all agents, which must be equal and have a common aim.")
+    permutations: int = count(
+        0, 'random agent orders in which a "maddpg" critic sees each minibatch.', minimum=0, limit=MOST_EPOCHS
+    )
+    stepwise: bool = flag(False, "a critic step for each order, instead of one on their mean.")
+    noise_scale: Coefficient = coefficient(
+        Linear(0.3, 0.0), "of the Ornstein-Uhlenbeck noise on continuous actions. Discrete ones follow the softmax."
+    )
+    output_penalty: Coefficient = coefficient(
+        None, "the weight of the mean square of an actor's outputs. None is 1e-3, or 0 with `shared`."
+    )
+
+    @property
+    def centralized(self) -> tuple[bool, ...]:
+        return tuple(kind == "maddpg" for kind in self.critics)
+
+    def q_networks(self) -> tuple[QNetwork, ...]:
+        everyone = tuple(range(len(self.critics)))
+        owners = everyone[:1] if self.shared else everyone
+        return tuple(self.q_network(everyone if self.centralized[k] else (k,)) for k in owners)
+
+    def first_policies(self, key: Array) -> list[Policy]:
+        models = self.models[:1] if self.shared else self.models
+        if self.init_from is not None:
+            return self.env_spec.team.split(self.init_from)[: len(models)]
+        return list(map(actors.first_policy, models, jax.random.split(key, len(models))))
+
+    def loss_terms(self) -> list[dict[str, LossTerm]]:
+        """Each agent's add-ons. A multi-agent policy in one stands for that agent's own, if it has one."""
+        return [
+            {
+                name: trees.map_instances(lambda team, k=agent: team[k], addon, MultiAgentPolicy).set_up(model, name)  # type: ignore[misc]
+                for name, addon in self.addons.items()
+                if all(agent in team for team in trees.instances(addon, MultiAgentPolicy))
+            }
+            for agent, model in zip(self.env_spec.team.names, self.models, strict=True)
+        ]
+
+    def working_bytes(self) -> int:
+        models = self.models
+        observed = sum(part.size for model in models for part in jax.eval_shape(model.blank_features))
+        per_network = observed * (32 if any(model.images for model in models) else 1) + 2 * sum(self.network.hidden)
+        passes = len(models) * (4 + 2 * self.permutations)
+        return 4 * (self.batch_size * passes * per_network + self.steps_per_update * (4 * observed + 32))
+
+    def completed(self) -> Self:
+        spec = self.env_spec
+        if spec.masked:
+            raise UsageError(f"{spec.name} has action masks, which MADDPG cannot learn with; drop them, or use PPO.")
+        usual = (_FOR_TEAMS if len(spec.agents) > 1 else _FOR_DDPG) | {"output_penalty": 0.0 if self.shared else 1e-3}
+        agent = super().completed()
+        agent = agent.replace(
+            **{name: value for name, value in usual.items() if getattr(self, name) is None},
+            critics=_critic_of_each(self.critics, spec.team.names),
+            init_from=trees.map_instances(_deterministic_actor, agent.init_from, Policy),
+        )
+        return agent.replace(network=agent._full_network())
+
+    def _full_network(self) -> Network:
+        """What the user gave, then what `init_from` has, then the target's choices, then MADDPG's."""
+        network, spec = self.network, self.env_spec
+        if self.init_from is not None:
+            for policy in spec.team.split(self.init_from):  # Their own critics are left behind.
+                network = network.inheriting(policy.model.network, free=["critic_hidden"], dropped=["shared_critic"])
+            return network
+        scaling = encoding.action_scaling(spec.action_space, None)
+        squash = bool(encoding.is_bounded(scaling.low, scaling.high).all())
+        if (limits := targets.LIMITS.get(self.target or "torch")) and ("none", squash) not in limits.heads:
+            squash = not squash if spaces.continuous_size(spec.action_space) else False
+        own = {"activation": "relu", "initializer": "torch", "squash": squash}
+        for_target = targets.network_defaults(self.target, spec.observation_space)
+        return network.with_defaults(**own | for_target | {"std": "none"})
+
+    def check(self) -> None:
+        self._check_network()
+        self._check_sharing()
+        self._check_addons()
+        super().check()
+
+    def _check_network(self) -> None:
+        network = self.network
+        if network.memory_size:
+            raise UsageError(
+                f"MADDPG replays single steps, so it cannot train memory_size={network.memory_size}; use 0."
+            )
+        if network.std != "none":
+            raise UsageError(
+                f"MADDPG's actors are deterministic, but the network has std={network.std!r}; leave it out."
+            )
+        if network.shared_critic:
+            raise UsageError("A MADDPG critic also sees actions, so it has its own body; leave shared_critic out.")
+        if network.batch_norm:
+            leaves = spaces.leaves(self.env_spec.observation_space)
+            if network.body is not None or not all(isinstance(x, spaces.Box) and not x.is_image for x in leaves):
+                raise UsageError(
+                    "batch_norm needs Box observations that are not images, and a built-in body; turn it off."
+                )
+            if self.batch_size < 2:
+                raise UsageError("batch_norm has no variance with batch_size=1; use at least 2.")
+        for model in set(self.models):
+            model.check_body()
+        if self.target is not None:
+            policies, limits = jax.eval_shape(self.first_policies, jax.random.key(0)), targets.LIMITS.get(self.target)
+            as_team = limits is not None and limits.teams and len(policies) > 1
+            for policy in [self.env_spec.team.policy(policies)] if as_team else policies:
+                targets.check(self.target, policy)
+
+    def _check_sharing(self) -> None:
+        if self.stepwise and not self.permutations:
+            raise UsageError("stepwise=True takes a step for each agent order, but permutations=0; try permutations=4.")
+        if not (self.shared or self.permutations):
+            return
+        cause, names = "shared=True" if self.shared else f"permutations={self.permutations}", self.env_spec.team.names
+        for kind in ("observation_space", "action_space"):
+            first, *others = (getattr(model, kind) for model in self.models)
+            for name, space in zip(names[1:], others, strict=True):
+                if space != first:
+                    raise UsageError(
+                        f"{cause} needs equal agents, but the {kind} of {names[0]} is {spaces.describe(first)} and "
+                        f"that of {name} is {spaces.describe(space)}; leave it out."
+                    )
+        if self.shared and len(set(self.critics)) > 1:
+            raise UsageError(f"shared=True has one critic, but critics={self.critics} has two kinds; choose one.")
+
+    def _check_addons(self) -> None:
+        names = self.env_spec.team.names
+        for name, addon in self.addons.items():
+            if not isinstance(addon, LossTerm):
+                raise UsageError(
+                    f"addons[{name!r}] is a reward signal, and MADDPG takes only loss terms; use PPO for it."
+                )
+            if has_params(addon):
+                raise UsageError(f"addons[{name!r}] has parameters of its own, which MADDPG does not train; use PPO.")
+            for team in trees.instances(addon, MultiAgentPolicy):
+                if not set(team) <= set(names):
+                    raise UsageError(
+                        f"addons[{name!r}] has a policy for {list(team)}, but the env has {list(names)}; name its "
+                        "agents alike with jaxrl.MultiAgentPolicy(names, policy.policies)."
+                    )
+        by_agent = self.loss_terms()
+        for terms, model in zip(by_agent, self.models, strict=True):
+            for name in (name for name, term in terms.items() if _has_state(term, model)):
+                raise UsageError(
+                    f"addons[{name!r}] carries state from step to step, such as a behaviour's memory, but MADDPG "
+                    "replays single steps; use one without."
+                )
+        if self.shared and len(set(map(tuple, by_agent))) > 1:
+            raise UsageError("shared=True has one actor, but an add-on has a policy for only some agents; give it all.")
+        if unused := sorted(set(self.addons).difference(*by_agent)):
+            raise UsageError(
+                f"The policies in addons[{unused[0]!r}] have no agent in common; give each its own add-on."
+            )
 
 
-def _critics(given: Any, names: tuple[str, ...]) -> tuple[str, ...]:
+def _critic_of_each(given: Any, names: tuple[str, ...]) -> tuple[str, ...]:
     """One kind for each agent. A key is a name, or the team in front of its last underscore; a name wins."""
     if isinstance(given, Mapping):
         teams = [name.rpartition("_")[0] or name for name in names]
@@ -84,126 +201,14 @@ def _critics(given: Any, names: tuple[str, ...]) -> tuple[str, ...]:
     kinds = given if isinstance(given, list | tuple) else [given] * len(names)
     if len(kinds) != len(names):
         raise UsageError(f"critics={given!r} must have one entry for each of the agents {list(names)}.")
-    return tuple(checks.choice("critic", kind, _CRITICS) for kind in kinds)
+    return tuple(checks.choice("critic", kind, ("maddpg", "ddpg")) for kind in kinds)
 
 
-def _actors_of(source: Any, spec: EnvSpec) -> Any:
-    """`init_from`, fitted to the env and cut down to deterministic actors."""
-
-    def actor(policy: Policy) -> Policy:
-        network = dataclasses.replace(policy.model.network, std="none")
-        head = {name: layer for name, layer in policy.params["action"].items() if name != "log_std"}
-        model = dataclasses.replace(policy.model, network=network, streams=())
-        return Policy(model, {"actor": policy.params["actor"], "action": head}, policy.normalizers)
-
-    if source is None:
-        return None
-    if not spec.agents:
-        source = source.policies[0] if isinstance(source, MultiAgentPolicy) and len(source) == 1 else source
-        return actor(adapt.fit_to_spaces(source, spec.observation_space, spec.action_space, "init_from"))
-    source = fit_to_agents(source, spec.observation_space, spec.action_space, "init_from")
-    return source.replace(policies=tuple(map(actor, source.policies)))
-
-
-def _network(fields: dict[str, Any]) -> Network:
-    """What the user gave, then what `init_from` has, then the target's choices, then MADDPG's."""
-    network, source = as_network(fields["network"]), fields["init_from"]
-    if source is None:
-        spec, target = fields["env_spec"], fields["target"]
-        scaling = encoding.action_scaling(spec.action_space, None)
-        squash = bool(encoding.is_bounded(scaling.low, scaling.high).all())
-        if (limits := targets.LIMITS.get(target)) and ("none", squash) not in limits.heads:
-            squash = not squash if spaces.continuous_size(spec.action_space) else False
-        for_target = {} if target is None else targets.network_defaults(target, spec.observation_space)
-        own = {"activation": "relu", "initializer": "torch", "squash": squash}
-        return network.with_defaults(**own | for_target | {"std": "none"})
-    for policy in getattr(source, "policies", [source]):
-        inherited = records.fields(policy.model.network)
-        del inherited["shared_critic"]  # That was about the critic which init_from leaves behind.
-        network = network.with_defaults(**inherited)
-        for name, value in inherited.items():
-            if getattr(network, name) != value and name != "critic_hidden":
-                raise UsageError(
-                    f"The network has {name}={getattr(network, name)!r}, but init_from has {value!r}; all actors "
-                    "have the network of init_from."
-                )
-    return network
-
-
-def _check_sizes(agent: MADDPG) -> None:
-    if agent.batch_size > agent.buffer_size:
-        raise UsageError(
-            f"batch_size={agent.batch_size} is more than buffer_size={agent.buffer_size} can ever hold; make the "
-            "buffer larger or the batch smaller."
-        )
-    agent.check_memory(1)
-    for name in (*_COUNTS, *_GASIL_COUNTS, "permutations"):
-        if (count := getattr(agent, name, 0)) > _LARGEST_COUNT:
-            raise UsageError(f"{name}={count:,} is too many to count; use {_LARGEST_COUNT:,} at most.")
-
-
-def _check_network(agent: MADDPG) -> None:
-    network = agent.network
-    if network.memory_size:
-        raise UsageError(f"MADDPG replays single steps, so it cannot train memory_size={network.memory_size}; use 0.")
-    if network.std != "none":
-        raise UsageError(f"MADDPG's actors are deterministic, but the network has std={network.std!r}; leave it out.")
-    if network.shared_critic:
-        raise UsageError("A MADDPG critic also sees actions, so it has its own body; leave shared_critic out.")
-    if network.batch_norm:
-        leaves = spaces.leaves(agent.env_spec.observation_space)
-        if network.body is not None or not all(isinstance(x, spaces.Box) and not x.is_image for x in leaves):
-            raise UsageError("batch_norm needs Box observations that are not images, and a built-in body; turn it off.")
-        if agent.batch_size < 2:
-            raise UsageError("batch_norm has no variance with batch_size=1; use at least 2.")
-    if agent.target is not None:
-        policies, limits = jax.eval_shape(agent.first_policies, jax.random.key(0)), targets.LIMITS.get(agent.target)
-        as_team = limits is not None and limits.teams and len(policies) > 1
-        for policy in [MultiAgentPolicy(agent.names, tuple(policies))] if as_team else policies:
-            targets.check(agent.target, policy)
-
-
-def _check_sharing(agent: MADDPG) -> None:
-    if agent.stepwise and not agent.permutations:
-        raise UsageError("stepwise=True takes a step for each agent order, but permutations=0; try permutations=4.")
-    if not (agent.shared or agent.permutations):
-        return
-    setting, first = "shared=True" if agent.shared else f"permutations={agent.permutations}", agent.models[0]
-    for name, model in zip(agent.names, agent.models, strict=True):
-        for kind in ("observation_space", "action_space"):
-            if getattr(model, kind) != getattr(first, kind):
-                raise UsageError(
-                    f"{setting} needs equal agents, but the {kind} of {agent.names[0]} is "
-                    f"{spaces.describe(getattr(first, kind))} and that of {name} is "
-                    f"{spaces.describe(getattr(model, kind))}; leave it out."
-                )
-    if agent.shared and len(set(agent.critics)) > 1:
-        raise UsageError(f"shared=True has one critic, but critics={agent.critics} has two kinds; choose one.")
-
-
-def _check_addons(agent: MADDPG) -> None:
-    for name, addon in agent.addons.items():
-        if not isinstance(addon, LossTerm):
-            raise UsageError(f"addons[{name!r}] is a reward signal, and MADDPG takes only loss terms; use PPO for it.")
-        for team in teams_in(addon):
-            if not set(team) <= set(agent.names):
-                raise UsageError(
-                    f"addons[{name!r}] has a policy for {list(team)}, but the env has {list(agent.names)}; name its "
-                    "agents alike with jaxrl.MultiAgentPolicy(names, policy.policies)."
-                )
-    used = set()
-    for index, model in enumerate(agent.models):
-        for name, term in agent.loss_terms(index).items():
-            used.add(name)
-            if _has_state(term, model):
-                raise UsageError(
-                    f"addons[{name!r}] carries state from step to step, such as a behaviour's memory, but MADDPG "
-                    "replays single steps; use one without."
-                )
-    if agent.shared and len({tuple(agent.loss_terms(index)) for index in range(len(agent.names))}) > 1:
-        raise UsageError("shared=True has one actor, but an add-on has a policy for only some agents; give it all.")
-    if unused := sorted(set(agent.addons) - used):
-        raise UsageError(f"The policies in addons[{unused[0]!r}] have no agent in common; give each its own add-on.")
+def _deterministic_actor(policy: Policy) -> Policy:
+    network = dataclasses.replace(policy.model.network, std="none")
+    head = {name: layer for name, layer in policy.params["action"].items() if name != "log_std"}
+    model = dataclasses.replace(policy.model, network=network, streams=())
+    return Policy(model, {"actor": policy.params["actor"], "action": head}, policy.normalizers)
 
 
 def _has_state(term: LossTerm, model: Model) -> bool:

@@ -1,65 +1,33 @@
 """One gradient step of every critic and then of every actor, on one minibatch."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from flax import struct
 from jax import Array
 
-from jaxrl._base import checks
-from jaxrl._base.types import Metrics, Params
+from jaxrl import losses
+from jaxrl._base.types import Metrics, Params, PyTree, Scalar
+from jaxrl.core.addon import LossTerm, term_loss
 from jaxrl.core.optimizer import Optimizer
-from jaxrl.experience.rollout import Rollout
-from jaxrl.maddpg.batches import Batch, pick, reorder
-from jaxrl.maddpg.networks import Output, track_statistics
-from jaxrl.policies.policy import Normalizers, Policy
+from jaxrl.core.train_state import TrainState, TrainStates
+from jaxrl.experience.rollout import Minibatch
+from jaxrl.experience.transitions import Transitions, pick, reorder
+from jaxrl.maddpg.actors import Output
+from jaxrl.networks import Model
+from jaxrl.networks.batch_norm import track_statistics
+from jaxrl.networks.q_network import QNetwork
+from jaxrl.policies.policy import Policy
 from jaxrl.spaces.encoding import Features
 
-if TYPE_CHECKING:
-    from jaxrl.maddpg.core import MADDPG
-
-
-class TrainState(struct.PyTreeNode):
-    """One network in training. A discriminator has no `target`, and only an actor has `normalizers`."""
-
-    params: Params
-    target: Any
-    opt_state: Any
-    normalizers: Normalizers = ()
-
-    def gradient_step(
-        self, optimizer: Optimizer, loss: Callable[[Params], tuple[Array, Metrics]]
-    ) -> tuple["TrainState", Any]:
-        """One step on `loss`, and the metrics that it gave before the step."""
-        grads, metrics = jax.grad(loss, has_aux=True)(self.params)
-        params, opt_state, _ = optimizer.step(self.params, grads, self.opt_state)
-        return self.replace(params=params, opt_state=opt_state), metrics
-
-    def with_target_moved(self, tau: Any) -> "TrainState":
-        """θ′ ← (1 − τ)·θ′ + τ·θ."""
-        return self.replace(target=optax.incremental_update(self.params, self.target, tau))
-
-
-class TrainStates(NamedTuple):
-    """An actor and a critic for each agent, or one of each if they are shared."""
-
-    actors: tuple[TrainState, ...]
-    critics: tuple[TrainState, ...]
-    discriminators: tuple[TrainState, ...] = ()
-
-    def with_targets_moved(self, tau: Array) -> "TrainStates":
-        return self._replace(
-            actors=tuple(actor.with_target_moved(tau) for actor in self.actors),
-            critics=tuple(critic.with_target_moved(tau) for critic in self.critics),
-        )
+_Stepped = tuple[TrainState, Metrics]
 
 
 class Draws(NamedTuple):
-    """The chance in one gradient step.
+    """The random numbers of one gradient step.
 
     Attributes:
         orders: int [P, N], where slot s holds agent `orders[p, s]`; None keeps the natural order.
@@ -70,141 +38,134 @@ class Draws(NamedTuple):
     gumbel: Sequence[Array]
 
 
-def gradient_step(
-    agent: "MADDPG", learners: TrainStates, batch: Batch, draws: Draws, steps: Sequence[Rollout] = ()
-) -> tuple[TrainStates, dict[str, list[Array]]]:
-    """The new learners, and each metric for each network that was stepped.
+@dataclass(frozen=True, eq=False)
+class MinibatchStep:
+    """The networks and the coefficients of a step. `maddpg.standard` explains them."""
 
-    `agent` has numbers for coefficients. `steps` is the batch as each agent's loss terms see it.
-    """
-    targets = agent.policies([actor.replace(params=actor.target) for actor in learners.actors])
-    next_action = [Output.in_training(*pair).greedy() for pair in zip(targets, batch.next_obs, strict=True)]
-    stepped = [
-        _train_critic(agent, index, critic, batch, next_action, draws.orders)
-        for index, critic in enumerate(learners.critics)
-    ]
-    critics = tuple(critic for critic, _ in stepped)
-    train_actors = _train_shared_actor if agent.shared else _train_own_actors
-    actors, actor_metrics = train_actors(agent, learners.actors, critics, batch.obs, draws.gumbel, steps)
-    metrics: dict[str, list[Array]] = {}
-    for own in [*(own for _, own in stepped), *actor_metrics]:
-        for name, value in own.items():
-            metrics.setdefault(name, []).append(value)
-    return learners._replace(actors=actors, critics=critics), metrics
+    models: Sequence[Model]
+    q_networks: Sequence[QNetwork]
+    centralized: Sequence[bool]
+    shared: bool
+    stepwise: bool
+    gamma: Array
+    output_penalty: Array
+    actor_optimizer: Optimizer
+    critic_optimizer: Optimizer
+    loss_terms: Sequence[dict[str, LossTerm]]
 
+    def __call__(
+        self, learners: TrainStates, batch: Transitions, draws: Draws, for_terms: Sequence[Minibatch] = ()
+    ) -> tuple[TrainStates, dict[str, list[Array]]]:
+        """The new networks, and each metric for each that was stepped. `for_terms` is the batch for loss terms."""
+        next_action = _greedy(learners.policies(self.models, target=True), batch.next_obs)
+        critics = [self._critic(k, own, batch, next_action, draws.orders) for k, own in enumerate(learners.critics)]
+        learners = learners._replace(critics=tuple(critic for critic, _ in critics))
+        actors = (self._shared_actor if self.shared else self._own_actors)(learners, batch.obs, draws.gumbel, for_terms)
+        metrics: dict[str, list[Array]] = {}
+        for _, own in critics + actors:
+            for name, value in own.items():
+                metrics.setdefault(name, []).append(value)
+        return learners._replace(actors=tuple(actor for actor, _ in actors)), metrics
 
-def _train_critic(
-    agent: "MADDPG", index: int, critic: TrainState, batch: Batch, next_action: Sequence[Array], orders: Array | None
-) -> tuple[TrainState, Metrics]:
-    """Minimise mean (Q(x) − y)², with y = r + γ·(1 − terminated)·Q′(x′). With `orders` the metrics are [P, ...]."""
-    judge, optimizer = agent.critic(index), agent.critic_optimizer
+    def _critic(
+        self, index: int, critic: TrainState, batch: Transitions, next_action: Sequence[Array], orders: Array | None
+    ) -> _Stepped:
+        """Minimise mean (Q(x) − y)², with y = r + γ·(1 − terminated)·Q′(x′). With `orders` the metrics are [P, ...]."""
+        q, optimizer = self.q_networks[index], self.critic_optimizer
 
-    def loss(params: Params, order: Array | None) -> tuple[Array, Metrics]:
-        obs, action, reward, next_obs, terminated, next_actions = reorder((*batch, next_action), order)
-        next_value = judge(critic.target, next_obs, next_actions)
-        target = reward[index] + agent.gamma * jnp.where(terminated[index], 0.0, next_value)
-        value = judge(params, obs, action)
-        error = jnp.mean((value - target) ** 2)
-        return error, {"critic_loss": error, "q_value": value, "q_target": target}
+        def loss(params: Params, order: Array | None) -> tuple[Array, Metrics]:
+            obs, action, reward, next_obs, terminated, next_actions = reorder((*batch, next_action), order)
+            next_value = q(critic.target, next_obs, next_actions)
+            target, value = (
+                losses.td_target(reward[index], next_value, terminated[index], self.gamma),
+                q(params, obs, action),
+            )
+            error = jnp.mean((value - target) ** 2)
+            return error, {"critic_loss": error, "q_value": value, "q_target": target}
 
-    def mean_loss(params: Params) -> tuple[Array, Metrics]:
-        errors, metrics = jax.vmap(loss, in_axes=(None, 0))(params, orders)
-        return errors.mean(), metrics
+        def mean_loss(params: Params) -> tuple[Array, Metrics]:
+            errors, metrics = jax.vmap(loss, in_axes=(None, 0))(params, orders)
+            return errors.mean(), metrics
 
-    def step(critic: TrainState, order: Array | None) -> tuple[TrainState, Metrics]:
-        return critic.gradient_step(optimizer, lambda params: loss(params, order))
+        def step(critic: TrainState, order: Array | None) -> _Stepped:
+            return critic.gradient_step(optimizer, lambda params: loss(params, order))
 
-    if orders is None or not agent.centralized[index]:
-        return step(critic, None)
-    return jax.lax.scan(step, critic, orders) if agent.stepwise else critic.gradient_step(optimizer, mean_loss)
+        if orders is None or not self.centralized[index]:
+            return step(critic, None)
+        return jax.lax.scan(step, critic, orders) if self.stepwise else critic.gradient_step(optimizer, mean_loss)
 
+    def _own_actors(
+        self, learners: TrainStates, obs: Sequence[Features], gumbel: Sequence[Array], for_terms: Sequence[Minibatch]
+    ) -> list[_Stepped]:
+        """Each actor responds to the greedy actions of the others' current policies, before any of them has moved."""
+        policies = learners.policies(self.models)
+        greedy = _greedy(policies, obs)
 
-def _train_own_actors(
-    agent: "MADDPG",
-    actors: Sequence[TrainState],
-    critics: Sequence[TrainState],
-    obs: Sequence[Features],
-    gumbel: Sequence[Array],
-    steps: Sequence[Rollout],
-) -> tuple[tuple[TrainState, ...], list[Metrics]]:
-    """Each actor answers the greedy actions that the others' current policies take, before any of them has moved."""
-    policies = agent.policies(actors)
-    greedy = [Output.in_training(*pair).greedy() for pair in zip(policies, obs, strict=True)]
+        def train(index: int) -> _Stepped:
+            def loss(params: Params) -> tuple[Array, Metrics]:
+                policy = policies[index].replace(params=params)
+                output = Output.in_training(policy, obs[index])
+                actions = [*greedy[:index], output.relaxed(gumbel[index], hard=True), *greedy[index + 1 :]]
+                value = self.q_networks[index](learners.critics[index].params, obs, actions)
+                return self._actor_loss(output, value, *self._terms(index, policy, output, for_terms))
 
-    def train(index: int) -> tuple[TrainState, Metrics]:
-        def loss(params: Params) -> tuple[Array, Metrics]:
-            policy = policies[index].replace(params=params)
-            output = Output.in_training(policy, obs[index])
-            actions = [*greedy[:index], output.relaxed(gumbel[index], hard=True), *greedy[index + 1 :]]
-            value = agent.critic(index)(critics[index].params, obs, actions)
-            return _actor_loss(agent, output, value, _loss_terms(agent, index, policy, output, steps))
+            actor, metrics = learners.actors[index].gradient_step(self.actor_optimizer, loss)
+            return self._with_statistics(actor, [obs[index]]), metrics
 
-        actor, metrics = actors[index].gradient_step(agent.actor_optimizer, loss)
-        return _having_seen(agent, actor, [obs[index]]), metrics
+        return list(map(train, range(len(policies))))
 
-    trained, metrics = zip(*map(train, range(len(actors))), strict=True)
-    return trained, list(metrics)
+    def _shared_actor(
+        self, learners: TrainStates, obs: Sequence[Features], gumbel: Sequence[Array], for_terms: Sequence[Minibatch]
+    ) -> list[_Stepped]:
+        """One step for each slot in turn, with metrics [N]. Only that slot's discrete choices are soft."""
+        slots, sees_all = range(len(obs)), self.centralized[0]
 
+        def step(actor: TrainState, slot: Array) -> _Stepped:
+            own_obs = pick(obs, slot)
 
-def _train_shared_actor(
-    agent: "MADDPG",
-    actors: Sequence[TrainState],
-    critics: Sequence[TrainState],
-    obs: Sequence[Features],
-    gumbel: Sequence[Array],
-    steps: Sequence[Rollout],
-) -> tuple[tuple[TrainState, ...], list[Metrics]]:
-    """One step for each slot in turn. The policy fills all slots, and only that slot's discrete choices are soft.
+            def loss(params: Params) -> tuple[Array, Metrics]:
+                policy = Policy(self.models[0], params, actor.normalizers)
+                output = Output.in_training(policy, own_obs)
+                action = output.relaxed(pick(gumbel, slot), hard=False)
+                if sees_all:
+                    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *obs)
+                    greedy = jax.vmap(lambda features: Output.in_training(policy, features).greedy())(stacked)
+                    seen = obs, [jnp.where(slot == k, action, greedy[k]) for k in slots]
+                else:
+                    seen = [own_obs], [action]
+                by_slot = [functools.partial(self._terms, k, policy, output, for_terms) for k in slots]
+                terms: PyTree = jax.lax.switch(slot, by_slot) if for_terms else (0.0, {})
+                return self._actor_loss(output, self.q_networks[0](learners.critics[0].params, *seen), *terms)
 
-    The metrics are [N].
-    """
-    slots, model = range(len(obs)), agent.models[0]
+            trained, metrics = actor.gradient_step(self.actor_optimizer, loss)
+            # The k-th other agent is agent k below `slot`, and agent k + 1 from there on.
+            others = [pick(obs[k : k + 2], (slot <= k).astype(jnp.int32)) for k in slots[:-1] if sees_all]
+            return self._with_statistics(trained, [own_obs, *others]), metrics
 
-    def step(actor: TrainState, slot: Array) -> tuple[TrainState, Metrics]:
-        own_obs = pick(obs, slot)
+        return [jax.lax.scan(step, learners.actors[0], jnp.arange(len(obs)))]
 
-        def loss(params: Params) -> tuple[Array, Metrics]:
-            policy = Policy(model, params, actor.normalizers)
-            output = Output.in_training(policy, own_obs)
-            action = output.relaxed(pick(gumbel, slot), hard=False)
-            if agent.centralized[0]:
-                stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *obs)
-                greedy = jax.vmap(lambda features: Output.in_training(policy, features).greedy())(stacked)
-                seen = obs, [jnp.where(slot == k, action, greedy[k]) for k in slots]
-            else:
-                seen = [own_obs], [action]
-            by_slot = [functools.partial(_loss_terms, agent, k, policy, output, steps) for k in slots]
-            terms = jax.lax.switch(slot, by_slot) if agent.addons else {}
-            return _actor_loss(agent, output, agent.critic(0)(critics[0].params, *seen), terms)
+    def _actor_loss(self, output: Output, value: Array, terms: Scalar, metrics: Metrics) -> tuple[Array, Metrics]:
+        loss = self.output_penalty * jnp.mean(output.raw() ** 2) + output.overshoot() - value.mean()
+        return loss + terms, {"actor_loss": loss, **metrics}
 
-        trained, metrics = actor.gradient_step(agent.actor_optimizer, loss)
-        # The k-th other agent is agent k below `slot`, and agent k + 1 from there on.
-        others = [pick(obs[k : k + 2], (slot <= k).astype(jnp.int32)) for k in slots[:-1] if agent.centralized[0]]
-        return _having_seen(agent, trained, [own_obs, *others]), metrics
+    def _terms(self, index: int, policy: Policy, output: Output, for_terms: Sequence[Minibatch]) -> tuple[Array, Metrics]:
+        """The sum of the loss terms of agent `index`, and their metrics."""
+        total, metrics = jnp.zeros(()), dict[str, Array]()
+        for name, term in self.loss_terms[index].items():
+            distribution, embedding = jax.tree.map(lambda array: array[None], (output.distribution, output.embedding))
+            rows = for_terms[index].replace(embedding=embedding)
+            state = term.init(jax.random.key(0), policy.model, rows.valid.size)  # The builder has seen it is empty.
+            _, prepared = term.prepare(state, policy.model, rows)
+            loss, own = term_loss(name, term, policy, rows, distribution, prepared, state)
+            total, metrics = total + loss, metrics | own
+        return total, metrics
 
-    actor, metrics = jax.lax.scan(step, actors[0], jnp.arange(len(obs)))
-    return (actor,), [metrics]
-
-
-def _actor_loss(agent: "MADDPG", output: Output, value: Array, terms: Metrics) -> tuple[Array, Metrics]:
-    loss = agent.output_penalty * jnp.mean(output.raw() ** 2) + output.overshoot() - value.mean()
-    return loss + sum(terms.values()), {"actor_loss": loss, **terms}
-
-
-def _loss_terms(agent: "MADDPG", index: int, policy: Policy, output: Output, steps: Sequence[Rollout]) -> Metrics:
-    terms = {}
-    for name, term in agent.loss_terms(index).items():
-        rows = steps[index]
-        state = term.init(jax.random.key(0), policy.model, rows.valid.size)  # The builder has seen that it is empty.
-        _, prepared = term.prepare(state, policy.model, rows)
-        distribution = jax.tree.map(lambda array: array[None], output.distribution)
-        terms[f"{name}/loss"] = term.loss(policy, rows, distribution, prepared)
-        checks.shape(f"The loss of {name!r}", terms[f"{name}/loss"], ())
-    return terms
+    def _with_statistics(self, actor: TrainState, passes: Sequence[Features]) -> TrainState:
+        """`actor` with batch norm's running statistics moved by each of `passes` in turn."""
+        for features in passes if self.models[0].network.batch_norm else ():
+            actor = actor.replace(normalizers=track_statistics(actor.normalizers, features))  # type: ignore[arg-type]
+        return actor
 
 
-def _having_seen(agent: "MADDPG", actor: TrainState, passes: Sequence[Features]) -> TrainState:
-    """`actor` with batch norm's running statistics moved by each of `passes` in turn."""
-    for features in passes if agent.network.batch_norm else ():
-        actor = actor.replace(normalizers=track_statistics(actor.normalizers, features))
-    return actor
+def _greedy(policies: Sequence[Policy], obs: Sequence[Features]) -> list[Array]:
+    return [Output.in_training(*pair).greedy() for pair in zip(policies, obs, strict=True)]

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import spaces
+from jaxrl.networks import custom
 from jaxrl.networks.encoders import ImageEncoder
 from jaxrl.networks.initializers import parameter
 from jaxrl.networks.layers import ACTIVATE, Dense
@@ -27,9 +28,9 @@ class Body(nn.Module):
 
     @nn.compact
     def __call__(
-        self, features: Features, memory: Array | None = None, ended: Array | None = None
+        self, features: Features, memory: Array | None = None, ended: Array | None = None, valid: Array | None = None
     ) -> tuple[Array, Array | None]:
-        """The embedding [..., E] and the new memory, or None. `LSTM` explains `memory` and `ended`."""
+        """The embedding [..., E] and the new memory, or None. `LSTM` explains the other arguments."""
         network = self.network
         values = self._built_in(features) if network.body is None else self._custom(network.body, features)
         if not network.memory_size:
@@ -37,7 +38,7 @@ class Body(nn.Module):
         if memory is None:
             batch = values.shape[:-1] if ended is None else values.shape[1:-1]
             memory = jnp.zeros((*batch, network.memory_size), jnp.float32)
-        return LSTM(network.memory_size, network.initializer, name="lstm")(values, memory, ended)
+        return LSTM(network.memory_size, network.initializer, name="lstm")(values, memory, ended, valid)
 
     def _built_in(self, features: Features) -> Array:
         network, parts = self.network, list(features)
@@ -62,4 +63,4 @@ class Body(nn.Module):
         shapes = [encoding.feature_shape(leaf) for leaf in spaces.leaves(self.space)]
         batch = features[0].shape[: -len(shapes[0])]
         rows = [part.reshape(-1, *shape) for part, shape in zip(features, shapes, strict=True)]
-        return module.copy(name="custom")(spaces.join(self.space, rows)).reshape(*batch, -1)
+        return custom.call(module, spaces.join(self.space, rows), len(rows[0])).reshape(*batch, -1)

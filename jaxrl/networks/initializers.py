@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_batching import sequential_vmap
 from jax.nn import initializers
 
 Initializer = Callable[..., Array]
@@ -25,18 +24,6 @@ def uniform(bound: float) -> Initializer:
     return lambda key, shape, dtype=jnp.float32: jax.random.uniform(key, shape, dtype, -bound, bound)
 
 
-def orthogonal(gain: float) -> Initializer:
-    """On a CPU, `vmap` makes these one by one: batched QR factorisations wait for each other's threads, and hang."""
-
-    def initialize(key: Array, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
-        def draw(key: Array) -> Array:
-            return initializers.orthogonal(gain)(key, shape, dtype)
-
-        return sequential_vmap(draw)(key) if jax.default_backend() == "cpu" else draw(key)
-
-    return initialize
-
-
 def initializers_for(scheme: str, role: str, fan_in: int) -> tuple[Initializer, Initializer]:
     """The initialisers of a layer's kernel [..., out] and of its bias.
 
@@ -46,7 +33,7 @@ def initializers_for(scheme: str, role: str, fan_in: int) -> tuple[Initializer, 
         fan_in: how many inputs reach one output.
     """
     if scheme == "orthogonal":
-        return orthogonal(_ORTHOGONAL_GAIN.get(role, math.sqrt(2))), initializers.zeros
+        return initializers.orthogonal(_ORTHOGONAL_GAIN.get(role, math.sqrt(2))), initializers.zeros
     if scheme == "torch" or role == "convolution":
         return uniform(fan_in**-0.5), uniform(fan_in**-0.5)
     if role == "value":

@@ -9,17 +9,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl._base.types import Params, PyTree
 from jaxrl.networks.initializers import initializers_for, parameter
-from jaxrl.networks.operations import add_bias, affine, convolve, tanh
+from jaxrl.networks.operations import add_bias, in_use
 
 ACTIVATE: dict[str, Callable[[Array], Array]] = {
-    "tanh": tanh,
+    "tanh": lambda values: in_use.value.tanh(values),
     "relu": jax.nn.relu,
     "swish": jax.nn.swish,
     "elu": jax.nn.elu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "leaky_relu": jax.nn.leaky_relu,
 }
+
+
+def apply(module: nn.Module, params: Params, *inputs: PyTree) -> PyTree:
+    """Call a module that has only parameters."""
+    return module.apply({"params": params}, *inputs)
 
 
 class Dense(nn.Module):
@@ -37,7 +43,7 @@ class Dense(nn.Module):
         kernel_init, bias_init = initializers_for(self.scheme, self.role, fan_in)
         kernel = parameter(self, "kernel", kernel_init, (*inputs, self.features)).reshape(fan_in, self.features)
         bias = parameter(self, "bias", bias_init, (self.features,))
-        return affine(values.reshape(-1, fan_in), kernel, bias).reshape(*batch, self.features)
+        return in_use.value.affine(values.reshape(-1, fan_in), kernel, bias).reshape(*batch, self.features)
 
 
 class Convolution(nn.Module):
@@ -57,4 +63,4 @@ class Convolution(nn.Module):
         bias = parameter(self, "bias", bias_init, (self.features,))
         if self.padding:
             images = jnp.pad(images, [(0, 0), (self.padding,) * 2, (self.padding,) * 2, (0, 0)])
-        return add_bias(convolve(images, kernel, self.stride), bias)
+        return add_bias(in_use.value.convolve(images, kernel, self.stride), bias)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.networks.initializers import Initializer, orthogonal, parameter, uniform
+from jaxrl.networks.initializers import Initializer, parameter, uniform
 from jaxrl.networks.operations import add_bias
 
 
@@ -18,11 +18,14 @@ class LSTM(nn.Module):
     scheme: str
 
     @nn.compact
-    def __call__(self, inputs: Array, memory: Array, ended: Array | None = None) -> tuple[Array, Array]:
+    def __call__(
+        self, inputs: Array, memory: Array, ended: Array | None = None, valid: Array | None = None
+    ) -> tuple[Array, Array]:
         """The output and the memory after each step.
 
         Without `ended` this is one step: `inputs` [..., D] and `memory` [..., M]. With `ended` [T, B] it is a
-        sequence: `inputs` [T, B, D] from `memory` [B, M], which is cleared after each step that ended an episode.
+        sequence: `inputs` [T, B, D] from `memory` [B, M], which is cleared after each step that ended an episode
+        and passes unchanged through each step that is not `valid` [T, B].
         """
         size, width = self.memory_size // 2, inputs.shape[-1]
         kernel_ih = parameter(self, "kernel_ih", self._kernel_init(width), (width, 4 * size))
@@ -36,17 +39,18 @@ class LSTM(nn.Module):
             c = jax.nn.sigmoid(f) * memory[..., size:] + jax.nn.sigmoid(i) * jnp.tanh(g)
             return jnp.concatenate([jax.nn.sigmoid(o) * jnp.tanh(c), c], axis=-1)
 
-        def step(memory: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-            memory = cell(memory, row[0])
-            return jnp.where(row[1][:, None], 0.0, memory), memory
+        def step(memory: Array, row: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+            driven, ended, valid = row
+            after = cell(memory, driven) if valid is None else jnp.where(valid[:, None], cell(memory, driven), memory)
+            return jnp.where(ended[:, None], 0.0, after), after
 
-        after = cell(memory, driven) if ended is None else jax.lax.scan(step, memory, (driven, ended))[1]
+        after = cell(memory, driven) if ended is None else jax.lax.scan(step, memory, (driven, ended, valid))[1]
         return after[..., :size], after
 
     def _kernel_init(self, fan_in: int) -> Initializer:
         size = self.memory_size // 2
         if self.scheme == "orthogonal":
-            return orthogonal(1.0)
+            return nn.initializers.orthogonal()
         return uniform(math.sqrt(6 / (fan_in + size)) if self.scheme == "mlagents" else size**-0.5)
 
     def _bias_init(self) -> Initializer:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,24 +11,37 @@ from jax import Array
 from jaxrl import spaces
 from jaxrl._base import records
 from jaxrl._base.errors import UsageError, suggest
-from jaxrl._base.types import Params
+from jaxrl._base.types import Action, Observation, Params
 from jaxrl.distributions import Hybrid, Sample, unsquash
 from jaxrl.networks.body import Body
 from jaxrl.networks.heads import ActionHead, ValueHead
-from jaxrl.networks.spec import Network
+from jaxrl.networks.layers import apply
+from jaxrl.networks.spec import Network, as_network
 from jaxrl.spaces import Space, encoding
 from jaxrl.spaces.encoding import Features
 
 EXTRINSIC = "extrinsic"
 PRIVILEGED = "privileged_state"
+_Item = TypeVar("_Item")
 
 
 @records.register("model")
 @dataclass(frozen=True)
 class Model:
-    """Pure functions of parameters and features. Any leading axes are a batch.
+    """A `Network` fitted to an env's spaces, as pure functions of parameters. Any leading axes are a batch.
+
+    `agent.model` and `policy.model` are one, and add-ons get the learner's.
+
+    >>> from gymnasium.spaces import Box, Discrete
+    >>> model = Model(Box(-1, 1, (3,)), Discrete(2), Network(hidden=(8,)))
+    >>> params = model.init(jax.random.key(0))
+    >>> embedding, _ = model.embed(params, "actor", model.encode(jnp.zeros((5, 3))))
+    >>> embedding.shape, model.distribution(params, embedding).entropy().shape
+    ((5, 8), (5,))
 
     Attributes:
+        observation_space: a Gymnasium space. It is kept as a frozen record, which has a Box's `shape` too.
+        action_space: likewise.
         streams: the reward streams that have a value head, the environment's first; empty for no critic.
     """
 
@@ -38,6 +51,9 @@ class Model:
     streams: tuple[str, ...] = (EXTRINSIC,)
 
     def __post_init__(self) -> None:
+        for name in ("observation_space", "action_space"):
+            vars(self)[name] = spaces.from_gymnasium(getattr(self, name), name)
+        vars(self).update(network=as_network("network", self.network), streams=tuple(self.streams))
         self._check_critic_only()
         if self.network.body is None:
             for image in self.images:
@@ -82,7 +98,7 @@ class Model:
         keys = tuple(key for key in space.keys if key not in self.critic_only)
         return spaces.Dict(keys, tuple(space[key] for key in keys))
 
-    def seen_by_actor(self, by_leaf: tuple[Any, ...]) -> tuple[Any, ...]:
+    def seen_by_actor(self, by_leaf: tuple[_Item, ...]) -> tuple[_Item, ...]:
         """From one item for each leaf of the observation space to one for each leaf of `actor_space`."""
         if not self.critic_only:
             return by_leaf
@@ -94,10 +110,12 @@ class Model:
 
     @property
     def continuous_size(self) -> int:
+        """C, the number of continuous action dimensions."""
         return spaces.continuous_size(self.action_space)
 
     @property
     def branches(self) -> tuple[int, ...]:
+        """The number of choices in each of the K discrete action branches."""
         return spaces.branches(self.action_space)
 
     @property
@@ -127,7 +145,15 @@ class Model:
         shapes = map(encoding.feature_shape, spaces.leaves(self.observation_space))
         return tuple(jnp.zeros((1, *shape), jnp.float32) for shape in shapes)
 
+    @property
+    def embedding_size(self) -> int:
+        """E, the width of the features that the actor's body gives to the heads."""
+        features = self.seen_by_actor(self.blank_features())
+        (embedding, _), _ = jax.eval_shape(self.body("actor").init_with_output, jax.random.key(0), features)
+        return embedding.shape[-1]
+
     def init(self, key: Array) -> Params:
+        """New weights: the bodies `actor` and `critic` (unless it is shared), and their heads `action` and `value`."""
         actor_key, action_key, critic_key, value_key = jax.random.split(key, 4)
         params: Params = {}
 
@@ -146,33 +172,52 @@ class Model:
             params["value"] = self.value_head.init(value_key, embedding)["params"]
         return params
 
-    def embed(
-        self, params: Params, name: str, features: Features, memory: Array | None = None, ended: Array | None = None
-    ) -> tuple[Array, Array | None]:
-        """The embedding [..., E] of the "actor" or the "critic", and its memory after each step.
+    def encode(self, obs: Observation) -> Features:
+        """Raw `obs` [..., *shape] as a float32 array for each part of the space. `Policy.features` also normalises."""
+        return encoding.encode_observation(self.observation_space, obs)
 
-        With `ended` [T, B] the features are sequences [T, B, ...] that start from `memory` [B, M].
+    def embed(
+        self,
+        params: Params,
+        name: str,
+        features: Features,
+        memory: Array | None = None,
+        ended: Array | None = None,
+        valid: Array | None = None,
+    ) -> tuple[Array, Array | None]:
+        """The embedding [..., E] that the body of the "actor" or the "critic" gives, and its memory after each step.
+
+        With `ended` [T, B] the encoded observations `features` are sequences [T, B, ...] that start from `memory`
+        [B, M]. It is cleared after an episode's end, and passes through steps that are not `valid` [T, B].
         """
         name = "actor" if self.shared_critic else name
         features = self.seen_by_actor(features) if name == "actor" else features
-        result: Any = self.body(name).apply({"params": params[name]}, features, memory, ended)
-        return result
+        return apply(self.body(name), params[name], features, memory, ended, valid)
 
     def distribution(self, params: Params, embedding: Array, mask: Array | None = None) -> Hybrid:
-        result: Any = self.action_head.apply({"params": params["action"]}, embedding, mask)
-        return result
+        """The distribution of raw samples for the actor's `embedding` [..., E], under an action `mask` [..., N]."""
+        return apply(self.action_head, params["action"], embedding, mask)
+
+    def check_body(self) -> None:
+        """Trace a user's body as acting calls it, so that its mistakes show before anything compiles."""
+        if self.network.body is not None:
+            features = tuple(jnp.concatenate([row] * 2) for row in self.blank_features())
+            jax.eval_shape(lambda key: self.embed(self.init(key), "actor", features), jax.random.key(0))
 
     def values(self, params: Params, embedding: Array) -> Array:
-        """[..., streams], in the units that the critic learns."""
-        result: Any = self.value_head.apply({"params": params["value"]}, embedding)
-        return result
+        """The values [..., streams] for the critic's `embedding` [..., E], in the units that the critic learns."""
+        return apply(self.value_head, params["value"], embedding)
 
-    def to_action(self, sample: Sample) -> Any:
-        """The env's action for a raw sample: squashed, scaled, clipped and in the structure of the space."""
-        output = sample._replace(continuous=jnp.tanh(sample.continuous)) if self.network.squash else sample
-        return encoding.decode_action(self.action_space, output, self.network.output_range)
+    def to_action(self, sample: Sample, offset: Array | None = None) -> Action:
+        """The env's action for a raw sample: squashed, scaled, clipped and in the structure of the space.
 
-    def to_sample(self, action: Any) -> Sample:
+        `offset` [..., C] is exploration noise, which is added to the continuous outputs after any squash.
+        """
+        output = jnp.tanh(sample.continuous) if self.network.squash else sample.continuous
+        output = output if offset is None else output + offset
+        return encoding.decode_action(self.action_space, sample._replace(continuous=output), self.network.output_range)
+
+    def to_sample(self, action: Action) -> Sample:
         """The raw sample that gives the env's `action`."""
         output = encoding.encode_action(self.action_space, action, self.network.output_range)
         return output._replace(continuous=unsquash(output.continuous)) if self.network.squash else output

@@ -1,15 +1,11 @@
-"""What a layer spends its time on. Each has the plain form for accelerators, and one that is faster on a CPU."""
+"""The operations that layers spend their time on. They are plain, unless a trainer has chosen faster forms."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import optimization_barrier as barrier
-
-_MOST_FUSED_MULTIPLICATIONS = 1024
-_TANH_LIMIT = 7.9
-# The minimax fit of tanh(x) / x on [0, 8.2] as a ratio of two quartics in x², highest power first.
-_TANH_NUMERATOR = (1.49033e-08, 2.1683256e-05, 0.0035595316, 0.13434541, 1.0)
-_TANH_DENOMINATOR = (8.396451e-07, 0.00033910546, 0.02611919, 0.4676787, 1.0)
 
 
 def add_bias(values: Array, bias: Array) -> Array:
@@ -18,74 +14,23 @@ def add_bias(values: Array, bias: Array) -> Array:
 
 
 def affine(rows: Array, kernel: Array, bias: Array) -> Array:
-    """`rows` [B, in] @ `kernel` [in, out] + `bias` [out].
-
-    On a CPU a tiny product is written out, since calling the matrix library would take longer. A narrow one is taken
-    transposed, since vector registers are filled along the last axis. Barriers keep XLA from turning a transpose back.
-    """
-    if jax.default_backend() == "cpu":
-        is_float32 = jax.default_matmul_precision.value in (None, "highest")
-        if is_float32 and len(rows) * kernel.size <= _MOST_FUSED_MULTIPLICATIONS:
-            return add_bias((rows[:, :, None] * kernel[None]).sum(1), bias)
-        if len(rows) >= 64 and 1 < kernel.shape[1] <= kernel.shape[0] // 8:
-            return add_bias(barrier(jnp.einsum("oi,bi->ob", barrier(kernel.T), rows)).T, bias)
-        if len(rows) >= 256:
-            return add_bias(_tall_product(rows, kernel), bias)
+    """`rows` [B, in] @ `kernel` [in, out] + `bias` [out]."""
     return add_bias(rows @ kernel, bias)
-
-
-@jax.custom_jvp
-def _tall_product(rows: Array, kernel: Array) -> Array:
-    """The kernel's gradient takes a transposed copy of `rows`, without which XLA uses its slower matrix library."""
-    return rows @ kernel
-
-
-_tall_product.defjvps(
-    lambda tangent, _, rows, kernel: tangent @ kernel,
-    lambda tangent, _, rows, kernel: jnp.einsum("ib,io->bo", barrier(rows.T), tangent),
-)
-
-
-def tanh(values: Array) -> Array:
-    return _rational_tanh(values) if jax.default_backend() == "cpu" else jnp.tanh(values)
-
-
-@jax.custom_jvp
-@jax.jit
-def _rational_tanh(values: Array) -> Array:
-    """Its relative error is below 4e-7, as that of XLA's own, which takes half as long again."""
-    values = jnp.where(values < -_TANH_LIMIT, -_TANH_LIMIT, values)
-    values = jnp.where(values > _TANH_LIMIT, _TANH_LIMIT, values)
-    square = values * values
-    above, below = (jnp.full_like(values, terms[0]) for terms in (_TANH_NUMERATOR, _TANH_DENOMINATOR))
-    for upper, lower in zip(_TANH_NUMERATOR[1:], _TANH_DENOMINATOR[1:], strict=True):
-        above, below = above * square + upper, below * square + lower
-    return values * above / below
-
-
-_rational_tanh.defjvps(lambda tangent, result, _: tangent * (1 - result * result))
 
 
 def convolve(images: Array, kernel: Array, stride: int) -> Array:
     """An unpadded convolution of `images` [B, H, W, in] with `kernel` [size, size, in, out]."""
-    return (convolve_by_product if jax.default_backend() == "cpu" else convolve_natively)(images, kernel, stride)
-
-
-def convolve_natively(images: Array, kernel: Array, stride: int) -> Array:
     layout = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(images, kernel, (stride, stride), "VALID", dimension_numbers=layout)
 
 
-def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
-    """`convolve_natively` as one matrix product: on a CPU, XLA's own gradient is ten times slower inside a loop."""
-    size, features = kernel.shape[0], kernel.shape[-1]
-    batch, span = images.shape[0], size // stride
-    rows, columns = ((side - size) // stride + 1 for side in images.shape[1:3])
-    # Fold each stride × stride block into the channels, which leaves a span × span kernel of stride 1.
-    height, width = rows + span - 1, columns + span - 1
-    blocks = images[:, : height * stride, : width * stride].reshape(batch, height, stride, width, -1)
-    blocks = blocks.swapaxes(2, 3).reshape(batch, height, width, -1)
-    kernel = kernel.reshape(span, stride, span, -1, features).swapaxes(1, 2).reshape(-1, features)
-    shifted = [blocks[:, y : y + rows, x : x + columns] for y in range(span) for x in range(span)]
-    patches = jnp.concatenate(shifted, axis=-1).reshape(-1, kernel.shape[0])
-    return (patches @ kernel).reshape(batch, rows, columns, features)
+class Operations(NamedTuple):
+    """Any other form of an operation must equal the plain one to rounding."""
+
+    affine: Callable[[Array, Array, Array], Array] = affine
+    convolve: Callable[[Array, Array, int], Array] = convolve
+    tanh: Callable[[Array], Array] = jnp.tanh
+
+
+in_use = jax.make_user_context(Operations())
+"""Layers call `in_use.value`, and `with in_use(others):` changes it. `jit` traces anew for another value."""

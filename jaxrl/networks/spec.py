@@ -2,14 +2,17 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
 
-from jaxrl._base import checks, records
+from jaxrl._base import checks, records, settings
 from jaxrl._base.errors import UsageError
+from jaxrl._base.settings import choice, count, flag, number, setting
 from jaxrl.distributions import EXACT, Epsilons
+from jaxrl.networks import custom
 
 ACTIVATIONS = ("tanh", "relu", "swish", "elu", "gelu", "leaky_relu")
 INITIALIZERS = ("orthogonal", "mlagents", "torch")
@@ -30,60 +33,86 @@ CONVOLUTIONS: dict[str, tuple[tuple[int, int, int], ...]] = {
 """Channels, kernel and stride of each unpadded convolution of the plain image encoders."""
 RESNET_CHANNELS = (16, 32, 32)
 SMALLEST_SIDE = {"simple": 20, "nature_cnn": 36, "match3": 5, "small": 3, "fully_connected": 1, "resnet": 15}
+ENCODERS = ("auto", *SMALLEST_SIDE)
+_MODULES = "a flax.linen module, an NNX module or a function of `rngs` that makes one"
+WIDEST, DEEPEST = 2**16, 256
+
+
+def _widths(name: str, widths: object) -> tuple[int, ...]:
+    if not isinstance(widths, tuple | list):
+        raise UsageError(f"{name}={widths!r} must list the layers' widths, such as [64, 64].")
+    return tuple(checks.count(f"{name}[{index}]", width) for index, width in enumerate(widths))
+
+
+def _keys(name: str, keys: object) -> tuple[str, ...]:
+    if not isinstance(keys, tuple | list) or not all(isinstance(key, str) for key in keys):
+        raise UsageError(f"{name}={keys!r} must list keys of the observation, such as ['privileged_state'].")
+    return tuple(keys)
+
+
+def _body(name: str, body: object) -> nn.Module:
+    if (module := custom.as_linen(body)) is None:
+        raise UsageError(f"{name}={body!r} must be {_MODULES}.")
+    return module
 
 
 @records.register("network")
+@settings.documented
 @dataclass(frozen=True, repr=False)
 class Network:
     """A policy's architecture: image encoders, then an MLP, then an optional LSTM, then the heads.
 
     A field that you leave out takes the default of the recipe or export target that gets the network, so
     `Network(memory_size=64)` adds memory and changes nothing else.
-
-    Attributes:
-        hidden: the MLP's widths. An image encoder gives `hidden[0]` features.
-        activation: tanh, relu, swish, elu, gelu (the exact one) or leaky_relu (slope 0.01).
-        memory_size: the width of the memory, which holds the LSTM's h and then its c; 0 for none.
-        encoder: for images: simple, nature_cnn, match3, resnet, fully_connected, small (one 3×3 convolution), or
-            auto, which takes the first of nature_cnn, simple, small and fully_connected that the image fits.
-        shared_critic: whether the value heads sit on the actor's body. None shares with memory or images.
-        critic_hidden: the widths of a separate critic, if they are not `hidden`.
-        critic_only: the keys of a Dict observation that the actor does not see. None means "privileged_state" where
-            there is one, as in MuJoCo Playground. The critic then has its own body, and sees everything.
-        layer_norm: normalise before the activation in every MLP layer but the last.
-        batch_norm: a learned scale and shift on the MLP's input, which with the policy's normaliser is the acting
-            half of an input batch norm.
-        std: "free" (one learned vector), "state" (a layer, with log σ clipped to [−20, 2]) or "none" (deterministic).
-        initial_log_std: where a free log σ starts.
-        squash: pass continuous outputs through tanh, and stretch them over the action bounds.
-        action_range: stretch outputs in [−range, range] over the action bounds. None leaves them in the env's units
-            (or means 1 with `squash`). Actions are clipped to the bounds either way.
-        inverse_temperature: a fixed factor on the logits.
-        initializer: "orthogonal", "mlagents" or "torch" (PyTorch's default).
-        epsilons: whose small constants the log-probabilities have: "none", "mlagents" or "policies".
-        body: your own flax module in place of the encoders and the MLP. It maps encoded observations [B, ...], in
-            the structure of their space, to features [B, E]. It trains, but cannot be exported.
     """
 
-    hidden: tuple[int, ...] = (64, 64)
-    activation: str = "tanh"
-    memory_size: int = 0
-    encoder: str = "auto"
-    shared_critic: bool | None = None
-    critic_hidden: tuple[int, ...] | None = None
-    layer_norm: bool = False
-    batch_norm: bool = False
-    std: str = "free"
-    initial_log_std: float = 0.0
-    squash: bool = False
-    action_range: float | None = None
-    inverse_temperature: float = 1.0
-    initializer: str = "orthogonal"
-    epsilons: str = "none"
-    body: nn.Module | None = None
-    critic_only: tuple[str, ...] | None = None
+    hidden: tuple[int, ...] = setting(
+        (64, 64), _widths, "the MLP's widths. An image encoder gives `hidden[0]` features.", limit=WIDEST
+    )
+    activation: str = choice("tanh", ACTIVATIONS, "tanh, relu, swish, elu, gelu (exact) or leaky_relu (slope 0.01).")
+    memory_size: int = count(0, "the width of the LSTM's h and c together; 0 for no memory.", minimum=0, limit=WIDEST)
+    encoder: str = choice(
+        "auto",
+        ENCODERS,
+        "for images: simple, nature_cnn, match3, resnet, fully_connected, small (one 3×3 convolution), or auto, which "
+        "takes the first of nature_cnn, simple, small and fully_connected that the image fits.",
+    )
+    shared_critic: bool | None = flag(
+        None, "whether the value heads sit on the actor's body. None shares it if there is memory or an image."
+    )
+    critic_hidden: tuple[int, ...] | None = setting(
+        None, _widths, "the widths of a separate critic, if they are not `hidden`.", limit=WIDEST
+    )
+    layer_norm: bool = flag(False, "normalise before the activation in every MLP layer but the last.")
+    batch_norm: bool = flag(False, "batch norm on the MLP's input. The policy's normaliser holds its statistics.")
+    std: str = choice(
+        "free", STD_KINDS, '"free" (one learned vector), "state" (a layer; log σ in [−20, 2]) or "none" (no noise).'
+    )
+    initial_log_std: float = number(0.0, "where a free log σ starts.", low=-math.inf)
+    squash: bool = flag(False, "pass continuous outputs through tanh, and stretch them over the action bounds.")
+    action_range: float | None = number(
+        None,
+        "stretch outputs in [−range, range] over the action bounds. None leaves them in the env's units (or means 1 "
+        "with `squash`). Actions are clipped to the bounds either way.",
+        above=True,
+    )
+    inverse_temperature: float = number(1.0, "a fixed factor on the logits.", above=True)
+    initializer: str = choice("orthogonal", INITIALIZERS, '"orthogonal", "mlagents" or "torch" (PyTorch\'s default).')
+    epsilons: str = choice("none", EPSILONS, 'whose small constants log-probabilities have: "mlagents" or "policies".')
+    body: nn.Module | None = setting(
+        None,
+        _body,
+        "your own Linen or NNX module in place of the encoders and the MLP. It maps encoded observations [B, ...], in "
+        "the structure of their space, to features [B, E]. It trains, but cannot be exported.",
+    )
+    critic_only: tuple[str, ...] | None = setting(
+        None,
+        _keys,
+        'the keys of a Dict observation that the actor does not see. None means "privileged_state" where there is '
+        "one, as in MuJoCo Playground. The critic then has its own body, and sees everything.",
+    )
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Network":
+    def __new__(cls, *args: object, **kwargs: object) -> "Network":
         names = [field.name for field in dataclasses.fields(cls)]
         checks.known_settings("Network", kwargs, names)
         network = super().__new__(cls)
@@ -91,39 +120,28 @@ class Network:
         return network
 
     def __post_init__(self) -> None:
-        checked: dict[str, Any] = {
-            "hidden": _widths("hidden", self.hidden),
-            "activation": checks.choice("activation", self.activation, ACTIVATIONS),
-            "memory_size": checks.count("memory_size", self.memory_size, minimum=0),
-            "encoder": checks.choice("encoder", self.encoder, ("auto", *SMALLEST_SIDE)),
-            "std": checks.choice("std", self.std, STD_KINDS),
-            "initial_log_std": checks.number("initial_log_std", self.initial_log_std, -math.inf),
-            "inverse_temperature": checks.number("inverse_temperature", self.inverse_temperature, above=True),
-            "initializer": checks.choice("initializer", self.initializer, INITIALIZERS),
-            "epsilons": checks.choice("epsilons", self.epsilons, EPSILONS),
-            **{name: checks.flag(name, getattr(self, name)) for name in ("layer_norm", "batch_norm", "squash")},
-        }
-        if self.shared_critic is not None:
-            checked["shared_critic"] = checks.flag("shared_critic", self.shared_critic)
-        if self.critic_hidden is not None:
-            checked["critic_hidden"] = _widths("critic_hidden", self.critic_hidden)
-        if self.critic_only is not None:
-            checked["critic_only"] = _keys("critic_only", self.critic_only)
-        if self.action_range is not None:
-            checked["action_range"] = checks.number("action_range", self.action_range, above=True)
-        vars(self).update(checked)
+        vars(self).update(settings.checked(self))
         if self.memory_size % 2:
             raise UsageError(
                 f"memory_size={self.memory_size} must be even, to hold both LSTM states; try {self.memory_size + 1}."
             )
         if self.shared_critic and self.critic_hidden is not None:
             raise UsageError("critic_hidden needs a critic with its own body; leave it out or set shared_critic=False.")
-        if self.body is not None and not isinstance(self.body, nn.Module):
-            raise UsageError(f"body={self.body!r} must be a flax.linen module.")
 
     def with_defaults(self, **defaults: Any) -> "Network":
         """This network, with `defaults` in the fields that were not given when it was made."""
         return Network(**{**defaults, **{name: getattr(self, name) for name in vars(self)["_given"]}})
+
+    def inheriting(self, source: "Network", free: Collection[str] = (), dropped: Collection[str] = ()) -> "Network":
+        """For `init_from`: `source` without its `dropped` fields. Only the `free` ones may be given otherwise."""
+        inherited = {name: value for name, value in records.fields(source).items() if name not in dropped}
+        network = self.with_defaults(**inherited)
+        for name, value in inherited.items():
+            if getattr(network, name) != value and name not in free:
+                raise UsageError(
+                    f"The network has {name}={getattr(network, name)!r}, but init_from has {value!r}; leave it out."
+                )
+        return network
 
     @property
     def output_range(self) -> float | None:
@@ -152,22 +170,10 @@ class Network:
         return f"Network({', '.join(shown)})"
 
 
-def as_network(network: Any) -> Network:
-    """A builder's `network=` argument: a `Network`, a user's flax module, or None for the defaults."""
-    if network is None or isinstance(network, nn.Module):
-        return Network() if network is None else Network(body=network)
-    if not isinstance(network, Network):
-        raise UsageError(f"network={network!r} must be a jaxrl.Network or a flax.linen module.")
-    return network
-
-
-def _widths(name: str, widths: Any) -> tuple[int, ...]:
-    if not isinstance(widths, tuple | list):
-        raise UsageError(f"{name}={widths!r} must list the layers' widths, such as [64, 64].")
-    return tuple(checks.count(f"{name}[{index}]", width) for index, width in enumerate(widths))
-
-
-def _keys(name: str, keys: Any) -> tuple[str, ...]:
-    if not isinstance(keys, tuple | list) or not all(isinstance(key, str) for key in keys):
-        raise UsageError(f"{name}={keys!r} must list keys of the observation, such as ['privileged_state'].")
-    return tuple(keys)
+def as_network(name: str, network: object) -> Network:
+    """A builder's `network=` argument: a `Network`, or a user's flax module as the body of one."""
+    if isinstance(network, Network):
+        return network
+    if (body := custom.as_linen(network)) is None:
+        raise UsageError(f"{name}={network!r} must be a jaxrl.Network or {_MODULES}.")
+    return Network(body=body)

@@ -10,7 +10,7 @@ from jaxrl.policies.policy import Policy
 from jaxrl.spaces import Box, Leaf, Space, encoding
 
 
-def fit_to_spaces(policy: Policy, observation_space: Space, action_space: Space, name: str) -> Policy:
+def fit_to_spaces(policy: object, observation_space: Space, action_space: Space, name: str) -> Policy:
     """`policy` with the given spaces in place of its own, if its network fits them. `name` is for the error.
 
     An imported policy knows its sizes but rarely its bounds or dtypes. So an unbounded vector stands for any

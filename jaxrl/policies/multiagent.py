@@ -1,7 +1,8 @@
 """Several agents' policies as one."""
 
+import jax.numpy as jnp
+
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,9 +11,11 @@ from jax import Array
 
 from jaxrl._base import checks, records
 from jaxrl._base.errors import UsageError, suggest
+from jaxrl._base.types import Action, AnyArray, Observation
 from jaxrl.distributions import split_branches
-from jaxrl.policies import adapt
 from jaxrl.policies.policy import Policy
+
+_ByName = Mapping[str, AnyArray]
 
 
 class UnknownAgentError(UsageError, KeyError):
@@ -56,8 +59,12 @@ class MultiAgentPolicy(struct.PyTreeNode):
         return len(self.agents)
 
     def act(
-        self, obs: Mapping[str, Any], key: Array | None = None, mask: Any = None, memory: Any = None
-    ) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        self,
+        obs: Mapping[str, Observation],
+        key: Array | None = None,
+        mask: AnyArray | _ByName | None = None,
+        memory: _ByName | None = None,
+    ) -> tuple[dict[str, Action], dict[str, Array] | None]:
         """Each agent's action and next memory by name, as `Policy.act` gives them. No memory at all gives None.
 
         Args:
@@ -78,20 +85,20 @@ class MultiAgentPolicy(struct.PyTreeNode):
         actions = {name: action for name, (action, _) in results.items()}
         return actions, {name: after for name, (_, after) in results.items() if after is not None} or None
 
-    def initial_memory(self, batch: int) -> dict[str, Any] | None:
+    def initial_memory(self, batch: int) -> dict[str, Array] | None:
         """Zeros [batch, M] for each agent that has memory, or None."""
         memories = {name: self[name].initial_memory(batch) for name in self}
         return {name: memory for name, memory in memories.items() if memory is not None} or None
 
-    def _split_mask(self, mask: Any) -> Any:
+    def _split_mask(self, mask: AnyArray | _ByName | None) -> _ByName | None:
         if mask is None or isinstance(mask, Mapping):
             return mask
         widths = [sum(policy.model.branches) for policy in self.policies]
-        mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
-        checks.shape("mask", mask, (*mask.shape[:-1], sum(widths)))
-        return {name: part for name, part in zip(self, split_branches(mask, widths), strict=True) if part.shape[-1]}
+        joined = jnp.asarray(mask)
+        checks.shape("mask", joined, (*joined.shape[:-1], sum(widths)))
+        return {name: part for name, part in zip(self, split_branches(joined, widths), strict=True) if part.shape[-1]}
 
-    def _by_name(self, argument: str, values: Any) -> Mapping[str, Any]:
+    def _by_name(self, argument: str, values: _ByName | None) -> _ByName:
         if not isinstance(values, Mapping | None) or not set(values or ()) <= set(self.agents):
             raise UsageError(f"{argument} must be a dict with keys among {list(self.agents)}.")
         return values or {}
@@ -100,34 +107,4 @@ class MultiAgentPolicy(struct.PyTreeNode):
         return f"MultiAgentPolicy({', '.join(self.agents)})"
 
 
-def teams_in(tree: Any) -> list[MultiAgentPolicy]:
-    """The multi-agent policies in a pytree."""
-    return [node for node in jax.tree.leaves(tree, is_leaf=_is_team) if _is_team(node)]
-
-
-def for_agent(tree: Any, agent: str) -> Any:
-    """`tree` with the policy of `agent` in place of each multi-agent policy."""
-    return jax.tree.map(lambda node: node[agent] if _is_team(node) else node, tree, is_leaf=_is_team)
-
-
-def _is_team(node: Any) -> bool:
-    return isinstance(node, MultiAgentPolicy)
-
-
-def fit_to_agents(policy: Any, observation_space: Any, action_space: Any, name: str) -> MultiAgentPolicy:
-    """`policy` for a multi-agent env with these Dict spaces, if it fits. `name` is for the error.
-
-    One `Policy` serves every agent. Agents are matched by name, or else by position, as a file may hold no names.
-    """
-    agents = action_space.keys
-    if not isinstance(policy, MultiAgentPolicy):
-        policies = [policy] * len(agents)
-    elif len(policy) != len(agents):
-        raise UsageError(f"{name} has the agents {list(policy)}, but the env has {list(agents)}; use one for this env.")
-    else:
-        policies = [policy[agent] for agent in agents] if set(policy) == set(agents) else list(policy.policies)
-    fitted = (
-        adapt.fit_to_spaces(own, observation_space[agent], action_space[agent], f"{name} for {agent}")
-        for agent, own in zip(agents, policies, strict=True)
-    )
-    return MultiAgentPolicy(agents, tuple(fitted))
+AnyPolicy = Policy | MultiAgentPolicy

@@ -1,18 +1,22 @@
 """`Policy.explore` in NumPy for a small plain MLP.
 
 Between two steps of a light host env, handing a few numbers to JAX and back takes longer than the env and the
-network together. Any policy that is not covered here acts through `jit`.
+network together. This module lists what it supports, and any other policy acts through `jit`.
 """
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jaxrl import spaces
+from jaxrl._base.types import Action, Observation, Params
 from jaxrl.distributions import Sample
-from jaxrl.policies.policy import Policy
+from jaxrl.networks import Model, Network
+from jaxrl.normalizer import Normalizer
+from jaxrl.policies.policy import Noise, Policy
 from jaxrl.spaces import encoding
 
 _MOST_PRODUCTS = 2**20  # Multiplications per env step of the whole batch, past which XLA is as quick.
@@ -23,20 +27,36 @@ _ACTIVATE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def explorer(policy: Any, noise: Any) -> Callable[..., Any] | None:
-    """`explore(obs, mask, memory, time)` for `noise` [T, B, ...] from `draw_noise`; None if `policy` is not covered."""
-    if not _is_covered(policy, noise):
+# The fields that are computed here or have no bearing on acting. Any other must be at its default.
+_SUPPORTED_FIELDS: dict[type, str] = {
+    Policy: "model params normalizers value_scale",
+    Model: "observation_space action_space network streams",
+    Network: "hidden activation std squash action_range inverse_temperature "
+    "encoder shared_critic critic_hidden critic_only initial_log_std initializer epsilons",
+    Normalizer: "mean variance count rounding epsilon clip",
+    spaces.Box: "shape dtype low high",
+    spaces.Discrete: "sizes start dtype",
+}
+
+Explore = Callable[[Observation, np.ndarray | None, np.ndarray | None, int], tuple[Action, Sample, np.ndarray | None]]
+"""`Policy.explore` with the time in place of the noise."""
+_Draw = Callable[[np.ndarray, np.ndarray | None, int], tuple[np.ndarray, Sample]]
+
+
+def explorer(policy: object, noise: Noise) -> Explore | None:
+    """For `noise` [T, B, ...] from `draw_noise`. None if `policy` is not supported."""
+    if not (isinstance(policy, Policy) and _is_supported(policy, noise[0].shape[1])):
         return None
     network, (normalizer,) = policy.model.network, policy.normalizers
-    body, head, noise = jax.device_get((policy.params["actor"], policy.params["action"], noise))
+    body, head, (normal, gumbel) = jax.device_get((policy.params["actor"], policy.params["action"], noise))
     layers = [(body[f"dense_{k}"]["kernel"], body[f"dense_{k}"]["bias"]) for k in range(len(network.hidden))]
     activate = _ACTIVATE[network.activation]
     if normalizer is not None:
         mean, variance = jax.device_get((normalizer.mean, normalizer.variance))
         std = np.sqrt(np.maximum(variance + normalizer.epsilon, 1e-30))
-    draw = _gaussian(policy, head, noise[0]) if policy.model.continuous_size else _categorical(policy, head, noise[1])
+    draw = _gaussian(policy, head, normal) if policy.model.continuous_size else _categorical(policy, head, gumbel)
 
-    def explore(obs: np.ndarray, mask: np.ndarray | None, memory: None, time: int) -> tuple[Any, Sample, None]:
+    def explore(obs: np.ndarray, mask: np.ndarray | None, _: object, time: int) -> tuple[Action, Sample, None]:
         values = obs
         if normalizer is not None:
             values = np.minimum(np.maximum((values - mean) / std, -normalizer.clip), normalizer.clip)
@@ -47,22 +67,28 @@ def explorer(policy: Any, noise: Any) -> Callable[..., Any] | None:
     return explore
 
 
-def _is_covered(policy: Any, noise: Any) -> bool:
-    if type(policy) is not Policy:
-        return False
+def _is_supported(policy: Policy, batch: int) -> bool:
     network, observed, acted = policy.model.network, policy.model.observation_space, policy.model.action_space
-    plain = not (network.body or network.memory_size or network.layer_norm or network.batch_norm)
+    parts = policy, policy.model, network, observed, acted, *filter(None, policy.normalizers)
     vector = isinstance(observed, spaces.Box) and len(observed.shape) == 1 and observed.dtype in ("float32", "float64")
-    one_choice = isinstance(acted, spaces.Discrete) and not acted.shape
     floats = isinstance(acted, spaces.Box) and acted.dtype in ("float32", "float64") and network.std == "free"
-    products = noise[0].shape[1] * sum(leaf.size for leaf in jax.tree.leaves(policy.params["actor"]))
     return (
-        plain and vector and (one_choice or floats) and network.activation in _ACTIVATE and products <= _MOST_PRODUCTS
+        all(map(_has_only_supported_fields, parts))
+        and vector
+        and (floats or isinstance(acted, spaces.Discrete))
+        and network.activation in _ACTIVATE
+        and batch * sum(leaf.size for leaf in jax.tree.leaves(policy.params["actor"])) <= _MOST_PRODUCTS
     )
 
 
-def _categorical(policy: Any, head: Any, gumbel: np.ndarray) -> Callable[..., tuple[np.ndarray, Sample]]:
-    factor, (start,) = policy.model.network.inverse_temperature, policy.model.action_space.start
+def _has_only_supported_fields(part: Any) -> bool:
+    supported = _SUPPORTED_FIELDS.get(type(part), "").split()
+    others = (field for field in dataclasses.fields(part) if field.name not in supported)
+    return bool(supported) and all(getattr(part, field.name) == field.default for field in others)
+
+
+def _categorical(policy: Policy, head: Params, gumbel: np.ndarray) -> _Draw:
+    factor, (start,) = policy.model.network.inverse_temperature, cast(spaces.Discrete, policy.model.action_space).start
     kernel, offsets = head["logits"]["kernel"] * factor, head["logits"]["bias"] * factor + gumbel
     nothing = np.zeros((gumbel.shape[1], 0), np.float32)
 
@@ -76,13 +102,13 @@ def _categorical(policy: Any, head: Any, gumbel: np.ndarray) -> Callable[..., tu
     return draw
 
 
-def _gaussian(policy: Any, head: Any, normal: np.ndarray) -> Callable[..., tuple[np.ndarray, Sample]]:
-    network, space = policy.model.network, policy.model.action_space
+def _gaussian(policy: Policy, head: Params, normal: np.ndarray) -> _Draw:
+    network, space = policy.model.network, cast(spaces.Box, policy.model.action_space)
     kernel, offsets = head["mean"]["kernel"], head["mean"]["bias"] + np.exp(head["log_std"]) * normal
     center, scale, low, high = encoding.action_scaling(space, network.output_range)
     nothing = np.zeros((normal.shape[1], 0), np.int32)
 
-    def draw(embedding: np.ndarray, mask: None, time: int) -> tuple[np.ndarray, Sample]:
+    def draw(embedding: np.ndarray, mask: np.ndarray | None, time: int) -> tuple[np.ndarray, Sample]:
         sample = embedding.dot(kernel) + offsets[time]
         action = center + scale * (np.tanh(sample) if network.squash else sample)
         return np.minimum(np.maximum(action, low), high).reshape(-1, *space.shape), Sample(sample, nothing)  # type: ignore[arg-type]

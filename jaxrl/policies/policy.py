@@ -13,7 +13,7 @@ from jax import Array
 from jaxrl import spaces
 from jaxrl._base import checks, records
 from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
+from jaxrl._base.types import Action, AnyArray, Observation, Params, Scalar
 from jaxrl.distributions import Hybrid, Sample
 from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
@@ -22,6 +22,9 @@ from jaxrl.spaces.encoding import Features
 
 Normalizers = tuple[Normalizer | None, ...]
 """One for each leaf of the observation space, over its flat features; None where there is none."""
+
+Noise = tuple[Array, Array]
+"""Standard normal noise [..., C] for the continuous actions, and Gumbel noise [..., N] for the discrete ones."""
 
 
 @records.register("policy")
@@ -38,9 +41,11 @@ class Policy(struct.PyTreeNode):
     model: Model = struct.field(pytree_node=False)
     params: Params
     normalizers: Normalizers
-    value_scale: Any = 1.0
+    value_scale: Scalar = 1.0
 
-    def act(self, obs: Any, key: Array | None = None, mask: Any = None, memory: Any = None) -> tuple[Any, Array | None]:
+    def act(
+        self, obs: Observation, key: Array | None = None, mask: AnyArray | None = None, memory: AnyArray | None = None
+    ) -> tuple[Action, Array | None]:
         """Actions that the env accepts, and the next memory.
 
         Args:
@@ -58,13 +63,13 @@ class Policy(struct.PyTreeNode):
                 f"key={key} is not a random key; pass jax.random.key({int(key)}), or None for no sampling."
             )
         actor = self.actor_only() if self.model.critic_only else self
-        action, memory = _act(actor, actor._checked(obs, mask, memory), key, mask, memory)
+        action, next_memory = _act(actor, actor._checked(obs, mask, memory), key, mask, memory)
         on_host = not any(isinstance(array, jax.Array) for array in jax.tree.leaves(obs))
         if on_host and not isinstance(jax.tree.leaves(action)[0], jax.core.Tracer):
             action = spaces.map_leaves(lambda leaf, x: np.array(x, leaf.dtype), self.model.action_space, action)
-        return action, memory
+        return action, next_memory
 
-    def value(self, obs: Any, memory: Any = None) -> Array:
+    def value(self, obs: Observation, memory: AnyArray | None = None) -> Array:
         """The expected discounted return [B] from `obs` [B, ...], in the environment's raw reward units.
 
         `memory` [B, M] is the one that `act` takes if the critic is shared, as it is by default in `ppo.standard`.
@@ -72,7 +77,7 @@ class Policy(struct.PyTreeNode):
         """
         return self.value_and_memory(obs, memory)[0]
 
-    def value_and_memory(self, obs: Any, memory: Any = None) -> tuple[Array, Array | None]:
+    def value_and_memory(self, obs: Observation, memory: AnyArray | None = None) -> tuple[Array, Array | None]:
         """`value`, and the critic's next memory [B, M] or None."""
         if not self.model.streams:
             raise UsageError("This policy has no state-value critic, so it can only act.")
@@ -87,19 +92,28 @@ class Policy(struct.PyTreeNode):
             Model(model.actor_space, model.action_space, network, ()), params, model.seen_by_actor(self.normalizers)
         )
 
-    def features(self, obs: Any) -> Features:
+    def features(self, obs: Observation) -> Features:
         """`obs` [..., *shape] encoded and normalised, as the network sees it."""
-        pairs = zip(self.normalizers, encoding.encode_observation(self.model.observation_space, obs), strict=True)
+        return self.normalize(self.model.encode(obs))
+
+    def normalize(self, features: Features) -> Features:
+        pairs = zip(self.normalizers, features, strict=True)
         return tuple(part if normalize is None else normalize(part) for normalize, part in pairs)
 
     def distribution(
-        self, obs: Any, mask: Array | None = None, memory: Array | None = None, ended: Array | None = None
+        self,
+        obs: Observation,
+        mask: Array | None = None,
+        memory: Array | None = None,
+        ended: Array | None = None,
+        valid: Array | None = None,
     ) -> tuple[Hybrid, Array | None]:
         """The distribution of raw samples at `obs` [..., *shape], and the memory after each step.
 
-        With `ended` [T, B], `obs` holds sequences [T, B, ...] that start from `memory` [B, M].
+        With `ended` [T, B], `obs` holds sequences [T, B, ...] that start from `memory` [B, M]. The memory passes
+        through steps that are not `valid` [T, B].
         """
-        embedding, memory = self.model.embed(self.params, "actor", self.features(obs), memory, ended)
+        embedding, memory = self.model.embed(self.params, "actor", self.features(obs), memory, ended, valid)
         return self.model.distribution(self.params, embedding, mask), memory
 
     def initial_memory(self, batch: int) -> Array | None:
@@ -107,8 +121,7 @@ class Policy(struct.PyTreeNode):
         size = self.model.network.memory_size
         return jnp.zeros((batch, size), jnp.float32) if size else None
 
-    def draw_noise(self, key: Array, batch: tuple[int, ...]) -> tuple[Array, Array]:
-        """Standard normal [*batch, C] and Gumbel [*batch, N] noise for `explore`."""
+    def draw_noise(self, key: Array, batch: tuple[int, ...]) -> Noise:
         is_hybrid = self.model.continuous_size and self.model.branches
         normal_key, gumbel_key = jax.random.split(key) if is_hybrid else (key, key)
         normal = jax.random.normal(normal_key, (*batch, self.model.continuous_size), jnp.float32)
@@ -116,14 +129,22 @@ class Policy(struct.PyTreeNode):
         return jnp.zeros_like(normal) if self.model.network.std == "none" else normal, gumbel
 
     def explore(
-        self, obs: Any, mask: Array | None, memory: Array | None, noise: tuple[Array, Array]
-    ) -> tuple[Any, Sample, Array | None]:
-        """The env's action, the raw sample and the next memory, for noise that was drawn beforehand."""
-        distribution, memory = self.distribution(obs, mask, memory)
-        sample = distribution.from_noise(*noise)
-        return self.model.to_action(sample), sample, memory
+        self,
+        obs: Observation,
+        mask: Array | None,
+        memory: Array | None,
+        noise: Noise | None,
+        offset: Array | None = None,
+    ) -> tuple[Action, Sample, Array | None]:
+        """The env's action, the raw sample and the next memory. All acting in JAX comes through here.
 
-    def _checked(self, obs: Any, mask: Any, memory: Any) -> Any:
+        Without `noise` the sample is the mode. `Model.to_action` explains `offset`.
+        """
+        distribution, memory = self.distribution(obs, mask, memory)
+        sample = distribution.mode() if noise is None else distribution.from_noise(*noise)
+        return self.model.to_action(sample, offset), sample, memory
+
+    def _checked(self, obs: Observation, mask: AnyArray | None, memory: AnyArray | None) -> Observation:
         """`obs` as arrays, once it, the mask and the memory are known to fit together."""
         model = self.model
         obs = spaces.map_leaves(
@@ -154,28 +175,31 @@ def create_normalizers(space: spaces.Space, **settings: Any) -> Normalizers:
     )
 
 
-def update_normalizers(normalizers: Normalizers, space: spaces.Space, obs: Any, valid: Array | None) -> Normalizers:
+def update_normalizers(
+    normalizers: Normalizers, space: spaces.Space, obs: Observation, valid: Array | None
+) -> Normalizers:
     """Take in the rows of `obs` [..., *shape] that `valid` [...] keeps."""
     pairs = zip(normalizers, encoding.encode_observation(space, obs), strict=True)
     return tuple(None if normalizer is None else normalizer.update(part, valid) for normalizer, part in pairs)
 
 
-def _full_precision() -> AbstractContextManager[Any]:
+def _full_precision() -> AbstractContextManager[None]:
     """Float32 products unless the caller has chosen: a GPU's default would make a policy differ from its export."""
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
 @jax.jit
-def _act(policy: Policy, obs: Any, key: Array | None, mask: Any, memory: Any) -> tuple[Any, Array | None]:
-    with _full_precision():
-        distribution, memory = policy.distribution(obs, mask, memory)
+def _act(
+    policy: Policy, obs: Observation, key: Array | None, mask: Array | None, memory: Array | None
+) -> tuple[Action, Array | None]:
     batch = encoding.batch_shape(policy.model.observation_space, obs)
-    sample = distribution.mode() if key is None else distribution.from_noise(*policy.draw_noise(key, batch))
-    return policy.model.to_action(sample), memory
+    with _full_precision():
+        action, _, memory = policy.explore(obs, mask, memory, None if key is None else policy.draw_noise(key, batch))
+    return action, memory
 
 
 @jax.jit
-def _value(policy: Policy, obs: Any, memory: Any) -> tuple[Array, Array | None]:
+def _value(policy: Policy, obs: Observation, memory: Array | None) -> tuple[Array, Array | None]:
     with _full_precision():
         embedding, memory = policy.model.embed(policy.params, "critic", policy.features(obs), memory)
         return policy.model.values(policy.params, embedding)[..., 0] * policy.value_scale, memory

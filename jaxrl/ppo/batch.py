@@ -1,12 +1,11 @@
 """A rollout made ready for learning, and cut into minibatches."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxrl._base.types import PyTree
 from jaxrl.experience import shuffle
 from jaxrl.experience.rollout import Rollout
 
@@ -21,6 +20,7 @@ class Batch(struct.PyTreeNode):
         returns: [L, n, streams], the value targets.
         advantages: [L, n], of all streams together.
         critic_memory: [L, n, M], a separate critic's memory before each step, or None.
+        old_distribution: that of the policy that acted, if there are loss terms.
         prepared: what each loss term computed for these steps, by name.
     """
 
@@ -30,7 +30,8 @@ class Batch(struct.PyTreeNode):
     returns: Array
     advantages: Array
     critic_memory: Array | None = None
-    prepared: dict[str, Any] = struct.field(default_factory=dict)
+    old_distribution: PyTree = None
+    prepared: dict[str, PyTree] = struct.field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -54,7 +55,7 @@ class Batch(struct.PyTreeNode):
         return taken.replace(steps=taken.steps.replace(valid=taken.steps.valid & (indices >= 0)[None]))
 
 
-def take_rows(tree: Any, indices: Array, axis: int) -> Any:
+def take_rows(tree: PyTree, indices: Array, axis: int) -> PyTree:
     """The `indices` along `axis` of every leaf, with the first row for −1."""
     return jax.tree.map(lambda array: jnp.take(array, indices, axis, mode="clip"), tree)
 

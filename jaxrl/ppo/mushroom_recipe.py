@@ -1,73 +1,103 @@
 """PPO as MushroomRL 1.10 trains it: the critic is fitted first, then the actor, each with its own optimiser."""
 
-import functools
 import math
-from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 
 from jaxrl import schedules
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
+from jaxrl._base.settings import LARGEST_INT32, count, number, setting
 from jaxrl._base.types import Metrics, Params
-from jaxrl.core.agent import static
+from jaxrl.core.agent import MOST_EPOCHS
 from jaxrl.core.builders import builder
-from jaxrl.core.optimizer import Optimizer, checked_optimizer
+from jaxrl.core.optimizer import CustomOptimizer, Optimizer, checked_optimizer
 from jaxrl.core.training_parts import TrainingParts
 from jaxrl.experience import shuffle
 from jaxrl.losses import masked_mean
-from jaxrl.policies.policy import Policy
-from jaxrl.ppo import objectives, settings
+from jaxrl.ppo.agent import PPO, ParamGroup
 from jaxrl.ppo.batch import Batch, shuffled_order
-from jaxrl.ppo.core import PPO, ParamGroup, PPOState, Recipe
+from jaxrl.ppo.objectives import ADDONS
 from jaxrl.ppo.phase import EarlyStopping, Phase
-from jaxrl.schedules import Coefficient, Schedule, fill_horizons, value_at
+from jaxrl.ppo.settings import Recipe
+from jaxrl.ppo.state import PPOState
+from jaxrl.schedules import Coefficient, Schedule, coefficient, fill_horizons, value_at
 
-_CRITIC_LEARNING_RATE = 3e-4
+
+def _size(name: str, size: object) -> Coefficient:
+    return schedules.checked(name, size, low=1) if isinstance(size, Schedule) else checks.count(name, size)
 
 
-class MushroomPPO(PPO, kw_only=True):
-    """Five settings are read on the original's clocks: `gae_lambda` and `num_epochs` count updates, `batch_size`
-    counts epochs, and `clip_range` and `entropy_coefficient` count minibatches. Each count starts at 1."""
+class MushroomPPO(PPO):
+    """MushroomRL's PPO: a Gaussian or Boltzmann policy, a critic that is fitted first, and no gradient clipping.
+
+    As in the original, a schedule counts updates for `gae_lambda` and `num_epochs`, epochs for `batch_size`, and
+    minibatches for `clip_range` and `entropy_coefficient`, each from 1. The default network is 64 × 64 with ReLU. Its
+    `initial_log_std` is ln(std_0), and its `inverse_temperature` is β.
+    """
 
     algorithm = "ppo-mushroom"
     recipe = Recipe(network={"activation": "relu", "shared_critic": False})
 
-    critic_epochs: int = static()
-    critic_batch_size: int | None = static()
-    critic_patience: int = static()
-    critic_validation_split: float = static()
-    critic_optimizer: Any = static()
-    critic_learning_rate: Any
-    critic_tolerance: Any
+    num_epochs: int = setting(4, _size, "the actor's passes over each rollout.", static=True, limit=MOST_EPOCHS)
+    entropy_coefficient: Coefficient = 0.0
+    value_clip_range: None = struct.field(default=None)  # Not a setting: the original does not clip values.
+    batch_size: int | Schedule | None = setting(
+        None,
+        _size,
+        "samples in a minibatch; 64 unless `num_minibatches` is given. A short last one is a full step.",
+        static=True,
+        limit=LARGEST_INT32,
+    )
+    critic_learning_rate: Coefficient = coefficient(3e-4, "of the critic's own Adam.")
+    critic_epochs: int = count(10, "the most passes that the critic makes over a rollout.", limit=MOST_EPOCHS)
+    critic_batch_size: int | None = count(None, "samples in the critic's minibatches. None takes all at once.")
+    critic_tolerance: float | None = number(None, "stop the critic when its loss improves by no more than this.")
+    critic_patience: int = count(1, "how many such epochs in a row it takes.")
+    critic_validation_split: float = number(
+        1.0,
+        "the leading share that the critic trains on. The rest decides when to stop.",
+        high=1,
+        above=True,
+        static=True,
+    )
+    critic_optimizer: CustomOptimizer | None = setting(None, checked_optimizer, "as `optimizer`.", static=True)
+
+    def completed(self) -> Self:
+        return super().completed().replace(batch_size=self.batch_size or (None if self.num_minibatches else 64))
+
+    def check(self) -> None:
+        super().check()
+        self.check_rate_is_used("critic_learning_rate", "critic_optimizer")
+        if self.model.shared_critic:
+            raise UsageError("ppo.mushroom fits its critic apart from the actor; use Network(shared_critic=False).")
 
     def param_groups(self) -> dict[str, ParamGroup]:
         return {
             "critic": ParamGroup(
                 ("critic", "value"), Optimizer(self.critic_learning_rate, custom=self.critic_optimizer)
             ),
-            "policy": ParamGroup(("actor", "action"), Optimizer(self.learning_rate, custom=self.optimizer)),
+            "policy": ParamGroup(("actor", "action", ADDONS), Optimizer(self.learning_rate, custom=self.optimizer)),
         }
 
-    def at(self, state: PPOState, steps: Array) -> PPO:
+    def with_schedules_at(self, state: PPOState, steps: Array) -> Self:
         gae_lambda = value_at(self.gae_lambda, state.updates.add(1).as_float())
         by_minibatch = {"clip_range": self.clip_range, "entropy_coefficient": self.entropy_coefficient}
-        return super().at(state, steps).replace(gae_lambda=gae_lambda, **by_minibatch)
+        return super().with_schedules_at(state, steps).replace(gae_lambda=gae_lambda, **by_minibatch)
 
-    def phases(
-        self, state: PPOState, policy: Policy, batch: Batch, rollout_length: int, key: Array
-    ) -> dict[str, Phase]:
+    def phases(self, state: PPOState, batch: Batch, rollout_length: int, key: Array) -> dict[str, Phase]:
         critic_key, actor_key = jax.random.split(key)
-        length = self.steps_per_sequence(rollout_length)
+        length, objective = self.steps_per_sequence(rollout_length), schedules.evaluate(self, 0).objective(state)
 
         def critic_loss(params: Params, minibatch: Batch, _: Array) -> tuple[Array, Metrics]:
-            return objectives.critic_loss(self, policy.replace(params=params), minibatch)
+            return objective.critic_loss(params, minibatch)
 
         def actor_loss(params: Params, minibatch: Batch, step: Array) -> tuple[Array, Metrics]:
-            return objectives.actor_loss(schedules.evaluate(self, step), policy.replace(params=params), minibatch)
+            return schedules.evaluate(self, step).objective(state).actor_loss(params, minibatch)
 
         trained = math.ceil(batch.size * self.critic_validation_split)
         if self.critic_batch_size is None:
@@ -89,17 +119,18 @@ class MushroomPPO(PPO, kw_only=True):
             order = shuffled_order(actor_key, batch.size, self.num_epochs, self.minibatch_size(rollout_length), True)
         return {
             "critic": Phase(critic_loss, critic_order, early_stopping=early_stopping),
-            "policy": Phase(actor_loss, order, scheduled, is_mean=not self.loss_terms),
+            "policy": Phase(actor_loss, order, scheduled, is_mean=objective.is_mean),
         }
 
-    def review(self, before: Policy, after: Policy, batch: Batch) -> Metrics:
+    def final_metrics(self, before: PPOState, after: PPOState, batch: Batch) -> Metrics:
         """The original's log: the fitted critic's error, the new entropy and the exact KL(new ‖ old)."""
+        objective = schedules.evaluate(self, 0).objective(after)
         old, new = (
-            policy.model.distribution(policy.params, objectives.embed(policy, "actor", batch), batch.steps.mask)
-            for policy in (before, after)
+            self.model.distribution(params, objective.embed(params, "actor", batch), batch.steps.mask)
+            for params in (before.params, after.params)
         )
         return {
-            "value_loss": objectives.critic_loss(self, after, batch)[0],
+            "value_loss": objective.critic_loss(after.params, batch)[0],
             "entropy": masked_mean(new.entropy(), batch.steps.valid),
             "kl": masked_mean(new.kl_divergence(old), batch.steps.valid),
         }
@@ -117,101 +148,30 @@ class MushroomPPO(PPO, kw_only=True):
         agent = self.replace(**{name: fill_horizons(getattr(self, name), n) for name, n in horizons.items()})
         return fill_horizons(agent, steps)
 
-    def _scheduled_order(self, state: PPOState, count: int, rollout_length: int, key: Array) -> Array:
+    def _scheduled_order(self, state: PPOState, total: int, rollout_length: int, key: Array) -> Array:
         """An order with room for the most epochs, minibatches and rows that the schedules reach, padded with −1."""
         length, most_epochs = self.steps_per_sequence(rollout_length), max(_extremes(self.num_epochs))
         if self.batch_size is None:
             smallest = largest = self.minibatch_size(rollout_length)
             sizes = jnp.full(most_epochs, largest)
         else:
-            smallest, largest = (min(max(size // length, 1), count) for size in sorted(_extremes(self.batch_size)))
+            smallest, largest = (min(max(size // length, 1), total) for size in sorted(_extremes(self.batch_size)))
             reads = state.phases["policy"].epochs.as_float() + jnp.arange(1, most_epochs + 1)
             sizes = jnp.clip(jnp.broadcast_to(_whole(self.batch_size, reads), reads.shape) // length, smallest, largest)
-        epoch, minibatch, row = jnp.indices((most_epochs, math.ceil(count / smallest), largest))
+        epoch, minibatch, row = jnp.indices((most_epochs, math.ceil(total / smallest), largest))
         position = minibatch * sizes[epoch] + row
         used = (epoch < _whole(self.num_epochs, state.updates.add(1).as_float())) & (row < sizes[epoch])
-        orders = shuffle.permutations(key, most_epochs, count)
-        return jnp.where(used & (position < count), orders[epoch, jnp.minimum(position, count - 1)], -1)
+        orders = shuffle.permutations(key, most_epochs, total)
+        return jnp.where(used & (position < total), orders[epoch, jnp.minimum(position, total - 1)], -1)
 
 
 def _extremes(size: Any) -> tuple[int, int]:
     return (int(size.start), int(size.end)) if isinstance(size, Schedule) else (size, size)
 
 
-def _whole(size: Any, step: Array) -> Array:
+def _whole(size: Coefficient, step: Array) -> Array:
     """A size rounded down, though not for float32's sake alone."""
     return jnp.floor(value_at(size, step) * (1 + 1e-6)).astype(jnp.int32)
 
 
-def _size(name: str, size: Any) -> Any:
-    return schedules.checked(name, size, low=1) if isinstance(size, Schedule) else checks.count(name, size)
-
-
-_CHECKS: dict[str, settings.Check] = {
-    "num_epochs": _size,
-    "batch_size": settings.optional(_size),
-    "critic_epochs": checks.count,
-    "critic_batch_size": settings.optional(checks.count),
-    "critic_patience": checks.count,
-    "critic_validation_split": functools.partial(checks.number, high=1, above=True),
-    "critic_learning_rate": schedules.checked,
-    "critic_tolerance": settings.optional(checks.number),
-}
-
-
-@builder("ppo-mushroom")
-def mushroom(
-    env: Any,
-    *,
-    num_envs: int = 4,
-    rollout_length: int = 128,
-    num_epochs: int | Schedule = 4,
-    batch_size: int | Schedule | None = None,
-    num_minibatches: int | None = None,
-    learning_rate: Coefficient = 3e-4,
-    gamma: Coefficient = 0.99,
-    gae_lambda: Coefficient = 0.95,
-    clip_range: Coefficient = 0.2,
-    entropy_coefficient: Coefficient = 0.0,
-    critic_learning_rate: Coefficient = _CRITIC_LEARNING_RATE,
-    critic_epochs: int = 10,
-    critic_batch_size: int | None = None,
-    critic_tolerance: float | None = None,
-    critic_patience: int = 1,
-    critic_validation_split: float = 1.0,
-    normalize_observations: bool = False,
-    sequence_length: int | None = None,
-    network: Any = None,
-    addons: Mapping[str, Any] | None = None,
-    optimizer: Any = None,
-    critic_optimizer: Any = None,
-    init_from: Policy | None = None,
-    target: str | None = None,
-    precision: str = "float32",
-) -> PPO:
-    """MushroomRL's PPO: a Gaussian or Boltzmann policy, a critic that is fitted first, and no gradient clipping.
-
-    `ppo.standard` explains the arguments that are not listed here. As in the original, the horizon of a schedule
-    counts updates for `gae_lambda` and `num_epochs`, epochs for `batch_size`, and minibatches for `clip_range` and
-    `entropy_coefficient`.
-
-    Args:
-        batch_size: samples in a minibatch; 64 unless `num_minibatches` is given. A short last one is a full step.
-        critic_learning_rate: of the critic's own Adam.
-        critic_epochs: the most passes that the critic makes over a rollout.
-        critic_batch_size: samples in the critic's minibatches. None takes all at once.
-        critic_tolerance: stop the critic when its loss improves by no more than this. None never stops early.
-        critic_patience: how many such epochs in a row it takes.
-        critic_validation_split: the leading share that the critic trains on. The rest gives the loss for stopping.
-        network: the default is 64 × 64 with ReLU. `initial_log_std` is ln(std_0) and `inverse_temperature` is β.
-        critic_optimizer: as `optimizer`, for the critic.
-    """
-    if batch_size is None and num_minibatches is None:
-        batch_size = 64
-    agent = settings.build(MushroomPPO, locals(), _CHECKS)
-    checked_optimizer(
-        "critic_optimizer", critic_optimizer, "critic_learning_rate", critic_learning_rate == _CRITIC_LEARNING_RATE
-    )
-    if agent.model.shared_critic:
-        raise UsageError("ppo.mushroom fits its critic apart from the actor; use Network(shared_critic=False).")
-    return agent
+mushroom = builder(MushroomPPO, "mushroom")

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from jax import Array
 
 from jaxrl._base.counter import Counter
-from jaxrl._base.types import Metrics, Params
+from jaxrl._base.types import Metrics, Params, PyTree
 from jaxrl.advantages import standardize
 from jaxrl.backend import sharding
 from jaxrl.core.optimizer import Optimizer
@@ -23,7 +25,7 @@ Loss = Callable[[Params, Batch, Array], tuple[Array, Metrics]]
 class PhaseState(struct.PyTreeNode):
     """A phase's optimiser state, and how many gradient `steps` and `epochs` it has run in all."""
 
-    opt_state: Any
+    opt_state: optax.OptState
     steps: Counter
     epochs: Counter
 
@@ -38,7 +40,7 @@ class EarlyStopping(NamedTuple):
     The loss is that of `validation` after the epoch, or else the mean over the epoch's minibatches.
     """
 
-    tolerance: Any
+    tolerance: float
     patience: int
     validation: Batch | None
 
@@ -59,13 +61,13 @@ class Phase(NamedTuple):
     has_gaps: bool = False
     is_mean: bool = True
     standardize: float | None = None
-    max_kl: Any = None
+    max_kl: float | None = None
     early_stopping: EarlyStopping | None = None
 
 
 class _Progress(NamedTuple):
-    packed: Any
-    opt_state: Any
+    packed: PyTree
+    opt_state: optax.OptState
     steps: Array
     stopped: Array
 
@@ -79,6 +81,55 @@ class _Rows(NamedTuple):
     shares: Array
 
 
+class _Stacked(struct.PyTreeNode):
+    """Metrics as one array [..., K], which a loop writes with one kernel instead of K."""
+
+    values: Array
+    names: tuple[str, ...] = struct.field(pytree_node=False)
+
+    def by_name(self) -> Metrics:
+        return {name: self.values[..., k] for k, name in enumerate(self.names)}
+
+
+@dataclass(frozen=True, eq=False)
+class MinibatchStep:
+    """One gradient step of a phase. It trains the part of `params` that `unpack` gives for the optimiser's form."""
+
+    phase: Phase
+    optimizer: Optimizer
+    unpack: Callable[[PyTree], Params]
+    params: Params
+    batch: Batch
+    first_step: Array
+
+    def __call__(self, progress: _Progress, rows: _Rows) -> tuple[_Progress, _Stacked]:
+        whole = self.unpack(progress.packed), self.params, self.batch, self.first_step + progress.steps
+        if self.phase.is_mean:
+            grads, metrics = sharding.sum_over_rows(self._gradient, whole, rows, len(self.batch.advantages))
+        else:
+            grads, metrics = sharding.replicate(self._gradient(whole, sharding.split(rows)))
+        packed, opt_state, norm = self.optimizer.step(progress.packed, grads, progress.opt_state)
+        stepped = _Progress(packed, opt_state, progress.steps + 1, progress.stopped)
+        if self.phase.max_kl is not None:
+            too_far = metrics.by_name()["approx_kl"] > self.phase.max_kl
+            halted = progress._replace(stopped=jnp.ones((), bool))
+            stepped = jax.tree.map(functools.partial(jnp.where, too_far), halted, stepped)
+        values = jnp.concatenate([metrics.values, jnp.stack([norm, 1.0])])
+        return stepped, _Stacked(values, (*metrics.names, "grad_norm", "visited"))
+
+    def _gradient(self, whole: tuple[Params, Params, Batch, Array], rows: _Rows) -> tuple[Params, _Stacked]:
+        """The share that `rows`, which are all or some of a minibatch, have in its gradient and its metrics."""
+        trained, params, batch, step = whole
+        minibatch = batch.take(rows.indices).replace(advantages=rows.advantages.T)
+        share = 1.0 if len(rows.indices) == self.phase.order.shape[-1] else rows.shares.sum()
+
+        def loss(trained: Params) -> tuple[Array, _Stacked]:
+            value, metrics = self.phase.loss(params | trained, minibatch, step)
+            return share * value, _Stacked(share * jnp.stack([*metrics.values(), value]), (*metrics, "loss"))
+
+        return jax.grad(loss, has_aux=True)(trained)
+
+
 def run_phase(
     phase: Phase, optimizer: Optimizer, params: Params, trained: Params, state: PhaseState, batch: Batch
 ) -> tuple[Params, PhaseState, Metrics]:
@@ -89,79 +140,50 @@ def run_phase(
         `loss`, `grad_norm`, and `visited`, which is 0 for a minibatch that was skipped.
     """
     (packed, unpack), batch = optimizer.pack(trained), sharding.replicate(batch)
-    first_step = state.steps.as_float() + 1
-    names: list[str] = []
-
-    def gradient(whole: tuple[Params, Params, Batch, Array], rows: _Rows) -> tuple[Params, Array]:
-        trained, params, batch, step = whole
-        minibatch = batch.take(rows.indices).replace(advantages=rows.advantages.T)
-
-        def loss(trained: Params) -> tuple[Array, Array]:
-            value, metrics = phase.loss(params | trained, minibatch, step)
-            metrics = metrics | {"loss": value}
-            names[:] = metrics
-            share = 1.0 if len(rows.indices) == phase.order.shape[-1] else rows.shares.sum()
-            return share * value, share * jnp.stack(list(metrics.values()))
-
-        return jax.grad(loss, has_aux=True)(trained)
-
-    @jax.jit  # Traced once, though the skipping below also asks for its shapes.
-    def gradient_step(progress: _Progress, rows: _Rows) -> tuple[_Progress, Array]:
-        whole = unpack(progress.packed), params, batch, first_step + progress.steps
-        if phase.is_mean:
-            grads, metrics = sharding.sum_over_rows(gradient, whole, rows, len(batch.advantages))
-        else:
-            grads, metrics = sharding.replicate(gradient(whole, sharding.split(rows)))
-        packed, opt_state, norm = optimizer.step(progress.packed, grads, progress.opt_state)
-        stepped = _Progress(packed, opt_state, progress.steps + 1, progress.stopped)
-        if phase.max_kl is not None:
-            too_far = metrics[names.index("approx_kl")] > phase.max_kl
-            halted = progress._replace(stopped=jnp.ones((), bool))
-            stepped = jax.tree.map(functools.partial(jnp.where, too_far), halted, stepped)
-        return stepped, jnp.concatenate([metrics, jnp.stack([norm, 1.0])])
-
-    def named(metrics: Array) -> Metrics:
-        return {name: metrics[..., k] for k, name in enumerate([*names, "grad_norm", "visited"])}
-
-    def minibatch(progress: _Progress, rows: _Rows) -> tuple[_Progress, Array]:
-        if not (phase.has_gaps or phase.max_kl is not None or phase.early_stopping):
-            return gradient_step(progress, rows)
-        nothing = jnp.zeros_like(gradient_step.eval_shape(progress, rows)[1])
-        skip = progress.stopped | (rows.indices[0] < 0)
-        return jax.lax.cond(skip, lambda progress, _: (progress, nothing), gradient_step, progress, rows)
-
-    def epoch(carry: tuple[_Progress, Array, Array], rows: _Rows) -> tuple[tuple[_Progress, Array, Array], Array]:
-        progress, best, misses = carry
-        progress, metrics = jax.lax.scan(minibatch, progress, rows)
-        loss = average(named(metrics))["loss"]
-        if early_stopping.validation is not None:
-            loss, _ = phase.loss(
-                params | unpack(progress.packed), early_stopping.validation, first_step + progress.steps
-            )
-        improved = best - loss > early_stopping.tolerance
-        best, misses = jnp.where(improved, loss, best), jnp.where(improved, 0, misses + 1)
-        return (
-            progress._replace(stopped=progress.stopped | (misses >= early_stopping.patience)),
-            best,
-            misses,
-        ), metrics
-
-    progress = _Progress(packed, state.opt_state, jnp.int32(0), jnp.zeros((), bool))
-    early_stopping = cast(EarlyStopping, phase.early_stopping)
-    rows = _rows(batch, phase.standardize, phase.order)
-    if phase.early_stopping is None:
-        progress, stacked = jax.lax.scan(
-            minibatch, progress, jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), rows)
-        )
-    else:
-        (progress, _, _), stacked = jax.lax.scan(epoch, (progress, jnp.float32(jnp.inf), jnp.int32(0)), rows)
-    metrics = named(stacked.reshape(*phase.order.shape[:2], -1))
-    epochs = state.epochs.add((metrics["visited"][:, 0] > 0).sum())
-    return (
-        params | unpack(progress.packed),
-        PhaseState(progress.opt_state, state.steps.add(progress.steps), epochs),
-        metrics,
+    step = MinibatchStep(phase, optimizer, unpack, params, batch, state.steps.as_float() + 1)
+    progress, rows = (
+        _Progress(packed, state.opt_state, jnp.int32(0), jnp.zeros((), bool)),
+        _rows(batch, phase.standardize, phase.order),
     )
+    if phase.early_stopping is not None:
+        progress, stacked = _until_no_improvement(step, phase.early_stopping, progress, rows)
+    else:
+        each = _skippable(step) if phase.has_gaps or phase.max_kl is not None else step
+        progress, stacked = jax.lax.scan(each, progress, jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), rows))
+    metrics = stacked.replace(values=stacked.values.reshape(*phase.order.shape[:2], -1)).by_name()
+    epochs = state.epochs.add((metrics["visited"][:, 0] > 0).sum())
+    after = PhaseState(progress.opt_state, state.steps.add(progress.steps), epochs)
+    return params | unpack(progress.packed), after, metrics
+
+
+def _skippable(step: MinibatchStep) -> Callable[[_Progress, _Rows], tuple[_Progress, _Stacked]]:
+    """`step`, except that it does nothing once the phase has stopped, or for a minibatch that is all padding."""
+    traced_once = jax.jit(step)
+
+    def unless_skipped(progress: _Progress, rows: _Rows) -> tuple[_Progress, _Stacked]:
+        nothing = jax.tree.map(jnp.zeros_like, traced_once.eval_shape(progress, rows)[1])
+        skip = progress.stopped | (rows.indices[0] < 0)
+        return jax.lax.cond(skip, lambda progress, _: (progress, nothing), traced_once, progress, rows)
+
+    return unless_skipped
+
+
+def _until_no_improvement(
+    step: MinibatchStep, rule: EarlyStopping, progress: _Progress, rows: _Rows
+) -> tuple[_Progress, _Stacked]:
+    def epoch(carry: tuple[_Progress, Array, Array], rows: _Rows) -> tuple[tuple[_Progress, Array, Array], _Stacked]:
+        progress, best, misses = carry
+        progress, metrics = jax.lax.scan(_skippable(step), progress, rows)
+        loss = average(metrics.by_name())["loss"]
+        if rule.validation is not None:
+            params = step.params | step.unpack(progress.packed)
+            loss, _ = step.phase.loss(params, rule.validation, step.first_step + progress.steps)
+        improved = best - loss > rule.tolerance
+        best, misses = jnp.where(improved, loss, best), jnp.where(improved, 0, misses + 1)
+        return (progress._replace(stopped=progress.stopped | (misses >= rule.patience)), best, misses), metrics
+
+    (progress, _, _), stacked = jax.lax.scan(epoch, (progress, jnp.float32(jnp.inf), jnp.int32(0)), rows)
+    return progress, stacked
 
 
 def _rows(batch: Batch, epsilon: float | None, order: Array) -> _Rows:

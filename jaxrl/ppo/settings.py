@@ -1,117 +1,175 @@
-"""From a builder's arguments to a checked agent."""
+"""The settings of all PPO recipes: their defaults, what follows from them, and which do not go together."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 
-from jaxrl import schedules
-from jaxrl._base import checks, records
+from jaxrl import advantages, losses, schedules
+from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
-from jaxrl.core import builders, targets
-from jaxrl.core.addon import checked_addons
-from jaxrl.core.optimizer import checked_optimizer
-from jaxrl.envs.protocol import EnvSpec
-from jaxrl.networks.spec import Network, as_network
-from jaxrl.policies import adapt
-from jaxrl.ppo.core import PPO
-from jaxrl.ppo.starting import first_policy
-
-_Agent = TypeVar("_Agent", bound=PPO)
-Check = Callable[[str, Any], Any]
-
-
-def optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
+from jaxrl._base.settings import count, flag, setting
+from jaxrl.core import targets
+from jaxrl.core.addon import LossTerm, RewardSignal
+from jaxrl.core.agent import MOST_EPOCHS, MOST_ROWS, Agent, static
+from jaxrl.networks.model import EXTRINSIC, Model
+from jaxrl.policies.policy import Policy, create_normalizers
+from jaxrl.ppo import warm_start
+from jaxrl.ppo.objectives import PolicyLoss
+from jaxrl.ppo.state import PPOState
+from jaxrl.schedules import Coefficient, coefficient
 
 
-_positive = functools.partial(checks.number, above=True)
-_fraction = functools.partial(schedules.checked, high=1)
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The fixed choices in which the originals differ.
 
-_CHECKS: dict[str, Check] = {
-    "num_epochs": checks.count,
-    "num_minibatches": optional(checks.count),
-    "batch_size": optional(checks.count),
-    "sequence_length": optional(checks.count),
-    "time_horizon": optional(checks.count),
-    "normalize_observations": checks.flag,
-    "normalize_rewards": checks.flag,
-    "normalize_advantages": checks.flag,
-    "learning_rate": schedules.checked,
-    "gamma": _fraction,
-    "gae_lambda": _fraction,
-    "clip_range": schedules.checked,
-    "entropy_coefficient": schedules.checked,
-    "value_coefficient": schedules.checked,
-    "value_clip_range": optional(schedules.checked),
-    "max_grad_norm": optional(_positive),
-    "target_kl": optional(_positive),
-    "reward_strength": checks.number,
-}
+    Attributes:
+        network: the recipe's defaults for the fields of `Network`.
+        ratio_per_column: clip one ratio for each action column, and average the Gaussian's entropy over them.
+        standardize_minibatches: standardise advantages in each minibatch instead of once for the rollout.
+        counts_first: the normalisers and the schedules take in a rollout before it is learned from, not after.
+        joins_episodes: a stream with `ignore_done` runs on into the next episode, not into the final observation.
+        normalizer: the arguments of `Normalizer.create`.
+    """
+
+    network: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    ratio_per_column: bool = False
+    standardize_minibatches: bool = False
+    counts_first: bool = False
+    joins_episodes: bool = True
+    advantage_epsilon: float = 1e-8
+    adam_epsilon: float = 1e-8
+    normalizer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def build(kind: type[_Agent], settings: dict[str, Any], own_checks: dict[str, Check] | None = None) -> _Agent:
-    """An agent of `kind` from all the arguments of its builder. `own_checks` are the recipe's, and come first."""
-    fields = settings | builders.common_fields(settings)
-    spec: EnvSpec = fields["env_spec"]
-    if spec.agents:
-        raise UsageError(f"{spec.name} has {len(spec.agents)} agents, and PPO trains one; use maddpg.")
-    for name, check in (_CHECKS | (own_checks or {})).items():
-        if name in fields:
-            fields[name] = check(name, fields[name])
-    rate_is_default = fields["learning_rate"] == builders.defaults_of(kind.algorithm)["learning_rate"]
-    checked_optimizer("optimizer", fields["optimizer"], "learning_rate", rate_is_default)
-    if (fields["num_minibatches"] is None) == (fields.get("batch_size") is None):
-        raise UsageError(
-            f"num_minibatches={fields['num_minibatches']} and batch_size={fields.get('batch_size')}: give exactly one."
-        )
-    if fields["init_from"] is not None:
-        fields["init_from"] = adapt.fit_to_spaces(
-            fields["init_from"], spec.observation_space, spec.action_space, "init_from"
-        )
-    fields |= {"network": _network(kind, fields), "addons": checked_addons(fields["addons"])}
-    agent = kind(**fields)
-    agent = agent.replace(addons={name: addon.set_up(agent.model, name) for name, addon in agent.addons.items()})
+class PPOSettings(Agent[PPOState]):
+    recipe: ClassVar[Recipe]
 
-    if agent.model.continuous_size and agent.network.std == "none":
-        raise UsageError("PPO needs a policy that samples, but the network has std='none'; use 'free' or 'state'.")
-    if agent.network.batch_norm and agent.init_from is None:
-        raise UsageError("batch_norm is for MADDPG; in PPO use normalize_observations=True.")
-    _check_sample_count(agent)
-    if agent.network.body is not None:
-        jax.eval_shape(agent.model.init, jax.random.key(0))
-    if agent.target is not None:
-        targets.check(agent.target, jax.eval_shape(first_policy, agent, jax.random.key(0)))
-    return agent
+    num_epochs: int = count(4, "passes over each rollout.", limit=MOST_EPOCHS)
+    num_minibatches: int | None = count(
+        None, "gradient steps in each pass. It must divide the rollout's samples, or its sequences.", limit=MOST_ROWS
+    )
+    learning_rate: Coefficient = coefficient(3e-4, "of Adam. Any coefficient takes a `jaxrl.schedules.Linear` too.")
+    gamma: Coefficient = coefficient(0.99, "the discount.", high=1)
+    gae_lambda: Coefficient = coefficient(0.95, "λ of generalised advantage estimation.", high=1)
+    clip_range: Coefficient = coefficient(0.2, "how far the probability ratio may leave 1.")
+    value_clip_range: Coefficient | None = coefficient(None, "how far a value may leave its old one. None is any way.")
+    entropy_coefficient: Coefficient = coefficient(0.01, "the weight of the entropy bonus.")
+    normalize_observations: bool = flag(False, "by running statistics.")
+    sequence_length: int | None = count(
+        None, "how many steps gradients flow through the memory. None takes the whole rollout.", limit=MOST_ROWS
+    )
+    policy_loss: PolicyLoss = setting(
+        losses.clipped_policy_loss,
+        checks.function_of(5),
+        "the surrogate loss, a function of (log_prob, old_log_prob, advantages, clip_range, mask). The four arrays "
+        "have one shape and cover the whole minibatch. It returns a scalar, or that and a dict of metrics.",
+        static=True,
+    )
+    advantage_estimator: Callable[..., tuple[Array, Array]] = setting(
+        advantages.gae,
+        checks.function_of(7),
+        "a function from (rewards, values, next_values, terminated, truncated, gamma, gae_lambda) to advantages and "
+        "value targets, all [T, B]. It serves the env's reward.",
+        static=True,
+    )
 
+    # These have no effect at their defaults. A recipe that offers one declares it as a setting.
+    batch_size: Any = static(default=None)
+    time_horizon: int | None = static(default=None)
+    normalize_rewards: bool = static(default=False)
+    normalize_advantages: bool = static(default=True)
+    value_coefficient: Coefficient = 0.5
+    max_grad_norm: float | None = None
+    target_kl: float | None = None
+    reward_strength: float = 1.0
 
-def _network(kind: type[PPO], fields: dict[str, Any]) -> Network:
-    """What the user gave, then what `init_from` has, then the target's choices, then the recipe's."""
-    network, source = as_network(fields["network"]), fields["init_from"]
-    if source is None:
-        for_target = (
-            {}
-            if fields["target"] is None
-            else targets.network_defaults(fields["target"], fields["env_spec"].observation_space)
-        )
-        return network.with_defaults(**{**kind.recipe.network, **for_target})
-    inherited = records.fields(source.model.network)
-    network = network.with_defaults(**inherited)
-    for name, value in inherited.items():
-        if getattr(network, name) != value:
+    @property
+    def reward_signals(self) -> dict[str, RewardSignal]:
+        return {name: addon for name, addon in sorted(self.addons.items()) if isinstance(addon, RewardSignal)}
+
+    @property
+    def loss_terms(self) -> dict[str, LossTerm]:
+        return {name: addon for name, addon in sorted(self.addons.items()) if isinstance(addon, LossTerm)}
+
+    @property
+    def model(self) -> Model:
+        return self.env_spec.team.models(self.network, (EXTRINSIC, *self.reward_signals))[0]
+
+    def active_streams(self) -> Array:
+        """[streams], false for a stream of no strength, which then leaves no trace in any loss."""
+        return jnp.array([self.reward_strength, *(signal.strength for signal in self.reward_signals.values())]) != 0
+
+    def steps_per_sequence(self, rollout_length: int) -> int:
+        return min(self.sequence_length or rollout_length, rollout_length) if self.network.memory_size else 1
+
+    def minibatch_size(self, rollout_length: int) -> int:
+        """How many sequences make a minibatch."""
+        length, parts = self.steps_per_sequence(rollout_length), self.num_minibatches
+        total = self.num_envs * -(-rollout_length // length)
+        if parts is None:
+            return min(max(self.batch_size // length, 1), total)
+        if total % parts:
+            divisors = [n for n in range(1, min(total, 2 * parts) + 1) if total % n == 0]
+            nearest = sorted(sorted(divisors, key=lambda n: abs(n - parts))[:2])
             raise UsageError(
-                f"The network has {name}={getattr(network, name)!r}, but init_from has {value!r}; leave it out."
+                f"num_minibatches={parts} does not divide the {total} "
+                f"{'sequences' if self.network.memory_size else 'samples'} of {self.num_envs} envs × "
+                f"{rollout_length} steps; try {' or '.join(map(str, nearest))}."
             )
-    return network
+        return total // parts
 
+    def rows_per_gradient_step(self) -> int:
+        return 1 if isinstance(self.batch_size, schedules.Schedule) else self.minibatch_size(self.rollout_length)
 
-def _check_sample_count(agent: PPO) -> None:
-    if isinstance(agent.batch_size, schedules.Schedule):
-        return
-    samples = agent.minibatch_size(agent.rollout_length) * agent.steps_per_sequence(agent.rollout_length)
-    if samples == 1 and agent.normalize_advantages and agent.recipe.standardize_minibatches:
-        raise UsageError(
-            "A minibatch of one sample has a standardised advantage of zero, so nothing would be learned; use fewer "
-            "minibatches or normalize_advantages=False."
+    def working_bytes(self) -> int:
+        observed = sum(part.size for part in jax.eval_shape(self.model.blank_features))
+        convolved = 32 * observed if self.model.images else 0
+        activations = 2 * (sum(self.network.hidden) + 4 * self.network.memory_size) + convolved
+        return 4 * self.steps_per_update * (4 * observed + activations + 1024 * len(self.reward_signals) + 32)
+
+    def first_policy(self, key: Array) -> Policy:
+        """New weights and statistics, or those of `init_from` where it has them."""
+        model, options = self.model, {**self.recipe.normalizer, **targets.normalizer_settings(self.target)}
+        normalizers = create_normalizers(model.observation_space, **options)
+        fresh = Policy(
+            model, model.init(key), normalizers if self.normalize_observations else (None,) * len(normalizers)
         )
+        source = self.init_from
+        return warm_start.from_policy(fresh, source, self.reward_strength) if isinstance(source, Policy) else fresh
+
+    def completed(self) -> Self:
+        """The network has the user's fields, then those of `init_from`, of the target and of the recipe."""
+        if (spec := self.env_spec).agents:
+            raise UsageError(f"{spec.name} has {len(spec.agents)} agents, and PPO trains one; use maddpg.")
+        agent = super().completed()
+        if isinstance(agent.init_from, Policy):
+            agent = agent.replace(network=agent.network.inheriting(agent.init_from.model.network))
+        else:
+            for_target = targets.network_defaults(self.target, spec.observation_space)
+            agent = agent.replace(network=agent.network.with_defaults(**{**self.recipe.network, **for_target}))
+        return agent.replace(addons={name: addon.set_up(agent.model, name) for name, addon in agent.addons.items()})
+
+    def check(self) -> None:
+        self.check_rate_is_used("learning_rate")
+        if (self.num_minibatches is None) == (self.batch_size is None):
+            raise UsageError(
+                f"num_minibatches={self.num_minibatches} and batch_size={self.batch_size}: give exactly one."
+            )
+        if self.model.continuous_size and self.network.std == "none":
+            raise UsageError("PPO needs a policy that samples, but the network has std='none'; use 'free' or 'state'.")
+        if self.network.batch_norm and self.init_from is None:
+            raise UsageError("batch_norm is for MADDPG; in PPO use normalize_observations=True.")
+        samples = self.rows_per_gradient_step() * self.steps_per_sequence(self.rollout_length)
+        if samples == 1 and self.normalize_advantages and self.recipe.standardize_minibatches:
+            raise UsageError(
+                "A minibatch of one sample has a standardised advantage of zero, so nothing would be learned; use "
+                "fewer minibatches or normalize_advantages=False."
+            )
+        self.model.check_body()
+        if self.target is not None:
+            targets.check(self.target, jax.eval_shape(type(self).first_policy, self, jax.random.key(0)))

@@ -38,20 +38,20 @@ def find(algorithm: str, env_id: str, changed: Collection[str] = ()) -> dict[str
     return preset
 
 
-def load(algorithm: str, env_id: str, **changes: Any) -> Preset:
+def load(algorithm: str, env_id: str, **changes: object) -> Preset:
     """What `jaxrl train` would train. `changes` are arguments of the builder that replace the preset's.
 
     >>> load("ppo", "CartPole-v1", num_envs=8)
     Preset(agent=Agent(ppo on CartPole-v1, 8 envs × 32 steps), steps=100000)
     """
-    algorithm = checks.choice("algorithm", algorithm, builders.BUILDERS)
+    algorithm = checks.choice("algorithm", algorithm, builders.ALGORITHMS)
     changed = [name for name, value in changes.items() if value is not None]
     settings = records.decode(find(algorithm, str(env_id), changed), {})
     if not settings:
         raise UsageError(f"There is no {algorithm} preset for {env_id!r}; {suggest(env_id, _table(algorithm))}")
     steps, env = settings.pop("steps"), registry.make(env_id, **settings.pop("env", {}))
     settings |= {name: Network(**value) for name, value in settings.items() if name.endswith("network")}
-    return Preset(builders.BUILDERS[algorithm](env, **settings | changes), steps)
+    return Preset(builders.build(builders.ALGORITHMS[algorithm], env, settings | changes), steps)
 
 
 def _table(algorithm: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Between an env's values and a network's: observations into features, and samples into actions."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Action, AnyArray, Observation, PyTree
 from jaxrl.distributions import Sample
 from jaxrl.spaces import Box, Leaf, Space
 
@@ -22,7 +23,12 @@ def device_dtype(leaf: Leaf) -> np.dtype:
     return np.dtype(f"{dtype.kind}4") if dtype.itemsize == 8 else dtype
 
 
-def batch_shape(space: Space, value: Any, name: str = "obs") -> tuple[int, ...]:
+def zeros(space: Space, batch: tuple[int, ...] = ()) -> PyTree:
+    """A value [*batch, ...] of `space` as JAX holds it, all zeros."""
+    return spaces.join(space, [jnp.zeros(batch + leaf.shape, device_dtype(leaf)) for leaf in spaces.leaves(space)])
+
+
+def batch_shape(space: Space, value: PyTree, name: str = "obs") -> tuple[int, ...]:
     """The axes that `value` has in front of the space's own. Any other mismatch is an error."""
     found = set()
     for leaf, array in zip(spaces.leaves(space), spaces.split(space, value), strict=True):
@@ -43,11 +49,11 @@ def feature_shape(leaf: Leaf) -> tuple[int, ...]:
     return (leaf.size if leaf.binary else sum(leaf.sizes),)
 
 
-def encode_observation(space: Space, obs: Any) -> Features:
+def encode_observation(space: Space, obs: Observation) -> Features:
     """Features of `obs` [..., *shape]: pixels are divided by 255, choices become one-hot, all but images are flat."""
     batch = batch_shape(space, obs)
 
-    def encode(leaf: Leaf, array: Any) -> Array:
+    def encode(leaf: Leaf, array: AnyArray) -> Array:
         if not isinstance(leaf, Box) and not leaf.binary:
             return one_hot(_indices(leaf, array, batch), leaf.sizes)
         values = jnp.asarray(array, jnp.float32).reshape(batch + feature_shape(leaf))
@@ -92,7 +98,7 @@ def is_bounded(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return (low > -1e30) & (high < 1e30)
 
 
-def decode_action(space: Space, output: Sample, action_range: float | None) -> Any:
+def decode_action(space: Space, output: Sample, action_range: float | None) -> Action:
     """The env's action, in the structure of `space`, for an `output` that is already squashed if it is to be."""
     batch = output.continuous.shape[:-1]
     center, scale, low, high = (_row(array, batch) for array in action_scaling(space, action_range))
@@ -110,7 +116,7 @@ def decode_action(space: Space, output: Sample, action_range: float | None) -> A
     return spaces.join(space, arrays)
 
 
-def encode_action(space: Space, action: Any, action_range: float | None) -> Sample:
+def encode_action(space: Space, action: Action, action_range: float | None) -> Sample:
     """The inverse of `decode_action`, as far as clipping and rounding have left one."""
     batch = batch_shape(space, action, "action")
     continuous, discrete = [jnp.zeros((*batch, 0), jnp.float32)], [jnp.zeros((*batch, 0), jnp.int32)]
@@ -124,7 +130,7 @@ def encode_action(space: Space, action: Any, action_range: float | None) -> Samp
     return Sample(outputs, jnp.concatenate(discrete, axis=-1))
 
 
-def _indices(leaf: spaces.Discrete, array: Any, batch: tuple[int, ...]) -> Array:
+def _indices(leaf: spaces.Discrete, array: AnyArray, batch: tuple[int, ...]) -> Array:
     """Choices counted from zero, int32 [..., K]."""
     return jnp.asarray(array, jnp.int32).reshape(*batch, leaf.size) - _row(np.array(leaf.start, np.int32), batch)
 

@@ -3,23 +3,24 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import PathLike
 from jaxrl.backend import devices
-from jaxrl.core import agent as agents
+from jaxrl.core import stepping
 from jaxrl.core.agent import Agent
+from jaxrl.core.optimizer import has_own_rate
 from jaxrl.schedules import Linear
 from jaxrl.training import planning
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.folder import Folder
 from jaxrl.training.grid import Grid
 from jaxrl.training.loop import Loop
-from jaxrl.training.options import Options
-from jaxrl.training.run import Path, Run, Sweep
+from jaxrl.training.options import Callback, Options
+from jaxrl.training.run import Run, Sweep
 from jaxrl.training.snapshot import Snapshot
 
 
@@ -27,7 +28,7 @@ def train(
     agent: Agent,
     steps: int | None = None,
     seed: int | None = None,
-    out: Path | None = None,
+    out: PathLike | None = None,
     resume: bool = False,
     *,
     progress: bool = True,
@@ -35,7 +36,7 @@ def train(
     eval_every: int | None = None,
     checkpoint_seconds: float | None = None,
     tensorboard: bool = False,
-    callback: Callable[[dict[str, Any]], Any] | None = None,
+    callback: Callback | None = None,
 ) -> Run:
     """Train `agent` until it has learned from `steps` env transitions in all, rounded up to whole updates.
 
@@ -79,7 +80,7 @@ def sweep(
     agent: Agent,
     steps: int | None = None,
     seeds: Iterable[int] = (0,),
-    out: Path | None = None,
+    out: PathLike | None = None,
     resume: bool = False,
     *,
     progress: bool = True,
@@ -87,8 +88,8 @@ def sweep(
     eval_every: int | None = None,
     checkpoint_seconds: float | None = None,
     tensorboard: bool = False,
-    callback: Callable[[dict[str, Any]], Any] | None = None,
-    **lists: Iterable[Any],
+    callback: Callback | None = None,
+    **lists: Iterable[object],
 ) -> Sweep:
     """Train one run for each seed and each combination of `lists`, all in one compiled program.
 
@@ -103,10 +104,10 @@ def sweep(
     chosen_seeds = tuple(checks.count("seed", seed, minimum=0) for seed in _values("seeds", seeds))
     chosen = tuple((name, _values(name, values)) for name, values in lists.items())
 
-    def start(agent: Any, steps: int) -> Snapshot:
+    def start(agent: Agent, steps: int) -> Snapshot:
         grid = Grid(chosen_seeds, chosen, steps)
         grid.check(agent)
-        if agent.on_host and agent.env.is_prebuilt and len(grid) > 1:
+        if agent.source.fixed_num_envs and len(grid) > 1:
             raise UsageError("One vector env cannot serve several runs; pass an id or a callable that makes an env.")
         agent.check_memory(len(grid))
         return Snapshot(agent, planning.first_states(agent, grid), grid=grid)
@@ -123,13 +124,13 @@ def sweep(
 def _drive(
     agent: Agent,
     steps: int | None,
-    out: Path | None,
+    out: PathLike | None,
     resume: bool,
     options: Options,
     start: Callable[[Agent, int], Snapshot],
     reopen: Callable[[Checkpoint], Snapshot],
 ) -> Snapshot:
-    agents.check_is_agent(agent)
+    stepping.check_is_agent(agent)
     options.check(agent, out is not None)
     steps = None if steps is None else checks.count("steps", steps)
     if resume and out is None:
@@ -156,9 +157,9 @@ def _drive(
         return Loop(snapshot, folder, options).run()
 
 
-def _notice_a_spent_rate(agent: Any, steps: int) -> None:
+def _notice_a_spent_rate(agent: Agent, steps: int) -> None:
     """A resume keeps its schedules, so a run that is taken further may have no learning rate left."""
-    rate = None if hasattr(agent.optimizer, "update") else agent.learning_rate  # A finished optimiser has its own.
+    rate = None if has_own_rate(agent.optimizer) else getattr(agent, "learning_rate", None)
     if isinstance(rate, Linear) and rate.end < 1e-6 * rate.start and steps > (rate.horizon or steps):
         print(
             f"The learning rate falls to {rate.end:g} at step {rate.horizon:,.0f}, so nothing is learned after it. To "
@@ -167,7 +168,7 @@ def _notice_a_spent_rate(agent: Any, steps: int) -> None:
         )
 
 
-def _values(name: str, values: Any) -> tuple[Any, ...]:
+def _values(name: str, values: object) -> tuple[object, ...]:
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
         raise UsageError(
             f"{name}={values!r} must be a list of values, such as {'range(8)' if name == 'seeds' else [values]}."

@@ -1,9 +1,8 @@
-"""Running many updates at a time: one run or a group of runs, compiled or with a host env."""
+"""Running many updates at a time: one run or a group of runs, compiled whole or stepped from Python."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +11,16 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl._base.counter import Counter
-from jaxrl.backend import compiler, devices, sharding, trace_cache
-from jaxrl.core import agent as agents
-from jaxrl.core.agent import Agent
+from jaxrl._base.types import Metrics, PyTree
+from jaxrl.backend import compiler, devices, forms, sharding, trace_cache
+from jaxrl.core import stepping
+from jaxrl.core.agent import Agent, State
 from jaxrl.core.faults import Fault
+from jaxrl.experience.rollout import Rollout
 from jaxrl.training.history import Tally
 
 _RUNS = "runs"
-_step = jax.jit(agents.step)
+_step = jax.jit(stepping.step)
 
 
 class Status(NamedTuple):
@@ -34,20 +35,24 @@ class Status(NamedTuple):
 class Engine:
     """Takes over a state and a tally, whose buffers `advance` reuses for the next ones."""
 
-    agent: Any
-    state: Any
-    tally: Any
+    agent: Agent
+    state: State
+    tally: Tally
     names: list[str]
 
     def advance(self, updates: int) -> None:
-        """Start that many updates. With 0 it only compiles."""
+        """Start that many updates."""
         raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Compile, and open any envs."""
+        self.advance(0)
 
     def read(self) -> Status:
         """Wait for the updates."""
         return devices.fetch(Status(self.state.steps, self.state.updates, self.state.fault, self.tally))
 
-    def fetch_state(self, copy: bool) -> Any:
+    def fetch_state(self, copy: bool) -> State:
         return devices.fetch(self.state, copy)
 
     def clear_tally(self) -> None:
@@ -63,15 +68,15 @@ def _canonical(agent: Agent) -> Agent:
 
 
 @trace_cache.cached_json
-def metric_names(agent: Agent, state: Any) -> list[str]:
-    if agent.on_host:
-        return sorted(jax.eval_shape(agents.update, agent, state, agents.blank_rollout(agent, state))[1])
+def metric_names(agent: Agent, state: State) -> list[str]:
+    if not agent.source.is_traceable:
+        return sorted(jax.eval_shape(stepping.update, agent, state, stepping.blank_rollout(agent, state))[1])
     return sorted(_step.eval_shape(agent, state)[1])
 
 
 @trace_cache.cached(lambda agent, state, tally, updates: (state, tally))
-def run_updates(agent: Agent, state: Any, tally: Tally, updates: Array) -> tuple[Any, Tally]:
-    def update(carry: tuple[Any, Any, Tally]) -> tuple[Any, Any, Tally]:
+def run_updates(agent: Agent, state: State, tally: Tally, updates: Array) -> tuple[State, Tally]:
+    def update(carry: tuple[PyTree, State, Tally]) -> tuple[PyTree, State, Tally]:
         state, metrics = _step(agent, carry[1])
         return carry[0] + 1, sharding.replicate(state), sharding.replicate(carry[2].add(metrics))
 
@@ -84,7 +89,7 @@ def _has_small_updates(agent: Agent) -> bool:
 
 
 @functools.cache
-def _jitted(function: Callable[..., Any], is_small: bool, **options: Any) -> Any:
+def _jitted(function: Callable[..., PyTree], is_small: bool, **options: PyTree) -> jax.stages.Wrapped:
     """`function(agent, state, ...)` compiled for training, with the state donated."""
     return jax.jit(function, donate_argnums=1, compiler_options=compiler.for_training(is_small), **options)
 
@@ -92,7 +97,7 @@ def _jitted(function: Callable[..., Any], is_small: bool, **options: Any) -> Any
 class Compiled(Engine):
     """One run of a JAX env, spread over `count` devices."""
 
-    def __init__(self, agent: Agent, state: Any, tally: Tally | None, count: int) -> None:
+    def __init__(self, agent: Agent, state: State, tally: Tally | None, count: int) -> None:
         self._mesh, self._run = devices.mesh(count, sharding.ENVS), self._program(agent)
         self.agent, self.state = devices.place((_canonical(agent), state), self._mesh, PartitionSpec())
         with jax.set_mesh(self._mesh):
@@ -100,12 +105,12 @@ class Compiled(Engine):
         self.tally = devices.place(tally or Tally.empty(len(self.names)), self._mesh, PartitionSpec())
 
     @classmethod
-    def lower_ahead(cls, agent: Agent, shapes: Any, count: int) -> None:
+    def lower_ahead(cls, agent: Agent, shapes: State, count: int) -> None:
         """Trace and lower the updates, into JAX's own cache, for a state of these `shapes` that is yet to be made."""
         mesh = devices.mesh(count, sharding.ENVS)
         whole = jax.NamedSharding(mesh, PartitionSpec())
 
-        def placed(tree: Any) -> Any:
+        def placed(tree: PyTree) -> PyTree:
             return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole), tree)
 
         with jax.set_mesh(mesh):
@@ -120,38 +125,33 @@ class Compiled(Engine):
         self.tally = devices.place(Tally.empty(len(self.names)), self._mesh, PartitionSpec())
 
     @staticmethod
-    def _program(agent: Agent) -> Any:
+    def _program(agent: Agent) -> jax.stages.Wrapped:
         return _jitted(run_updates, _has_small_updates(agent), out_shardings=PartitionSpec())
 
 
-def _step_many(stacked: Agent, states: Any) -> tuple[Any, agents.Metrics]:
-    """A CPU multiplies one run's matrices faster than a batch of them, so it batches only the acting."""
-    if jax.default_backend() != "cpu":
-        return jax.vmap(_step)(stacked, states)
-    return jax.lax.map(lambda run: agents.update(*run), (stacked, *jax.vmap(agents.collect)(stacked, states)))
+def _step_many(stacked: Agent, states: State) -> tuple[State, Metrics]:
+    return forms.map_runs(stepping.update, stacked, *jax.vmap(stepping.collect)(stacked, states))
 
 
-def _run_many(stacked: Agent, states: Any, tallies: Tally, updates: Array, mesh: Mesh) -> tuple[Any, Tally]:
-    def on_one_device(stacked: Agent, states: Any, tallies: Tally, updates: Array) -> tuple[Any, Tally]:
-        def update(_: Array, carry: tuple[Any, Tally]) -> tuple[Any, Tally]:
+def _run_many(stacked: Agent, states: State, tallies: Tally, updates: Array, mesh: Mesh) -> tuple[State, Tally]:
+    def on_one_device(stacked: Agent, states: State, tallies: Tally, updates: Array) -> tuple[State, Tally]:
+        def update(_: Array, carry: tuple[State, Tally]) -> tuple[State, Tally]:
             states, metrics = _step_many(stacked, carry[0])
             return states, jax.vmap(Tally.add)(carry[1], metrics)
 
         return jax.lax.fori_loop(0, updates, update, (states, tallies))
 
     runs = PartitionSpec(_RUNS)
-    mapped = jax.shard_map(
-        on_one_device, mesh=mesh, in_specs=(runs, runs, runs, PartitionSpec()), out_specs=runs, check_vma=False
-    )
-    kept = trace_cache.cached(lambda stacked, states, tallies, updates: (states, tallies))
-    return kept(mapped)(stacked, states, tallies, updates)
+    mapped = sharding.shard_map(on_one_device, (runs, runs, runs, PartitionSpec()), runs, mesh)
+    cached = trace_cache.cached(lambda stacked, states, tallies, updates: (states, tallies))
+    return cached(mapped)(stacked, states, tallies, updates)
 
 
 class Vectorized(Engine):
     """Runs of a JAX env under `vmap`, shared out among `count` devices. With `offload` they rest in host memory."""
 
     def __init__(
-        self, stacked: Agent, states: Any, tallies: Tally | None, names: list[str], count: int, offload: bool
+        self, stacked: Agent, states: State, tallies: Tally | None, names: list[str], count: int, offload: bool
     ) -> None:
         self._mesh, self._offload, self.names = devices.mesh(count, _RUNS), offload, names
         self._run = _jitted(_run_many, _has_small_updates(stacked), static_argnums=4)
@@ -166,41 +166,44 @@ class Vectorized(Engine):
     def clear_tally(self) -> None:
         self.tally = self._place(Tally.empty(len(self.names), self.tally.updates.shape))
 
-    def _place(self, tree: Any) -> Any:
+    def _place(self, tree: PyTree) -> PyTree:
         return devices.place(tree, self._mesh, PartitionSpec(_RUNS))
 
 
 @functools.partial(jax.jit, donate_argnums=1)
 @trace_cache.cached(lambda agent, state, rollout, tally: (state, tally))
-def _learn(agent: Agent, state: Any, rollout: Any, tally: Tally) -> tuple[Any, Tally]:
-    state, metrics = agents.update(agent, state, rollout)
+def _learn(agent: Agent, state: State, rollout: Rollout, tally: Tally) -> tuple[State, Tally]:
+    state, metrics = stepping.update(agent, state, rollout)
     return state, tally.add(metrics)
 
 
-class OnHost(Engine):
-    """One run of a host env. It opens envs of its own, and closes them."""
+class Stepped(Engine):
+    """One run whose source is stepped from Python. It opens envs of its own, and closes them."""
 
-    def __init__(self, agent: Any, state: Any, tally: Tally | None) -> None:
-        self.agent = jax.device_put(_canonical(agent)).replace(env=dataclasses.replace(agent.env))
+    def __init__(self, agent: Agent, state: State, tally: Tally | None) -> None:
+        self.agent = jax.device_put(_canonical(agent))
         state = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jnp.array(leaf), state)
         self.state = jax.device_put(state, state.key.sharding)
         self.names = metric_names(self.agent, self.state)
-        self.tally = tally or Tally.empty(len(self.names))
+        self.tally, self._is_open = tally or Tally.empty(len(self.names)), False
+
+    def prepare(self) -> None:
+        self.agent, self._is_open = self.agent.replace(env=self.agent.source.open(self.agent.num_envs)), True
+        self.advance(0)
+        _learn.lower(self.agent, self.state, stepping.blank_rollout(self.agent, self.state), self.tally).compile()
 
     def advance(self, updates: int) -> None:
         # An array that is tied to its device and one that is not would each get a program of their own.
         self.tally = jax.device_put(self.tally, self.state.key.sharding)
-        if not updates:
-            self.agent.env.live(self.agent.num_envs)
-            _learn.lower(self.agent, self.state, agents.blank_rollout(self.agent, self.state), self.tally).compile()
         for _ in range(updates):
             if np.asarray(self.state.fault.name)[0]:
                 break
-            state, rollout = agents.collect(self.agent, self.state)
+            state, rollout = stepping.collect(self.agent, self.state)
             self.state, self.tally = _learn(self.agent, state, rollout, self.tally)
 
     def close(self) -> None:
-        self.agent.env.close()
+        if self._is_open:
+            self.agent.source.close()
 
 
 class Groups(Engine):
@@ -213,10 +216,14 @@ class Groups(Engine):
         for engine in self._engines:
             engine.advance(updates)
 
+    def prepare(self) -> None:
+        for engine in self._engines:
+            engine.prepare()
+
     def read(self) -> Status:
         return self._joined([engine.read() for engine in self._engines])
 
-    def fetch_state(self, copy: bool) -> Any:
+    def fetch_state(self, copy: bool) -> State:
         return self._joined([engine.fetch_state(copy=False) for engine in self._engines])
 
     def clear_tally(self) -> None:
@@ -227,6 +234,6 @@ class Groups(Engine):
         for engine in self._engines:
             engine.close()
 
-    def _joined(self, trees: list[Any]) -> Any:
-        join = np.stack if isinstance(self._engines[0], OnHost) else np.concatenate
+    def _joined(self, trees: list[PyTree]) -> PyTree:
+        join = np.stack if isinstance(self._engines[0], Stepped) else np.concatenate
         return jax.tree.map(lambda *leaves: join(leaves)[: self._size], *trees)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,17 +10,18 @@ import filelock
 
 from jaxrl._base import files
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import PathLike
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import FORMAT_VERSION, Checkpoint, DamagedCheckpointError
 from jaxrl.training.history import History
 
-_READABLE = ("algorithm", "seed", "goal", "horizon", "sweep", "settings", "versions")
+READABLE = ("algorithm", "subclass", "seed", "goal", "horizon", "sweep", "settings", "versions")
 
 
 class Folder:
     """The checkpoint is the whole run. `settings.json` and `metrics.csv` repeat parts of it for people to read."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser()
         self.latest = self.path / "checkpoint.safetensors"
         self.previous = self.path / "checkpoint.previous.safetensors"
@@ -75,7 +75,7 @@ class Folder:
         with files.atomic_path(self.latest, None if self._latest_is_damaged else self.previous) as temporary:
             checkpoints.write(temporary, checkpoint)
         self._latest_is_damaged = False
-        readable = {"format": FORMAT_VERSION} | {key: checkpoint.description[key] for key in _READABLE}
+        readable = {"format": FORMAT_VERSION} | {key: checkpoint.description[key] for key in READABLE}
         files.write_text(self.settings, json.dumps(readable, indent=2, ensure_ascii=False) + "\n")
         self.write_metrics(history)
 

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._base import checks, records
+from jaxrl._base import checks, records, settings
 from jaxrl._base.errors import UsageError
 from jaxrl._base.parts import Part
+from jaxrl._base.types import PyTree
 from jaxrl.core import builders
 from jaxrl.core.agent import Agent
 from jaxrl.envs import registry
-from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import Checkpoint
 
@@ -96,32 +96,34 @@ class Grid:
                     )
 
 
-def stack(trees: list[Any]) -> Any:
+def stack(trees: list[PyTree]) -> PyTree:
     """Pytrees of one structure as one whose NumPy leaves have a new leading axis, in the dtypes that JAX uses."""
     return jax.tree.map(lambda *leaves: np.array(leaves, jax.dtypes.result_type(leaves[0])), *trees)
 
 
-def _shapes(agent: Agent) -> Any:
+def _shapes(agent: Agent) -> object:
     return jax.tree.structure(agent), [np.shape(leaf) for leaf in jax.tree.leaves(agent)]
 
 
 def _vary(agent: Agent, point: Mapping[str, Any]) -> Agent:
     if not point:
         return agent
-    settings = builders.settings_of(agent)
+    fields, known = records.fields(agent), ["env", *settings.declared(type(agent))]
+    given = {name: fields.pop(name) for name in known}
     for name, value in point.items():
         path = name.split(".")
-        is_addon = path[0] not in settings and path[0] in (settings.get("addons") or ())
-        settings = _replace(settings, ["addons"] * is_addon + path, value, agent.algorithm)
-    return builders.BUILDERS[agent.algorithm](**settings)
+        if path[0] == "env" and path[1:] and not agent.source.is_traceable:
+            raise UsageError(f"{name} cannot be swept, since {agent.env_spec.name} runs on the host.")
+        is_addon = path[0] not in given and path[0] in agent.addons
+        given = _replace(given, ["addons"] * is_addon + path, value, agent.algorithm)
+    del fields["env_spec"]
+    return builders.build(type(agent), given.pop("env"), given, **fields)
 
 
-def _replace(node: Any, path: list[str], value: Any, owner: str) -> Any:
+def _replace(node: Any, path: list[str], value: object, owner: str) -> Any:
     if not path:
         return value
-    if isinstance(node, HostEnv):
-        raise UsageError(f"env.{path[0]} cannot be swept, since {node.spec.name} runs on the host.")
-    is_record = dataclasses.is_dataclass(node) and not isinstance(node, type)
+    is_record = records.is_record(node)
     fields = records.fields(node) if is_record else node if isinstance(node, Mapping) else {}
     checks.known_settings(owner, path[:1], fields)
     change = {path[0]: _replace(fields[path[0]], path[1:], value, path[0])}

@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import time
 import warnings
-from typing import Any
 
-import jax
 import numpy as np
 
+from jaxrl._base import trees
+from jaxrl._base.counter import Counter
 from jaxrl._base.errors import NonFiniteError
 from jaxrl.backend import devices
 from jaxrl.training import best, planning, signals
@@ -54,7 +54,7 @@ class Loop:
             progress = Progress(snapshot.agent.env_spec.name, start, self._goal, snapshot.history, shown)
             stack.callback(progress.close)
             engine = stack.enter_context(contextlib.closing(self._start_engine()))
-            engine.advance(0)
+            engine.prepare()
             progress.compiled()
             with signals.deferred() as received:
                 try:
@@ -139,7 +139,7 @@ class Loop:
         failed = set(np.flatnonzero(status.fault.found).tolist())
         for index in sorted(failed - self._failed):
             try:
-                jax.tree.map(lambda leaf, k=index: leaf[k], status.fault).raise_if_found()
+                trees.take(status.fault, index).raise_if_found()
             except NonFiniteError as error:
                 if len(failed) == len(self._snapshot.grid):
                     raise NonFiniteError(f"Every run of the sweep has failed. Run {index}: {error} {advice}") from None
@@ -170,7 +170,7 @@ class Loop:
             )
 
 
-def _counts(counter: Any) -> np.ndarray:
+def _counts(counter: Counter) -> np.ndarray:
     """A `Counter`, or a stack of them, as int64."""
     words = np.asarray(counter.words, np.int64)
     return np.asarray(words[..., 0] * 2**32 + words[..., 1])

@@ -7,9 +7,11 @@ from typing import Any
 
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
+from jaxrl.core.agent import Agent
 from jaxrl.training import tensorboard
 
 _LOG_POINTS = 100
+Callback = Callable[[dict[str, Any]], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,9 +23,9 @@ class Options:
     eval_every: int | None
     checkpoint_seconds: float | None
     tensorboard: bool
-    callback: Callable[[dict[str, Any]], Any] | None
+    callback: Callback | None
 
-    def check(self, agent: Any, has_folder: bool) -> None:
+    def check(self, agent: Agent, has_folder: bool) -> None:
         for name in ("log_every", "eval_every"):
             if getattr(self, name) is not None:
                 checks.count(name, getattr(self, name))
@@ -31,7 +33,7 @@ class Options:
             checks.number("checkpoint_seconds", self.checkpoint_seconds)
         if self.callback is not None and not callable(self.callback):
             raise UsageError(f"callback={self.callback!r} must be a function of a dict of metrics.")
-        if self.eval_every and agent.on_host and agent.env.is_prebuilt:
+        if self.eval_every and agent.source.fixed_num_envs:
             raise UsageError("eval_every needs envs of its own; pass an id or a callable in place of the vector env.")
         if checks.flag("tensorboard", self.tensorboard):
             if not has_folder:

@@ -1,7 +1,6 @@
 """Which runs share a curve, what the curve is called, and the file that the picture goes to."""
 
 import json
-import os
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 
 from jaxrl._base import checks, files
 from jaxrl._base.errors import UsageError, suggest
+from jaxrl._base.types import Json, PathLike
 from jaxrl.training import figures
 from jaxrl.training.figures import Curve
 
@@ -21,12 +21,12 @@ class Trace(NamedTuple):
     """One run's `metrics`. Runs that differ only in their seed have the same `settings` and `point` of a sweep."""
 
     title: str
-    settings: Any
-    point: Mapping[str, Any]
+    settings: Json
+    point: Mapping[str, object]
     metrics: Mapping[str, np.ndarray]
 
 
-def draw(named: list[tuple[str | None, Trace]], metric: str, out: str | os.PathLike[str] | None) -> Any:
+def draw(named: list[tuple[str | None, Trace]], metric: str, out: PathLike | None) -> Any:
     """A figure with one curve for the traces that have the same name, or else the same settings."""
     groups: dict[str, list[tuple[str | None, Trace]]] = {}
     for name, trace in named:
@@ -57,7 +57,7 @@ def _label(name: str | None, trace: Trace, firsts: list[tuple[str | None, Trace]
     return ", ".join(filter(None, [title, *(f"{key}={_text(value)}" for key, value in apart.items())]))
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else textwrap.shorten(str(value), 60, placeholder="…")
 
 

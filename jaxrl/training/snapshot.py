@@ -4,21 +4,19 @@ import dataclasses
 import functools
 import importlib.metadata
 import platform
-from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl._base import records
+from jaxrl._base import records, settings, trees
 from jaxrl._base.counter import Counter
 from jaxrl._base.errors import UsageError
 from jaxrl._base.records import CustomPartError
-from jaxrl.core import agent as agents
-from jaxrl.core import builders
-from jaxrl.core.agent import Agent
+from jaxrl._base.types import Json, PyTree
+from jaxrl.core import builders, stepping
+from jaxrl.core.agent import Agent, State
 from jaxrl.core.faults import Fault
-from jaxrl.envs.host.host_env import HostEnv
+from jaxrl.policies.multiagent import AnyPolicy
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.best import Best
 from jaxrl.training.checkpoint import Checkpoint
@@ -40,7 +38,7 @@ class Snapshot:
     """
 
     agent: Agent
-    state: Any
+    state: PyTree
     seed: int | None = None
     grid: Grid | None = None
     history: History = dataclasses.field(default_factory=History)
@@ -60,7 +58,7 @@ class Snapshot:
     def of_run(self, index: int) -> "Snapshot":
         """One run of a sweep, as if it had been trained alone."""
         assert self.grid is not None
-        state, tally, best = jax.tree.map(lambda leaf: leaf[index], (self.state, self.tally, self.best))
+        state, tally, best = trees.take((self.state, self.tally, self.best), index)
         seed, history = self.grid.seeds[index % len(self.grid.seeds)], self.history.of_run(index)
         return Snapshot(
             self.agents()[index], state, seed, None, history, self.goal, self.horizon, tally, self.seconds, best
@@ -78,11 +76,11 @@ class Snapshot:
     def fault(self) -> Fault:
         return self.state.fault
 
-    def settings(self, arrays: dict[str, np.ndarray] | None = None) -> Any:
+    def settings(self, arrays: dict[str, np.ndarray] | None = None) -> Json:
         """The agent's settings as JSON data. Their arrays are added to `arrays`."""
         return records.encode(builders.settings_of(self.agent), {} if arrays is None else arrays, "settings")
 
-    def policy(self) -> Any:
+    def policy(self) -> AnyPolicy:
         if self.grid is None:
             return self.agent.policy(self.state)
         return _policies(self.grid.stacked(self.agent), self.state)
@@ -93,6 +91,7 @@ class Snapshot:
         arrays |= {f"metrics/{name}": column for name, column in self.history.columns().items()}
         description = {
             "algorithm": self.agent.algorithm,
+            "subclass": _subclass(self.agent),
             "seed": self.seed,
             "sweep": records.encode(self.grid, arrays, "sweep"),
             "settings": self.settings(arrays),
@@ -111,7 +110,7 @@ class Snapshot:
         with checkpoints.interpreting():
             agent = rebuild_agent(checkpoint) if agent is None else _matched(agent, checkpoint)
             snapshot = cls(agent, None, stored["seed"], grid, goal=stored["goal"], horizon=stored["horizon"])
-            shapes = agents.state_shapes(snapshot.agents()[0])
+            shapes = stepping.state_shapes(snapshot.agents()[0])
             snapshot.state = checkpoints.restore(shapes, arrays, "state", () if grid is None else (len(grid),))
             snapshot.history, snapshot.seconds = History(checkpoint.section("metrics")), stored["seconds"]
             snapshot.tally = Tally(**checkpoint.section("tally")) if checkpoint.section("tally") else None  # type: ignore[arg-type]
@@ -120,23 +119,30 @@ class Snapshot:
 
 
 @jax.jit
-def _policies(stacked: Agent, states: Any) -> Any:
+def _policies(stacked: Agent, states: State) -> AnyPolicy:
     """Compiled, because that leaves out the arguments that it does not use, such as replay buffers."""
     return jax.vmap(lambda agent, state: agent.policy(state))(stacked, states)
+
+
+def _subclass(agent: Agent) -> Json:
+    """None for one of our agents. A user's subclass is described as their other objects are."""
+    ours = builders.class_of(agent.algorithm)
+    own = {name: value for name, value in records.fields(agent).items() if name not in ours.__dataclass_fields__}
+    return None if type(agent) is ours else records.encode_custom(agent, own)
 
 
 def rebuild_agent(checkpoint: Checkpoint) -> Agent:
     """The stored agent. It raises `CustomPartError` if the user's own code is part of it."""
     stored, arrays = checkpoint
-    builders.defaults_of(stored["algorithm"])
+    cls = builders.class_of(stored["algorithm"])
     try:
-        settings = records.decode(stored["settings"], arrays)
+        _, given = records.decode([stored.get("subclass"), stored["settings"]], arrays)
     except CustomPartError as error:
         raise CustomPartError(f"{error}; to go on, use jaxrl.load(path, agent=agent).") from None
     # Builders import the module of a `module:id`, which a file must not be able to ask for.
-    if isinstance(settings["env"], str):
-        raise UsageError(f"The checkpoint names its env as {settings['env']!r}, which is not how runs are stored.")
-    return builders.BUILDERS[stored["algorithm"]](**settings)
+    if isinstance(given["env"], str):
+        raise UsageError(f"The checkpoint names its env as {given['env']!r}, which is not how runs are stored.")
+    return builders.build(cls, given.pop("env"), given)
 
 
 def _matched(agent: Agent, checkpoint: Checkpoint) -> Agent:
@@ -144,20 +150,14 @@ def _matched(agent: Agent, checkpoint: Checkpoint) -> Agent:
     agent = agent if stored["horizon"] is None else agent.with_horizon(stored["horizon"])
     if agent.algorithm != stored["algorithm"]:
         raise UsageError(f"The run was trained with {stored['algorithm']}, not with {agent.algorithm}.")
-    settings = builders.settings_of(agent)
-    if isinstance(agent.env, HostEnv) and "subprocesses" in stored["settings"]["env"]:
-        # Where envs run changes nothing.
-        settings["env"] = dataclasses.replace(agent.env, subprocesses=stored["settings"]["env"]["subprocesses"])
-    given_arrays: dict[str, np.ndarray] = {}
-    given = records.encode(settings, given_arrays, "settings")
-    # A setting that a later release adds is absent from older runs, which had its default.
-    before = records.encode(builders.defaults_of(agent.algorithm), {}, "settings") | stored["settings"]
-    differences = list(_differences(before, given, ""))
-    differences += [
-        f"{key.removeprefix('settings/').replace('/', '.')} has other values"
-        for key, array in given_arrays.items()
-        if key in arrays and not np.array_equal(array, arrays[key], equal_nan=True)
-    ]
+    before, given = stored["settings"], builders.settings_of(agent)
+    given |= {name: getattr(agent, name, None) for name in before.keys() - given.keys()}
+    if isinstance(before.get("target"), str):  # Runs of format 1 may have it as it was typed.
+        before = before | {"target": before["target"].strip().lower()}
+    differences = list(records.field_differences(before, given, settings.defaults(type(agent)), arrays, ""))
+    subclass = _subclass(agent)
+    if (was := stored.get("subclass", subclass)) != subclass:  # They may also not say.
+        differences.insert(0, f"the agent was {_class_name(was)} and is now {_class_name(subclass)}")
     if differences:
         raise UsageError(
             f"The settings differ from the run's: {'; '.join(differences[:4])}. Use the run's own, or start a new "
@@ -166,18 +166,8 @@ def _matched(agent: Agent, checkpoint: Checkpoint) -> Agent:
     return agent
 
 
-def _differences(stored: Any, given: Any, path: str) -> Iterator[str]:
-    if isinstance(stored, dict) and isinstance(given, dict) and stored.get("type") == given.get("type"):
-        for key in {**stored, **given}:
-            yield from _differences(stored.get(key), given.get(key), f"{path}.{key}".lstrip("."))
-    elif (
-        isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given) and dict in map(type, stored)
-    ):
-        for index, pair in enumerate(zip(stored, given, strict=True)):
-            yield from _differences(*pair, f"{path}.{index}")
-    elif stored != given:
-        was, now = (item.get("name", item.get("type")) if isinstance(item, dict) else item for item in (stored, given))
-        yield f"{path} was {was!r} and is now {now!r}"
+def _class_name(subclass: Json) -> str:
+    return "the built-in one" if subclass is None else f"{subclass['name']}({subclass['fields'] or ''})"
 
 
 @functools.cache

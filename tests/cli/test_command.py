@@ -16,7 +16,7 @@ from PIL import Image
 import jaxrl
 from jaxrl import presets, schedules
 from jaxrl.cli import train
-from jaxrl.core.agent import state_shapes
+from jaxrl.core.stepping import state_shapes
 from tests.support.command import TINY, call, refusal, succeed
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")

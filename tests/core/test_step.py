@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 import jaxrl
 from jaxrl import ppo
 from jaxrl._base.counter import Counter
-from jaxrl.core import agent as agents
+from jaxrl.core import stepping
 from jaxrl.ppo import estimation
 from jaxrl.ppo.estimation import RewardScaler
 from jaxrl.schedules import Linear
@@ -172,7 +172,7 @@ def test_a_step_lowers_for_gpu_and_tpu_without_the_host(algorithm, monkeypatch):
     # Another size, since the trace of the shared agent may have taken the paths that are meant for a CPU.
     agent = toys.every_algorithm()[algorithm].replace(rollout_length=16)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    exported = jax.export.export(step, platforms=["cuda", "tpu"])(agent, agents.state_shapes(agent))
+    exported = jax.export.export(step, platforms=["cuda", "tpu"])(agent, stepping.state_shapes(agent))
     assert "stablehlo.while" in exported.mlir_module()
     assert not re.search("callback|infeed|outfeed|stablehlo.send", exported.mlir_module())
 
@@ -182,7 +182,7 @@ def test_a_step_lowers_for_gpu_and_tpu_without_the_host(algorithm, monkeypatch):
 )
 def test_every_product_has_the_chosen_precision_and_the_weights_stay_float32(precision, sign):
     agent = drifting(Drift(), precision=precision)
-    traced = step.trace(agent, agents.state_shapes(agent))
+    traced = step.trace(agent, stepping.state_shapes(agent))
     products = re.findall(r"stablehlo.dot_general.*", traced.lower(lowering_platforms=("cuda",)).as_text())
     assert products
     assert all(re.search(sign, product) for product in products)

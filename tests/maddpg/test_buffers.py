@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jaxrl import Rollout
+from jaxrl.experience.best_episodes import BestEpisodes
 from jaxrl.experience.replay import Replay
-from jaxrl.maddpg.best_episodes import BestEpisodes
 
 add_rows, sample_rows = jax.jit(Replay.add), jax.jit(Replay.sample, static_argnums=2)
 add_steps, sample_steps = jax.jit(BestEpisodes.add), jax.jit(BestEpisodes.sample, static_argnums=2)

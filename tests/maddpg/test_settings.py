@@ -11,7 +11,7 @@ from jaxrl import MultiAgentPolicy, Network, UsageError, maddpg, ppo
 from jaxrl.addons import ICM, AttractionKL, LossTerm
 from jaxrl.cli.train import Request, plan
 from jaxrl.core import builders
-from jaxrl.core.agent import state_shapes
+from jaxrl.core.stepping import state_shapes
 from jaxrl.schedules import Linear
 from tests.support.addon_envs import Corridor
 from tests.support.teams import NAMES, Aim, Clock, filled, on_clock, policy_of

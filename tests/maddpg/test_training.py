@@ -7,7 +7,7 @@ import pytest
 import jaxrl
 from jaxrl import Network, Rollout, maddpg
 from jaxrl._base.counter import Counter
-from jaxrl.core.agent import state_shapes
+from jaxrl.core.stepping import state_shapes
 from jaxrl.schedules import Linear
 from tests.support.teams import NAMES, Aim, advance, flat, on_clock, started, step, zeros
 

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxrl.maddpg.batches import Batch, encode_action
 
 from jaxrl import maddpg
 from jaxrl._base.counter import Counter
 from jaxrl.maddpg import networks, updates
-from jaxrl.maddpg.batches import Batch, encode_action
 from jaxrl.maddpg.exploration import NoisyActor
 from jaxrl.maddpg.updates import Draws, TrainState, TrainStates
 from jaxrl.normalizer import Normalizer

@@ -9,7 +9,7 @@ import optax
 import jaxrl
 from jaxrl import maddpg, ppo
 from jaxrl.backend import sharding
-from jaxrl.core.agent import state_shapes
+from jaxrl.core.stepping import state_shapes
 from jaxrl.training import engines, planning
 from tests.support import agents as toys
 from tests.support.agents import assert_close, cartpole, drifting

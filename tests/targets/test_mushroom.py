@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces as gym
+from jaxrl.ppo.starting import first_policy
 from mushroom_rl.algorithms.actor_critic import PPO
 from mushroom_rl.core import Agent, Core, MDPInfo
 from mushroom_rl.environments import InvertedPendulum
@@ -23,7 +24,6 @@ import export
 from export import weights
 from jaxrl import Network, UsageError, ppo
 from jaxrl.addons import AttractionKL
-from jaxrl.ppo.starting import first_policy
 from tests.support import runs
 from tests.support.exports import assert_close, make_policy, observe
 

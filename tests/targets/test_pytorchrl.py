@@ -10,6 +10,7 @@ import pytest
 import pytorchrl as prl
 import torch
 from gymnasium import spaces
+from jaxrl.ppo.starting import first_policy
 from pytorchrl.agent.actors import OffPolicyActor, OnPolicyActor
 from pytorchrl.agent.actors.feature_extractors import MLP
 from pytorchrl.agent.actors.memory_networks import GruNet
@@ -19,7 +20,6 @@ from torch import nn
 
 import export
 from jaxrl import UsageError, addons, maddpg, ppo
-from jaxrl.ppo.starting import first_policy
 from tests.support import runs
 from tests.support.exports import LOPSIDED, VECTOR, assert_close, make_policy
 

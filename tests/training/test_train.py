@@ -13,7 +13,7 @@ import pytest
 
 import jaxrl
 from jaxrl import ppo
-from jaxrl.core import agent as agents
+from jaxrl.core import stepping
 from jaxrl.training import engines, planning, signals
 from jaxrl.training.history import Tally
 from tests.support import agents as toys
@@ -180,7 +180,7 @@ def test_a_state_too_large_to_copy_gives_the_same_run(whole, tmp_path, monkeypat
 
 def test_what_a_chunk_returns_does_not_grow_with_its_length():
     agent = cartpole()
-    state = agents.state_shapes(agent)
+    state = stepping.state_shapes(agent)
     tally = Tally.empty(len(toys.step.eval_shape(agent, state)[1]))
     result = jax.eval_shape(engines.run_updates, agent, state, tally, 10**8 // 32)
     assert jax.tree.map(np.shape, result) == jax.tree.map(np.shape, (state, tally))

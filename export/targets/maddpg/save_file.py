@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jaxrl.maddpg.core import MADDPG
 
 from jaxrl._base.types import Params
-from jaxrl.maddpg.core import MADDPG
 from jaxrl.maddpg.imitation import GASIL
 from jaxrl.networks.spec import BATCH_NORM_EPSILON
 from jaxrl.policies.policy import Policy

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from jaxrl.maddpg.core import MADDPG
 
 from jaxrl import spaces
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
 from jaxrl._base.types import Params
 from jaxrl.core import targets
-from jaxrl.maddpg.core import MADDPG
 from jaxrl.networks.model import Model
 from jaxrl.networks.spec import BATCH_NORM_EPSILON, Network
 from jaxrl.policies.policy import Policy

@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxrl.ppo.core import PPO
 
 from jaxrl._base.types import Params
 from jaxrl.addons import ICM
 from jaxrl.core import targets
 from jaxrl.networks.model import EXTRINSIC, Model
 from jaxrl.policies.policy import Policy
-from jaxrl.ppo.core import PPO
 from jaxrl.training.run import Run
 
 from ... import folding, weights

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxrl.ppo.core import PPO
 from torch import nn
 
 from jaxrl import schedules, spaces
@@ -14,7 +15,6 @@ from jaxrl._base.types import Params
 from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Policy
-from jaxrl.ppo.core import PPO
 from jaxrl.ppo.mushroom_recipe import MushroomPPO
 from jaxrl.training.run import Run
 

@@ -26,7 +26,7 @@ _LEAST_NATIVE_ENVS = 10
 
 
 @dataclass
-class Live:
+class Running:
     """An open session, what it shows, and the stored key of the one state that it can continue."""
 
     session: Session
@@ -51,8 +51,8 @@ class HostEnv:
     source: Any
     spec: EnvSpec
     options: dict[str, Any] = field(default_factory=dict, hash=False)
-    subprocesses: bool = False
-    _open: list[Live] = field(default_factory=list, init=False, compare=False, repr=False)
+    subprocesses: bool = field(default=False, metadata={"compared": False})
+    _open: list[Running] = field(default_factory=list, init=False, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has no open envs."""
@@ -77,13 +77,13 @@ class HostEnv:
             opened.pop_all()
         return InProcess(envs, self.spec)
 
-    def live(self, num_envs: int) -> Live:
+    def running(self, num_envs: int) -> Running:
         """The session that training steps. It opens on first use, and closes with `close` or with this object."""
         if self._open and self._open[0].num_envs != num_envs:
             self.close()
         if not self._open:
             session = self._native(num_envs) or self.open(num_envs)
-            self._open.append(Live(session, weakref.finalize(self, session.close), num_envs))
+            self._open.append(Running(session, weakref.finalize(self, session.close), num_envs))
         return self._open[0]
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import checks, keys
+from jaxrl._base import checks, keys, trees
 from jaxrl._base.errors import UsageError
 from jaxrl.envs.protocol import Env, EnvSpec
 from jaxrl.spaces import encoding
@@ -72,16 +72,7 @@ def advance_many(
 ) -> tuple[Episode, Outcome]:
     """One step of B envs. Each one whose episode ends goes on with its row of `fresh`."""
     episodes, outcome = jax.vmap(lambda *row: advance(env, spec, *row))(step_keys, episodes, actions)
-    return select_rows(outcome.terminated | outcome.truncated, fresh, episodes), outcome
-
-
-def select_rows(condition: Array, chosen: Any, other: Any) -> Any:
-    """For pytrees of arrays [B, ...]: the rows of `chosen` where `condition` [B] holds, and else those of `other`."""
-
-    def select(yes: Array, no: Array) -> Array:
-        return jnp.where(jnp.expand_dims(condition, range(condition.ndim, no.ndim)), yes, no)
-
-    return jax.tree.map(select, chosen, other)
+    return trees.select_rows(outcome.terminated | outcome.truncated, fresh, episodes), outcome
 
 
 def describe(env: Env, name: str) -> EnvSpec:
@@ -100,8 +91,7 @@ def describe(env: Env, name: str) -> EnvSpec:
 
     def trial() -> Episode:
         key = jax.random.key(0)
-        zeros = [jnp.zeros(leaf.shape, encoding.device_dtype(leaf)) for leaf in spaces.leaves(action_space)]
-        return advance(env, spec, key, start(env, spec, key), spaces.join(action_space, zeros))[0]
+        return advance(env, spec, key, start(env, spec, key), encoding.zeros(action_space))[0]
 
     try:
         masked = jax.eval_shape(trial).mask is not None

@@ -8,10 +8,12 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
-from jaxrl._base import checks, records
+from jaxrl._base import records
+from jaxrl._base.settings import count, number
 from jaxrl.envs.protocol import Env
 
 _DT, _DAMPING, _STIFFNESS, _MARGIN = 0.1, 0.25, 100.0, 1e-3
+_MOST_OF_A_KIND = 64
 _MOVES = 5  # Stay, left, right, down, up.
 
 
@@ -107,12 +109,11 @@ class SimpleSpread(_Particles):
     over the landmarks, of the distance to the nearest agent.
     """
 
-    num_agents: int = 3
-    local_ratio: float = 0.5
+    num_agents: int = count(3, "and as many landmarks.", limit=_MOST_OF_A_KIND)
+    local_ratio: float = number(0.5, "the weight of an agent's own collisions in its reward.", high=1)
 
     def _sizes(self) -> dict[str, tuple[int, int]]:
-        checks.number("local_ratio", self.local_ratio, high=1)
-        return {f"agent_{k}": (6 * self.num_agents, _MOVES) for k in range(checks.count("num_agents", self.num_agents))}
+        return {f"agent_{k}": (6 * self.num_agents, _MOVES) for k in range(self.num_agents)}
 
     def reset(self, key: Array) -> tuple[World, dict[str, Array]]:
         world = _scatter(key, self.num_agents, self.num_agents)
@@ -164,13 +165,13 @@ class SimpleTag(_Particles):
     Each touch pays every adversary 10 and costs the agent that was caught 10. Agents also pay for leaving the arena.
     """
 
-    num_good: int = 1
-    num_adversaries: int = 3
-    num_obstacles: int = 2
+    num_good: int = count(1, "the prey.", limit=_MOST_OF_A_KIND)
+    num_adversaries: int = count(3, "the predators.", limit=_MOST_OF_A_KIND)
+    num_obstacles: int = count(2, "landmarks that block the way.", minimum=0, limit=_MOST_OF_A_KIND)
 
     def _sizes(self) -> dict[str, tuple[int, int]]:
-        good, adversaries = (checks.count(name, getattr(self, name)) for name in ("num_good", "num_adversaries"))
-        size = 2 * (1 + checks.count("num_obstacles", self.num_obstacles, minimum=0) + adversaries + 2 * good)
+        good, adversaries = self.num_good, self.num_adversaries
+        size = 2 * (1 + self.num_obstacles + adversaries + 2 * good)
         chasers = {f"adversary_{k}": (size, _MOVES) for k in range(adversaries)}
         return chasers | {f"agent_{k}": (size - 2, _MOVES) for k in range(good)}
 

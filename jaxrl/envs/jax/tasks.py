@@ -9,6 +9,7 @@ from gymnasium import spaces
 from jax import Array
 
 from jaxrl._base import checks, records
+from jaxrl._base.settings import count
 from jaxrl.envs.protocol import Env
 
 
@@ -21,14 +22,14 @@ class DeepSea(Env):
     from `layout_seed`. The observation marks the diver's cell, and is blank once the episode is over.
     """
 
-    size: int = 20
+    size: int = count(20, "the side of the grid.", limit=2**12)
     layout_seed: int = 0
 
     action_space = spaces.Discrete(2)
 
     @property
     def observation_space(self) -> spaces.Box:
-        return spaces.Box(0, 1, (checks.count("size", self.size),) * 2)
+        return spaces.Box(0, 1, (self.size, self.size))
 
     def reset(self, key: Array) -> tuple[Array, Array]:
         cell = jnp.zeros(2, jnp.int32)

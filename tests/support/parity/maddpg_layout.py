@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 from gymnasium import spaces
+from jaxrl.maddpg.batches import Batch
 
 import jaxrl
 from jaxrl import maddpg
-from jaxrl.maddpg.batches import Batch
 
 
 class Sized(jaxrl.Env):

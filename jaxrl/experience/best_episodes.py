@@ -1,14 +1,13 @@
 """GASIL's "expert": the learner's own episodes with the highest returns."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxrl._base import trees
 from jaxrl._base.counter import Counter
-from jaxrl.envs.jax.batched import select_rows
+from jaxrl._base.types import PyTree
 from jaxrl.experience.rollout import Rollout, carried_over
 
 
@@ -24,18 +23,18 @@ class BestEpisodes(struct.PyTreeNode):
         episodes: how many have ended in all.
     """
 
-    steps: Any
+    steps: PyTree
     returns: Array
     lengths: Array
-    recent: Any
+    recent: PyTree
     running: tuple[Array, Array]
     episodes: Counter
 
     @classmethod
-    def create(cls, step: Any, capacity: int, length: int, num_envs: int) -> "BestEpisodes":
+    def create(cls, step: PyTree, capacity: int, length: int, num_envs: int) -> "BestEpisodes":
         """An empty buffer for steps with the shapes and dtypes of `step`."""
 
-        def zeros(*batch: int) -> Any:
+        def zeros(*batch: int) -> PyTree:
             return jax.tree.map(lambda leaf: jnp.zeros((*batch, *leaf.shape), leaf.dtype), step)
 
         returns, lengths = jnp.full(capacity, -jnp.inf, jnp.float32), jnp.zeros(capacity, jnp.int32)
@@ -46,7 +45,7 @@ class BestEpisodes(struct.PyTreeNode):
     def is_empty(self) -> Array:
         return self.lengths[0] == 0
 
-    def add(self, steps: Any, reward: Array, rollout: Rollout) -> "BestEpisodes":
+    def add(self, steps: PyTree, reward: Array, rollout: Rollout) -> "BestEpisodes":
         """Take in `steps` [T, B, ...] with their `reward` [T, B], whose episodes end where those of `rollout` do.
 
         On a tie the newer episode stays. Otherwise the first successes, however roundabout, would be imitated for
@@ -54,7 +53,7 @@ class BestEpisodes(struct.PyTreeNode):
         """
         (capacity, length), num_envs = jax.tree.leaves(self.steps)[0].shape[:2], reward.shape[1]
 
-        def count(running: Any, row: tuple[Array, Array, Array]) -> tuple[Any, Any]:
+        def count(running: PyTree, row: tuple[Array, Array, Array]) -> tuple[PyTree, PyTree]:
             earned, ended, breaks = row
             total, kept = running[0] + earned, jnp.minimum(running[1] + 1, length)
             # An episode that goes on after filler keeps its return, but only the steps that lie in one piece.
@@ -71,7 +70,7 @@ class BestEpisodes(struct.PyTreeNode):
         fresh = jax.tree.map(lambda array: array[end[:, None] + jnp.arange(length)[None], env[:, None]], window)
         kept = jax.tree.map(lambda array: array[jnp.maximum(chosen - reward.size, 0)], self.steps)
         return BestEpisodes(
-            select_rows((chosen >= reward.size) | (lengths[chosen] == 0), kept, fresh),
+            trees.select_rows((chosen >= reward.size) | (lengths[chosen] == 0), kept, fresh),
             returns,
             lengths[chosen],
             jax.tree.map(lambda array: array[len(reward) :], window),
@@ -79,7 +78,7 @@ class BestEpisodes(struct.PyTreeNode):
             self.episodes.add(rollout.ended.sum()),
         )
 
-    def sample(self, key: Array, count: int) -> Any:
+    def sample(self, key: Array, count: int) -> PyTree:
         """`count` steps [count, ...], uniformly over those kept and with replacement. An empty buffer gives zeros."""
         ends = jnp.cumsum(self.lengths)
         drawn = jax.random.randint(key, (count,), 0, jnp.maximum(ends[-1], 1))

@@ -1,4 +1,4 @@
-"""One episode of a policy as a film."""
+"""One episode of a policy as a video."""
 
 import contextlib
 import os
@@ -11,19 +11,19 @@ import numpy as np
 
 from jaxrl._base import checks, extras, files, records
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import PathLike
 from jaxrl.envs import registry
 from jaxrl.envs.host import host_env
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.host.sessions import InProcess, Session
-from jaxrl.envs.protocol import Env
 
 MOST_FRAMES = 2000
 _PARTICLES = ("simple_spread", "simple_speaker_listener", "simple_tag")
 
 
 @contextlib.contextmanager
-def filming(env: Env | HostEnv, out: str | os.PathLike[str]) -> Iterator[tuple[Session, Callable[[], None]]]:
-    """A session of one env, and a function that adds what it shows now to the film `out`."""
+def recording(env: registry.AnyEnv, out: PathLike) -> Iterator[tuple[Session, Callable[[], None]]]:
+    """A session of one env, and a function that adds what it shows now to the video `out`."""
     path = Path(out).expanduser()
     is_gif = checks.choice("video format", path.suffix.removeprefix("."), ("mp4", "gif")) == "gif"
     imageio = extras.require("imageio.v2", "video", "A video")
@@ -36,11 +36,11 @@ def filming(env: Env | HostEnv, out: str | os.PathLike[str]) -> Iterator[tuple[S
         rate = single.metadata.get("render_fps") or 30
         settings = {"duration": 1000 / rate, "loop": 0} if is_gif else {"fps": rate, "macro_block_size": 2}
         path.parent.mkdir(parents=True, exist_ok=True)
-        with files.atomic_path(path) as temporary, imageio.get_writer(temporary, **settings) as film:
-            yield InProcess([single], drawn.spec), lambda: film.append_data(_frame(single, drawn.spec.name))
+        with files.atomic_path(path) as temporary, imageio.get_writer(temporary, **settings) as writer:
+            yield InProcess([single], drawn.spec), lambda: writer.append_data(_frame(single, drawn.spec.name))
 
 
-def _drawable(env: Env | HostEnv) -> HostEnv:
+def _drawable(env: registry.AnyEnv) -> HostEnv:
     """`env` with pictures. A built-in one is drawn by the original that it copies."""
     source: Any = env
     options: dict[str, Any] = {}

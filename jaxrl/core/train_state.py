@@ -1,0 +1,65 @@
+"""Networks in off-policy training, each with its optimiser's state and its target network."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import optax
+from flax import struct
+from jax import Array
+
+from jaxrl._base.types import Metrics, Params, PyTree, Scalar
+from jaxrl.core.optimizer import Optimizer
+from jaxrl.core.training_parts import Trained
+from jaxrl.networks import Model
+from jaxrl.policies.policy import Normalizers, Policy
+
+
+class TrainState(struct.PyTreeNode):
+    """One network. A discriminator has None for its `target` parameters, and only an actor has `normalizers`."""
+
+    params: Params
+    target: PyTree
+    opt_state: optax.OptState
+    normalizers: Normalizers = ()
+
+    @classmethod
+    def create(cls, params: Params, optimizer: Optimizer, normalizers: Normalizers = ()) -> "TrainState":
+        # The target is a copy, since donation fails if two leaves are one array.
+        return cls(params, jax.tree.map(jax.numpy.copy, params), optimizer.init(params), normalizers)
+
+    def gradient_step(
+        self, optimizer: Optimizer, loss: Callable[[Params], tuple[Array, Metrics]]
+    ) -> tuple["TrainState", Metrics]:
+        """One step on `loss`, and the metrics that it gave before the step."""
+        grads, metrics = jax.grad(loss, has_aux=True)(self.params)
+        params, opt_state, _ = optimizer.step(self.params, grads, self.opt_state)
+        return self.replace(params=params, opt_state=opt_state), metrics
+
+    def with_target_moved(self, tau: Scalar) -> "TrainState":
+        """Polyak averaging: θ′ ← (1 − τ)·θ′ + τ·θ."""
+        return self.replace(target=optax.incremental_update(self.params, self.target, tau))
+
+    def trained_by(self, optimizer: Optimizer) -> Trained:
+        return Trained(self.params, optimizer, self.opt_state, self.target)
+
+
+class TrainStates(NamedTuple):
+    """An actor and a critic for each agent, or one of each if they are shared."""
+
+    actors: tuple[TrainState, ...]
+    critics: tuple[TrainState, ...]
+    discriminators: tuple[TrainState, ...] = ()
+
+    def policies(self, models: Sequence[Model], target: bool = False) -> tuple[Policy, ...]:
+        """Each agent's policy, or that of its `target` network. A shared actor serves them all."""
+        pairs = zip(models, self.actors * (len(models) // len(self.actors)), strict=True)
+        return tuple(
+            Policy(model, actor.target if target else actor.params, actor.normalizers) for model, actor in pairs
+        )
+
+    def with_targets_moved(self, tau: Scalar) -> "TrainStates":
+        return self._replace(
+            actors=tuple(actor.with_target_moved(tau) for actor in self.actors),
+            critics=tuple(critic.with_target_moved(tau) for critic in self.critics),
+        )

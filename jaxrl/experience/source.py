@@ -1,0 +1,81 @@
+"""The one interface between an algorithm and whatever it acts in."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Generic, Protocol, TypeVar
+
+from flax import struct
+from jax import Array
+
+from jaxrl._base.types import Action, AnyArray, Observation, PyTree
+from jaxrl.distributions import Sample
+from jaxrl.envs.protocol import EnvSpec
+from jaxrl.experience.rollout import Rollout
+from jaxrl.policies.multiagent import AnyPolicy
+from jaxrl.policies.policy import Noise
+
+_Env = TypeVar("_Env")
+
+
+class Actor(Protocol):
+    """A pytree that explores, such as a `Policy`. Its memory [B, M] is zero when an episode starts."""
+
+    def initial_memory(self, batch: int) -> Array | None: ...
+
+    def draw_noise(self, key: Array, batch: tuple[int, ...]) -> Noise: ...
+
+    def explore(
+        self, obs: Observation, mask: Array | None, memory: Array | None, noise: Noise
+    ) -> tuple[Action, PyTree, Array | None]:
+        """The env's action, any raw sample that learning needs, and the next memory."""
+
+
+class Collector(struct.PyTreeNode):
+    """What collecting carries from one rollout to the next. `episodes` is what `Source.first_episodes` began."""
+
+    key: Array
+    episodes: PyTree
+    memory: Array | None
+
+
+@dataclass(frozen=True)
+class Source(ABC, Generic[_Env]):
+    """Experience from one kind of env. Callers ask what a source can do, and never which kind it is.
+
+    Each column of a rollout follows one agent, or one team. Where that has not joined yet, has left or skips a tick,
+    the source marks the row as not `valid`, and the episode and the memory go on at the column's next valid row.
+
+    Attributes:
+        is_traceable: whether `collect` is pure JAX, and so runs under `jit`, `vmap` and on several devices.
+    """
+
+    is_traceable: ClassVar[bool]
+
+    env: _Env
+    spec: EnvSpec
+
+    @property
+    def fixed_num_envs(self) -> int | None:
+        """The number of envs if they are already running, so that no others can be opened. Otherwise None."""
+        return None
+
+    def open(self, num_envs: int) -> _Env:
+        """The env with `num_envs` running copies of its own. Without this, `collect` opens them on first use."""
+        return self.env
+
+    def close(self) -> None:
+        """Free what is not memory."""
+
+    def first_episodes(self, reset_keys: Array) -> PyTree:
+        """New episodes for `reset_keys` [B], if the envs' state is arrays that a run can store."""
+        return None
+
+    @abstractmethod
+    def collect(self, actor: Actor, collector: Collector, shape: tuple[int, int]) -> tuple[Collector, Rollout]:
+        """Act for T steps in B envs, where `shape` is (T, B)."""
+
+    @abstractmethod
+    def evaluate(
+        self, policy: AnyPolicy, episodes: int, seed: int, sample: bool, max_steps: int
+    ) -> tuple[AnyArray, AnyArray]:
+        """The returns [episodes] in envs that training does not use, and flags that are all true if all have ended."""

@@ -1,0 +1,85 @@
+"""MADDPG (Lowe et al. 2017, arXiv 1706.02275): its losses and its exploration, on the off-policy base."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl import schedules
+from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Metrics
+from jaxrl.backend import sharding
+from jaxrl.core.agent import UpdateResult
+from jaxrl.core.builders import builder
+from jaxrl.core.off_policy import OffPolicyState
+from jaxrl.core.train_state import TrainStates
+from jaxrl.distributions import split_branches
+from jaxrl.experience import shuffle, transitions
+from jaxrl.experience.rollout import Rollout
+from jaxrl.experience.transitions import Transitions
+from jaxrl.maddpg.exploration import NoisyActor
+from jaxrl.maddpg.settings import MADDPGSettings
+from jaxrl.maddpg.updates import Draws, MinibatchStep
+
+
+class MADDPG(MADDPGSettings):
+    """A MADDPG agent: each agent has an actor on its own observation, and a critic. With one agent it is DDPG.
+
+    With several agents `update_period` defaults to 100 and `gamma` to 0.95, and with one to 4 and 0.99. The default
+    network is 64 × 64 with ReLU. One agent's policy in `init_from` serves all, and the add-ons are loss terms.
+
+    >>> standard("simple_tag", critics={"adversary": "maddpg", "agent": "ddpg"}).critics
+    ('maddpg', 'maddpg', 'maddpg', 'ddpg')
+    """
+
+    algorithm = "maddpg"
+
+    def actor(self, state: OffPolicyState) -> NoisyActor:
+        scale = schedules.value_at(self.noise_scale, state.steps.as_float())
+        return NoisyActor(self.env_spec.team, state.learners.policies(self.models), scale)
+
+    def learn(self, state: OffPolicyState, rollout: Rollout, key: Array) -> UpdateResult:
+        if rollout.mask is not None:
+            raise UsageError("MADDPG cannot learn with action masks; leave rollout.mask out, or use PPO.")
+        result = super().learn(state, rollout, key)
+        if any(model.continuous_size for model in self.models):
+            result.metrics["noise_scale"] = self.actor(state).scale
+        return result
+
+    def minibatch_step(self) -> MinibatchStep:
+        return MinibatchStep(
+            models=self.models,
+            q_networks=self.q_networks(),
+            centralized=self.centralized,
+            shared=self.shared,
+            stepwise=self.stepwise,
+            gamma=schedules.current(self.gamma),
+            output_penalty=schedules.current(self.output_penalty),
+            actor_optimizer=self.actor_optimizer,
+            critic_optimizer=self.critic_optimizer,
+            loss_terms=self.loss_terms(),
+        )
+
+    def gradient_step(self, state: OffPolicyState, learners: TrainStates, key: Array) -> tuple[TrainStates, Metrics]:
+        sample_key, order_key, gumbel_key = jax.random.split(key, 3)
+        team, models, rows = self.env_spec.team, self.models, self.sample(state, sample_key)
+        batch, reward_metrics = self.reshape_rewards(state, learners, transitions.by_agent(team, models, rows))
+        widths = [sum(model.branches) for model in models]
+        gumbel = sharding.split(jax.random.gumbel(gumbel_key, (self.batch_size, sum(widths)), jnp.float32))
+        draws = Draws(self.draw_orders(order_key), split_branches(gumbel, widths))
+        for_terms = transitions.minibatches(team, models, rows) if self.addons else ()
+        learners, metrics = self.minibatch_step()(learners, batch, draws, for_terms)
+        means = {name: jnp.stack([value.mean() for value in values]).mean() for name, values in metrics.items()}
+        return learners, means | reward_metrics
+
+    def reshape_rewards(
+        self, state: OffPolicyState, learners: TrainStates, batch: Transitions
+    ) -> tuple[Transitions, Metrics]:
+        """`batch` with the rewards that the critics learn from."""
+        return batch, {}
+
+    def draw_orders(self, key: Array) -> Array | None:
+        """Random orders [P, N] of the agents, or None without `permutations`."""
+        return shuffle.permutations(key, self.permutations, len(self.critics)) if self.permutations else None
+
+
+standard = builder(MADDPG, "standard")

@@ -1,0 +1,21 @@
+"""Starting PPO from a trained policy."""
+
+from jaxrl.networks.model import EXTRINSIC
+from jaxrl.policies.policy import Policy
+
+
+def from_policy(fresh: Policy, source: Policy, reward_strength: float) -> Policy:
+    """The weights and statistics of `source`. A critic, a value head or a normaliser that it lacks stays `fresh`."""
+    params = fresh.params | {part: source.params[part] for part in ("actor", "action")}
+    if source.model.streams:
+        params |= {part: source.params[part] for part in fresh.params if part == "critic"}
+        for column, stream in enumerate(fresh.model.streams):
+            if stream in source.model.streams:
+                index = source.model.streams.index(stream)
+                scale = source.value_scale * reward_strength if stream == EXTRINSIC else 1.0
+                params["value"] = {
+                    name: array.at[..., column].set(scale * source.params["value"][name][..., index])
+                    for name, array in params["value"].items()
+                }
+    pairs = zip(source.normalizers, fresh.normalizers, strict=True)
+    return Policy(fresh.model, params, tuple(new if given is None else given for given, new in pairs))
