@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxrl._base import checks, extras
 from jaxrl._base.errors import UsageError
 from jaxrl.core import targets
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.policies.multiagent import MultiAgentPolicy
 from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run, Sweep
@@ -61,26 +62,26 @@ def save(
     """
     tolerance = checks.number("tolerance", tolerance)
     masked = None if masked is None else checks.flag("masked", masked)
-    path, target, format = _checked(source, path, target, format)
+    policy, parts = _policy_and_parts(source)
+    path, target, format = _checked(policy, path, target, format)
     if masked is not None and format != "pt2":
         raise UsageError(f"masked={masked} is only for .pt2, since {format} takes a mask or none; leave it out.")
-    policy, run = _parts(source)
     if masked is None:
-        masked = format != "pt2" or (run is not None and run.agent.env_spec.masked)
-    difference = _needs_torch("saving").save(policy, run, path, target, format, tolerance, observations, masked)
+        masked = format != "pt2" or ("env_spec" in parts.settings and parts.settings["env_spec"].masked)
+    difference = _needs_torch("saving").save(policy, parts, path, target, format, tolerance, observations, masked)
     return Report(path, target, format, difference, tolerance)
 
 
 def check(source: Source, path: str | os.PathLike[str], target: str) -> None:
     """Make the refusals of `save` that need no weights, and write nothing. The policy's arrays may be mere shapes."""
-    _checked(source, path, target, None)
+    _checked(_policy_and_parts(source)[0], path, target, None)
 
 
 def to_torch(source: Source, target: str = "torch") -> "torch.nn.Module":
     """The policy as an eager module with the interface of `target`, on the CPU and with its own copy of the weights."""
-    target, (policy, run) = checks.choice("target", target, targets.TARGETS), _parts(source)
+    target, (policy, parts) = checks.choice("target", target, targets.TARGETS), _policy_and_parts(source)
     targets.check(target, policy)
-    return _needs_torch("saving").to_torch(policy, run, target)
+    return _needs_torch("saving").to_torch(policy, parts, target)
 
 
 def load(path: str | os.PathLike[str], source: str | None = None, **hints: Any) -> Any:
@@ -100,8 +101,8 @@ def load(path: str | os.PathLike[str], source: str | None = None, **hints: Any) 
     return _needs_torch("loading").load(path, source, hints)
 
 
-def _checked(source: Source, path: Any, target: str, format: str | None) -> tuple[Path, str, str]:
-    target, path, policy = checks.choice("target", target, targets.TARGETS), _path(path), _parts(source)[0]
+def _checked(policy: Any, path: Any, target: str, format: str | None) -> tuple[Path, str, str]:
+    target, path = checks.choice("target", target, targets.TARGETS), _path(path)
     targets.check(target, policy)
     if path.is_dir():
         raise UsageError(f"{path} is a folder; name the file to write, such as {path / 'policy.pt'}.")
@@ -113,18 +114,18 @@ def _checked(source: Source, path: Any, target: str, format: str | None) -> tupl
     return path, target, _needs_torch("saving").choose_format(policy, path, target, format)
 
 
-def _parts(source: Any) -> tuple[Any, Run | None]:
-    """The policy, and the run if it has an agent and a state to bring."""
+def _policy_and_parts(source: Any) -> tuple[Any, TrainingParts]:
     if isinstance(source, Sweep):
         raise UsageError(f"A sweep has {len(source)} runs; export one of them, such as runs[0].")
     if isinstance(source, Run):
         try:
-            return source.policy, source if source.agent else None
+            agent, state = source.agent, source.state
         except UsageError:  # A stored run with the user's own code in it has its policy, but no agent or state.
-            return source.policy, None
+            return source.policy, TrainingParts()
+        return source.policy, agent.training_parts(state)
     if not isinstance(source, Policy | MultiAgentPolicy):
         raise UsageError(f"Cannot export a {type(source).__name__}; pass a run or its policy.")
-    return source, None
+    return source, TrainingParts()
 
 
 def _path(path: Any) -> Path:

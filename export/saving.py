@@ -10,8 +10,8 @@ import torch
 from jaxrl._base import checks, files
 from jaxrl._base.errors import UsageError
 from jaxrl.core import targets
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.policies.policy import Policy
-from jaxrl.training.run import Run
 
 from . import description, folding, layers, loading, verification, weights
 from .formats import onnx_graph, program, torchscript
@@ -38,17 +38,24 @@ def choose_format(policy: Any, path: Path, target: str, format: str | None) -> s
     return format
 
 
-def to_torch(policy: Any, run: Run | None, target: str) -> torch.nn.Module:
-    return TARGETS[target].module(TARGETS[target].adapt(*_on_host(policy, run)))
+def to_torch(policy: Any, parts: TrainingParts, target: str) -> torch.nn.Module:
+    return TARGETS[target].module(TARGETS[target].adapt(*_on_host(policy, parts)))
 
 
 def save(
-    policy: Any, run: Run | None, path: Path, name: str, format: str, tolerance: float, observations: Any, masked: bool
+    policy: Any,
+    parts: TrainingParts,
+    path: Path,
+    name: str,
+    format: str,
+    tolerance: float,
+    observations: Any,
+    masked: bool,
 ) -> float:
     """Write the file of the target `name` if it passes verification, and return its largest difference from JAX."""
-    target, (policy, run) = TARGETS[name], _on_host(policy, run)
+    target, (policy, parts) = TARGETS[name], _on_host(policy, parts)
     trials = verification.trials(policy, masked, observations)
-    exported = target.adapt(policy, run)
+    exported = target.adapt(policy, parts)
     inputs, outputs = (target.ports if format == "onnx" else target.signature)(exported)
     inputs = [port for port in inputs if masked or not port.name.startswith("mask")]
     text = description.write(name, exported, (inputs, outputs), target.details(exported))
@@ -62,7 +69,7 @@ def save(
             graph = onnx_graph.Graph(target.opset)
             data = graph.serialize(inputs, outputs, target.graph(graph, exported), text)
         case _:
-            data = target.write(exported, run, text)
+            data = target.write(exported, parts, policy, text)
 
     with layers.own_randomness(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
@@ -91,13 +98,13 @@ def _reloaded(data: bytes, name: str, format: str, exported: Any) -> Probe:
     return target.probe((program if format == "pt2" else torchscript).reload(data), exported)
 
 
-def _on_host(policy: Any, run: Run | None) -> tuple[Any, Run | None]:
+def _on_host(policy: Any, parts: TrainingParts) -> tuple[Any, TrainingParts]:
     """What is exported, in NumPy. Without its critic, the rest of a run has nothing to belong to."""
     part = targets.exported_part(policy)
     on_host = folding.on_host(part)
     for member in targets.members(on_host):
         _check_arrays(member)
-    return on_host, run if part is policy else None
+    return on_host, parts if part is policy else TrainingParts()
 
 
 def _check_arrays(policy: Policy) -> None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxrl._base.errors import UsageError
-from jaxrl.training.run import Run
+from jaxrl.core.training_parts import TrainingParts
 
 from ..description import Description, Models, Port
 from ..formats import checkpoint
@@ -28,7 +28,7 @@ class Target:
     hints: ClassVar[tuple[str, ...]] = ()
     opset: ClassVar[int] = 17
 
-    def adapt(self, policy: Any, run: Run | None) -> Any:
+    def adapt(self, policy: Any, parts: TrainingParts) -> Any:
         """The same behaviour in the form that the target has."""
         return policy
 
@@ -62,12 +62,12 @@ class Target:
     def probe_graph(self, run: Callable[..., dict[str, np.ndarray]], policy: Any) -> Probe:
         return plain_graph.probe(run, policy)
 
-    def write(self, policy: Any, run: Run | None, text: str) -> bytes:
+    def write(self, policy: Any, parts: TrainingParts, original: Any, text: str) -> bytes:
         """The checkpoint, with the description `text` in it."""
-        return checkpoint.write(self.contents(policy, run), text)
+        return checkpoint.write(self.contents(policy, parts, original), text)
 
-    def contents(self, policy: Any, run: Run | None) -> Mapping[str, Any]:
-        """What `torch.save` gets."""
+    def contents(self, policy: Any, parts: TrainingParts, original: Any) -> Mapping[str, Any]:
+        """What `torch.save` gets. `parts` belong to `original`, which is `policy` before `adapt`."""
         raise NotImplementedError
 
     def recognises(self, contents: Any) -> bool:

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from jaxrl import spaces
 from jaxrl._base.errors import UsageError
 from jaxrl._base.types import Params
-from jaxrl.maddpg.core import MADDPG
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
-from jaxrl.training.run import Run
 
 from .. import layers, weights
 from ..description import Port
@@ -79,13 +78,13 @@ def choices(scores: Tensor, chosen: Tensor, mask: Any) -> np.ndarray:
     return np.where(allowed[np.arange(len(own)), own], own, best)[:, None]
 
 
-def q_learners(run: Run | None, target: str, batch_norm: bool) -> Any:
-    """The networks of a MADDPG run, with its critics only if `target`, which may have `batch_norm`, can hold them."""
-    if run is None or not isinstance(run.agent, MADDPG):
-        return None
-    learners, network = run.state.learners, run.agent.network
+def with_fitting_critics(parts: TrainingParts, target: str, batch_norm: bool) -> TrainingParts:
+    """`parts` without Q-networks and discriminators, unless `target`, which may have `batch_norm`, can hold them."""
+    if not parts.q_networks:
+        return parts
+    network = parts.settings["network"]
     if network.critic_hidden in (None, network.hidden) and (batch_norm or not network.batch_norm):
-        return learners
+        return parts
     setting = "batch_norm=True" if network.batch_norm and not batch_norm else f"critic_hidden={network.critic_hidden}"
     warnings.warn(f"The {target} target has no room for critics with {setting}, so it gets new ones.", stacklevel=2)
-    return learners._replace(critics=(), discriminators=())
+    return parts._replace(q_networks=(), discriminators=())

@@ -1,25 +1,22 @@
 """The save file: the constructor's keywords, and six state_dicts for each agent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxrl._base.types import Params
-from jaxrl.maddpg.core import MADDPG
-from jaxrl.maddpg.imitation import GASIL
+from jaxrl.core.training_parts import Trained, TrainingParts
 from jaxrl.networks.spec import BATCH_NORM_EPSILON
 from jaxrl.policies.policy import Policy
-from jaxrl.training.run import Run
 
 from ... import adam, folding, layers, weights
-from ...adam import Adam
 from ...weights import State
 from .. import vector
 
 COUNT = "in_fn.num_batches_tracked"
 STATISTICS = ("in_fn.running_mean", "in_fn.running_var", COUNT)
-_DEFAULTS = {"gamma": 0.95, "tau": 0.01, "lr": 0.01}
+_GAMMA, _TAU, _LEARNING_RATE = 0.95, 0.01, 0.01
 
 
 def identity_norm(size: int) -> State:
@@ -47,49 +44,50 @@ def actor_state(policy: Policy, target: bool = False) -> State:
     return state | dict(zip(STATISTICS, statistics, strict=True))
 
 
-def contents(team: Sequence[Policy], run: Run | None) -> dict[str, Any]:
-    """Without a MADDPG run, critics and optimisers are new, and target networks are copies."""
-    learners, agent = vector.q_learners(run, "maddpg", batch_norm=True), run.agent if run else None
-    settings = _settings(team, agent, run.steps if run else 0)
+def contents(team: Sequence[Policy], parts: TrainingParts) -> dict[str, Any]:
+    """Critics and optimisers that `parts` lacks are new, and target networks that it lacks are copies."""
+    settings, parts = _settings(team, parts), vector.with_fitting_critics(parts, "maddpg", batch_norm=True)
 
-    def trained(role: str, index: int) -> tuple[Any, Adam]:
-        """The learner, if the run has one, and its optimiser. A shared one serves every agent."""
-        if not (run and learners and (group := getattr(learners, f"{role}s"))):
-            return None, Adam(settings["lr"])
-        learner, optimizer = folding.on_host(group[index % len(group)]), getattr(agent, f"{role}_optimizer")
-        return learner, Adam.of(optimizer, learner.opt_state, learner.params, run.steps)
+    def optimizer(state: State, arrange: Callable[[Params], State], trained: Trained | None) -> dict[str, Any]:
+        parameters = {key: array for key, array in state.items() if key not in STATISTICS}
+        return adam.state_dict(parameters, arrange, trained, parts.steps, settings["lr"])
 
     def of_agent(index: int, policy: Policy) -> dict[str, Any]:
-        (_, actor_adam), (critic, critic_adam) = trained("actor", index), trained("critic", index)
+        # A network that the agents share is written once for each of them.
+        actor, critic = (group[index % len(group)] if group else None for group in (parts.actors, parts.q_networks))
         if critic is None:
             critics = [_new_critic(settings["agent_init_params"][index]["num_in_critic"], settings["hidden_dim"])] * 2
         else:
-            critics = [critic_parameters(critic.params), critic_parameters(critic.target)]
+            critics = list(map(critic_parameters, folding.on_host([critic.params, critic.target or critic.params])))
         state, (critic_state, target_critic) = actor_state(policy), map(_with_norm, critics)
         return {
             "policy": state,
             "critic": critic_state,
             "target_policy": actor_state(policy, target=True),
             "target_critic": target_critic,
-            "policy_optimizer": actor_adam.state_dict(_learned(state), actor_parameters),
-            "critic_optimizer": critic_adam.state_dict(_learned(critic_state), critic_parameters),
+            "policy_optimizer": optimizer(state, actor_parameters, actor),
+            "critic_optimizer": optimizer(critic_state, critic_parameters, critic),
         }
 
-    def of_discriminator(index: int) -> dict[str, Any]:
-        learner, optimizer = trained("discriminator", index)
-        state = critic_parameters(learner.params)
-        return {"discriminator": state, "optimizer": optimizer.state_dict(state, critic_parameters)}
+    def of_discriminator(trained: Trained) -> dict[str, Any]:
+        state = critic_parameters(folding.on_host(trained.params))
+        return {"discriminator": state, "optimizer": optimizer(state, critic_parameters, trained)}
 
     tree = {"init_dict": settings, "agent_params": [of_agent(*pair) for pair in enumerate(team)]}
-    count = len(learners.discriminators) if learners else 0
-    return tree | ({"discriminators": list(map(of_discriminator, range(count)))} if count else {})
+    return tree | (
+        {"discriminators": list(map(of_discriminator, parts.discriminators))} if parts.discriminators else {}
+    )
 
 
-def _settings(team: Sequence[Policy], agent: Any, steps: int) -> dict[str, Any]:
+def _settings(team: Sequence[Policy], parts: TrainingParts) -> dict[str, Any]:
     """The variant's own keywords appear only where they matter, since maddpg-pytorch refuses them."""
     sizes = [(vector.observation_size(each.model), vector.output_size(each.model)) for each in team]
-    centralized = agent.centralized if isinstance(agent, MADDPG) else (True,) * len(team)
-    settings = _DEFAULTS | {
+    ours, steps = parts.settings, parts.steps
+    centralized = [kind == "maddpg" for kind in ours.get("critics", ["maddpg"] * len(team))]
+    settings = {
+        "gamma": adam.value_at(ours.get("gamma", _GAMMA), steps),
+        "tau": adam.value_at(ours.get("tau", _TAU), steps),
+        "lr": adam.learning_rate(parts.actors[0].optimizer.learning_rate, steps) if parts.actors else _LEARNING_RATE,
         "hidden_dim": team[0].model.network.hidden[0],
         "alg_types": ["MADDPG" if sees_all else "DDPG" for sees_all in centralized],
         "agent_init_params": [
@@ -98,18 +96,15 @@ def _settings(team: Sequence[Policy], agent: Any, steps: int) -> dict[str, Any]:
         ],
         "discrete_action": bool(team[0].model.branches),
     }
-    if agent is not None:
-        settings["gamma"] = adam.value_at(agent.gamma, steps)
-    if isinstance(agent, MADDPG):
-        settings |= {"tau": adam.value_at(agent.tau, steps), "lr": adam.learning_rate(agent.learning_rate, steps)}
-        settings |= {"stochastic": True} if agent.stepwise else {}
-    if isinstance(agent, GASIL):
+    if ours.get("stepwise"):
+        settings["stochastic"] = True
+    if parts.discriminators:
         settings |= {
             "gasil": True,
-            "dlr": adam.learning_rate(agent.discriminator_learning_rate, steps),
-            "lambda_disc": adam.value_at(agent.reward_weight, steps),
-            "batch_size_disc": agent.batch_size,
-            "dynamic": agent.dynamic,
+            "dlr": adam.learning_rate(parts.discriminators[0].optimizer.learning_rate, steps),
+            "lambda_disc": adam.value_at(ours["reward_weight"], steps),
+            "batch_size_disc": ours["batch_size"],
+            "dynamic": ours["dynamic"],
         }
     return settings
 
@@ -121,10 +116,6 @@ def _parameters(body: Params, last: Params) -> State:
 
 def _with_norm(parameters: State) -> State:
     return identity_norm(parameters["fc1.weight"].shape[1]) | parameters
-
-
-def _learned(state: State) -> State:
-    return {key: array for key, array in state.items() if key not in STATISTICS}
 
 
 def _new_critic(inputs: int, hidden: int) -> State:

@@ -12,11 +12,10 @@ from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
 from jaxrl._base.types import Params
 from jaxrl.core import targets
-from jaxrl.maddpg.core import MADDPG
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
 from jaxrl.networks.spec import BATCH_NORM_EPSILON, Network
 from jaxrl.policies.policy import Policy
-from jaxrl.training.run import Run
 
 from ... import folding, layers, weights
 from ...description import Description, Port, check_counts
@@ -30,12 +29,10 @@ from .save_file import COUNT, STATISTICS
 
 
 class Maddpg(Target):
-    def adapt(self, policy: Any, run: Run | None) -> Any:
+    def adapt(self, policy: Any, parts: TrainingParts) -> Any:
         team = list(map(_adapted, targets.members(policy)))
-        if run is not None and isinstance(run.agent, MADDPG):
-            actors = folding.on_host(run.state.learners.actors)
-            lagging = run.agent.policies([actor.replace(params=actor.target) for actor in actors])
-            pairs = zip(team, map(_adapted, lagging), strict=True)
+        if parts.target_policies:
+            pairs = zip(team, map(_adapted, folding.on_host(parts.target_policies)), strict=True)
             team = [own.replace(params=own.params | {"target": target.params}) for own, target in pairs]
         return team[0] if isinstance(policy, Policy) else policy.replace(policies=tuple(team))
 
@@ -66,8 +63,8 @@ class Maddpg(Target):
 
         return step
 
-    def contents(self, policy: Any, run: Run | None) -> Mapping[str, Any]:
-        return save_file.contents(targets.members(policy), run)
+    def contents(self, policy: Any, parts: TrainingParts, original: Any) -> Mapping[str, Any]:
+        return save_file.contents(targets.members(policy), parts)
 
     def recognises(self, contents: Any) -> bool:
         return isinstance(contents, dict) and "agent_params" in contents

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from jaxrl._base import checks
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.distributions import split_branches
 from jaxrl.networks.model import EXTRINSIC, Model
 from jaxrl.policies.policy import Policy
-from jaxrl.training.run import Run
 
 from ... import folding, layers, weights
 from ...description import Description, Port
@@ -32,8 +32,8 @@ class _Release(Target):
     marks: ClassVar[tuple[str, ...]]
     """How keys start that only this release's actor has."""
 
-    def adapt(self, policy: Policy, run: Run | None) -> Policy:
-        policy = training.with_known_streams(policy, run, separate=self.layout is recognition.LEGACY)
+    def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
+        policy = training.with_known_streams(policy, parts, separate=self.layout is recognition.LEGACY)
         policy = folding.without_temperature(folding.in_units(policy, keys.ACTION_RANGE))
         policy = folding.without_input_layers(policy, keys.CLIP)
         if not (counts := [int(each.count) for each in policy.normalizers if each is not None]):
@@ -120,12 +120,12 @@ class Current(_Release):
 
         return step
 
-    def contents(self, policy: Policy, run: Run | None) -> Mapping[str, Any]:
-        curiosity = training.curiosity(policy, run)
+    def contents(self, policy: Policy, parts: TrainingParts, original: Policy) -> Mapping[str, Any]:
+        curiosity = training.curiosity(policy, parts, original.model)
         return {
             "Policy": _actor_state(policy),
-            "global_step": {"_GlobalSteps__global_step": np.array([run.steps if run else 0], np.int64)},
-            "Optimizer:value_optimizer": training.adam(policy, run),
+            "global_step": {"_GlobalSteps__global_step": np.array([parts.steps], np.int64)},
+            "Optimizer:value_optimizer": training.optimizer(policy, parts, original.model),
             "Optimizer:critic": (_actor_state if policy.model.shared_critic else _critic_state)(policy),
         } | ({} if curiosity is None else {"Module:Curiosity": curiosity})
 
@@ -152,7 +152,7 @@ class Legacy(_Release):
 
     def module(self, policy: Policy) -> layers.Exported:
         make = functools.partial(legacy_actor.SeparateActorCritic, legacy_keys.joined(policy))
-        return layers.filled(make, self.contents(policy, None))
+        return layers.filled(make, self.contents(policy, TrainingParts(), policy))
 
     def outputs(self, module: Any, policy: Policy, inputs: Inputs) -> Outputs:
         model, features = policy.model, list(map(layers.tensor, legacy_keys.join_features(inputs.features)))
@@ -190,7 +190,7 @@ class Legacy(_Release):
 
         return step
 
-    def contents(self, policy: Policy, run: Run | None) -> State:
+    def contents(self, policy: Policy, parts: TrainingParts, original: Policy) -> State:
         policy = legacy_keys.joined(policy)
         state = legacy_keys.state(policy.model, policy.params, keys.statistics_of(policy.normalizers))
         return legacy_keys.constants(policy.model) | state

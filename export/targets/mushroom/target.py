@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from jaxrl._base.errors import UsageError
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
 from jaxrl.policies.policy import Policy
-from jaxrl.training.run import Run
 
 from ... import folding, layers, weights
 from ...description import Description, Port
@@ -22,7 +22,7 @@ class Mushroom(Target):
     suffixes: ClassVar[Mapping[str, str]] = {".msh": "checkpoint", ".onnx": "onnx"}
     hints = ("activation",)
 
-    def adapt(self, policy: Policy, run: Run | None) -> Policy:
+    def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
         policy = folding.without_input_layers(policy) if policy.model.network.batch_norm else policy
         return folding.with_critic(folding.in_units(policy, None), separate=True)
 
@@ -51,8 +51,8 @@ class Mushroom(Target):
         action = in_env_units(policy.model, output, None)
         return Outputs(action, mean=output, log_std=module._log_sigma.detach(), value=value)
 
-    def write(self, policy: Policy, run: Run | None, text: str) -> bytes:
-        return msh.write(writing.agent(policy, run), text)
+    def write(self, policy: Policy, parts: TrainingParts, original: Policy, text: str) -> bytes:
+        return msh.write(writing.agent(policy, parts), text)
 
     def recognises(self, contents: Any) -> bool:
         return isinstance(contents, msh.Saved)

@@ -11,15 +11,12 @@ from torch import nn
 
 from jaxrl import schedules, spaces
 from jaxrl._base.types import Params
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Policy
-from jaxrl.ppo.core import PPO
-from jaxrl.ppo.mushroom_recipe import MushroomPPO
-from jaxrl.training.run import Run
 
 from ... import adam, layers, weights
-from ...adam import Adam
 from ...formats import checkpoint
 from ...formats.msh import Saved
 from ...formats.pickles import Foreign
@@ -40,9 +37,9 @@ def critic_state(params: Params) -> State:
     return _sequential(params["critic" if "critic" in params else "actor"], params["value"])
 
 
-def agent(policy: Policy, run: Run | None) -> Saved:
-    """Without a PPO run, the optimisers are new and the settings are the defaults of `ppo.mushroom`."""
-    model, params, ppo = policy.model, policy.params, run if run and isinstance(run.agent, PPO) else None
+def agent(policy: Policy, parts: TrainingParts) -> Saved:
+    """Without an on-policy run, the optimisers are new and the settings are the defaults of `ppo.mushroom`."""
+    model, params = policy.model, policy.params
     actor = _network(policy, params["actor"], weights.head(params))
     critic = _network(policy, params["critic"], params["value"])
     parameters, size = list(actor.parameters()), vector.output_size(model)
@@ -55,15 +52,15 @@ def agent(policy: Policy, run: Run | None) -> Saved:
         parameters.append(nn.Parameter(layers.tensor(params["action"]["log_std"])))
         kind, own = "Gaussian", {"_mu": ("mushroom", _regressor(model, actor)), "_log_sigma": ("torch", parameters[-1])}
 
-    fit, batch_size = _critic_settings(ppo)
-    critic_adam = _optimizer(ppo, "value", critic_state, params, list(critic.parameters()))
+    fit, batch_size = _critic_settings(parts)
+    critic_adam = _optimizer(parts, "value", critic_state, params, list(critic.parameters()))
     attributes = {
         "_critic_fit_params": ("pickle", fit),
-        **{name: ("mushroom", value) for name, value in _settings(ppo).items()},
-        "_optimizer": ("torch", _optimizer(ppo, "action", actor_state, params, parameters)),
+        **{name: ("mushroom", value) for name, value in _settings(parts).items()},
+        "_optimizer": ("torch", _optimizer(parts, "action", actor_state, params, parameters)),
         "_V": ("mushroom", _regressor(model, critic, critic_adam, batch_size)),
-        "_iter": ("primitive", int(ppo.state.updates) + 1 if ppo else 1),
-        "mdp_info": ("pickle", _mdp_info(model, run)),
+        "_iter": ("primitive", parts.updates + 1 if parts.policy_groups else 1),
+        "mdp_info": ("pickle", _mdp_info(model, parts)),
         "policy": ("mushroom", Saved(f"mushroom_rl.policy.torch_policy.{kind}TorchPolicy", common | own)),
         "phi": ("pickle", None),
         "next_action": ("numpy", None),
@@ -122,15 +119,11 @@ def _regressor(model: Model, network: Any, optimizer: Any = None, batch_size: in
 
 
 def _optimizer(
-    run: Run | None, part: str, arrange: Callable[[Params], State], params: Params, parameters: list[nn.Parameter]
+    parts: TrainingParts, head: str, arrange: Callable[[Params], State], params: Params, parameters: list[nn.Parameter]
 ) -> torch.optim.Adam:
-    """The Adam that trains `part`. It is put together as unpickling does, since PyTorch's constructor takes seconds."""
-    source = Adam(_LEARNING_RATE)
-    for name, trainee in run.agent.param_groups().items() if run else ():
-        if run and part in trainee.parts:
-            own = trainee.select(run.state.params)
-            source = Adam.of(trainee.optimizer, run.state.phases[name].opt_state, own, run.steps)
-    stored = checkpoint.with_tensors(source.state_dict(arrange(params), arrange))
+    """The Adam that trains `head`. It is put together as unpickling does, since PyTorch's constructor takes seconds."""
+    trained = next((group for group in parts.policy_groups if head in group.params), None)
+    stored = checkpoint.with_tensors(adam.state_dict(arrange(params), arrange, trained, parts.steps, _LEARNING_RATE))
     defaults = {name: value for name, value in stored["param_groups"][0].items() if name != "params"}
     optimizer = torch.optim.Adam.__new__(torch.optim.Adam)
     optimizer.defaults, optimizer.param_groups = defaults, [defaults | {"params": parameters}]
@@ -138,42 +131,44 @@ def _optimizer(
     return optimizer
 
 
-def _settings(run: Run | None) -> dict[str, Saved]:
-    """`ppo.mushroom` has the original's clocks, so its schedules go on. Others stay at their present value."""
-    if run is None:
+def _settings(parts: TrainingParts) -> dict[str, Saved]:
+    """A schedule that counts as the original's does is written as a schedule, and any other as its present value."""
+    if not parts.policy_groups:
         return {name: _parameter(value) for name, value in _DEFAULTS.items()}
-    agent, phase, updates = run.agent, run.state.phases["policy"], int(run.state.updates)
-    clocked = {
-        "_eps_ppo": (agent.clip_range, int(phase.steps)),
-        "_ent_coeff": (agent.entropy_coefficient, int(phase.steps)),
-        "_lambda": (agent.gae_lambda, updates),
-    }
-    if not isinstance(agent, MushroomPPO):
-        clocked = {name: (adam.value_at(value, run.steps), reads) for name, (value, reads) in clocked.items()}
+
+    def coefficient(name: str, reads: int) -> Saved:
+        value = parts.settings[name]
+        return _parameter(value if name in parts.own_clocks else adam.value_at(value, parts.steps), reads)
+
     # The original's own schedules give fractions, which it cannot use as sizes.
-    epochs, batch_size = int(adam.value_at(agent.num_epochs, updates + 1)), _batch_size(run)
-    sizes = {"_n_epochs_policy": (epochs, updates), "_batch_size": (batch_size, int(phase.epochs))}
-    return {name: _parameter(*pair) for name, pair in (sizes | clocked).items()}
+    epochs = int(adam.value_at(parts.settings["num_epochs"], parts.updates + 1))
+    return {
+        "_n_epochs_policy": _parameter(epochs, parts.updates),
+        "_batch_size": _parameter(_batch_size(parts), parts.epochs),
+        "_eps_ppo": coefficient("clip_range", parts.gradient_steps),
+        "_ent_coeff": coefficient("entropy_coefficient", parts.gradient_steps),
+        "_lambda": coefficient("gae_lambda", parts.updates),
+    }
 
 
-def _batch_size(run: Run) -> int:
-    agent = run.agent
-    if agent.num_minibatches is not None:
-        return agent.steps_per_update // agent.num_minibatches
-    return int(adam.value_at(agent.batch_size, int(run.state.phases["policy"].epochs) + 1))
+def _batch_size(parts: TrainingParts) -> int:
+    settings = parts.settings
+    if settings["num_minibatches"] is not None:
+        return settings["num_envs"] * settings["rollout_length"] // settings["num_minibatches"]
+    return int(adam.value_at(settings["batch_size"], parts.epochs + 1))
 
 
-def _critic_settings(run: Run | None) -> tuple[dict[str, Any], int]:
+def _critic_settings(parts: TrainingParts) -> tuple[dict[str, Any], int]:
     """The arguments of the critic's `fit`, and its batch size, where 0 is all at once."""
-    if run is None:
+    settings = parts.settings
+    if not parts.policy_groups:
         return {"n_epochs": _CRITIC_EPOCHS}, 0
-    agent = run.agent
-    if not isinstance(agent, MushroomPPO):
-        return {"n_epochs": agent.num_epochs}, _batch_size(run)
-    fit = {"n_epochs": agent.critic_epochs, "validation_split": agent.critic_validation_split}
-    if agent.critic_tolerance is not None:
-        fit |= {"epsilon": adam.value_at(agent.critic_tolerance, 0), "patience": agent.critic_patience}
-    return fit, agent.critic_batch_size or 0
+    if "critic_epochs" not in settings:
+        return {"n_epochs": settings["num_epochs"]}, _batch_size(parts)
+    fit = {"n_epochs": settings["critic_epochs"], "validation_split": settings["critic_validation_split"]}
+    if settings["critic_tolerance"] is not None:
+        fit |= {"epsilon": adam.value_at(settings["critic_tolerance"], 0), "patience": settings["critic_patience"]}
+    return fit, settings["critic_batch_size"] or 0
 
 
 def _parameter(value: Any, reads: int = 0) -> Saved:
@@ -194,7 +189,7 @@ def _parameter(value: Any, reads: int = 0) -> Saved:
     return Saved(f"mushroom_rl.utils.parameters.{kind}", attributes)
 
 
-def _mdp_info(model: Model, run: Run | None) -> Foreign:
+def _mdp_info(model: Model, parts: TrainingParts) -> Foreign:
     def stored(name: str, methods: dict[str, str], **state: Any) -> Foreign:
         return Foreign(f"mushroom_rl.{name}", state | {"_save_attributes": methods})
 
@@ -206,12 +201,9 @@ def _mdp_info(model: Model, run: Run | None) -> Foreign:
         return stored("utils.spaces.Box", {"_low": "numpy", "_high": "numpy"}, _low=low, _high=high, _shape=low.shape)
 
     both = {"observation_space": space(model.observation_space), "action_space": space(model.action_space)}
-    limit = getattr(run.agent.env, "max_episode_steps", None) if run else None
-    numbers = {
-        "gamma": adam.value_at(run.agent.gamma, run.steps) if run else _GAMMA,
-        "horizon": int(limit) if limit else math.inf,
-        "dt": 0.1,
-    }
+    limit = getattr(parts.settings.get("env"), "max_episode_steps", None)
+    gamma = adam.value_at(parts.settings.get("gamma", _GAMMA), parts.steps)
+    numbers = {"gamma": gamma, "horizon": int(limit) if limit else math.inf, "dt": 0.1}
     methods = dict.fromkeys(both, "mushroom") | dict.fromkeys(numbers, "primitive")
     return stored("core.environment.MDPInfo", methods, **both, **numbers)
 

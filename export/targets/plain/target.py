@@ -10,9 +10,9 @@ from jaxrl import spaces
 from jaxrl._base import checks
 from jaxrl._base.types import Params
 from jaxrl.core import targets
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
 from jaxrl.policies.policy import Policy
-from jaxrl.training.run import Run
 
 from ... import layers, weights
 from ...description import Description
@@ -39,7 +39,7 @@ class Plain(Target):
                 return TeamPolicy({name: policy[name] for name in policy})
             return (RecurrentPolicy if policy.model.network.memory_size else FeedForwardPolicy)(policy)
 
-        return layers.filled(make, self.contents(policy, None)["state_dict"])
+        return layers.filled(make, self.contents(policy, TrainingParts(), policy)["state_dict"])
 
     def probe(self, module: Any, policy: Any) -> Probe:
         def step(team: list[Inputs]) -> list[Outputs]:
@@ -58,7 +58,7 @@ class Plain(Target):
 
         return step
 
-    def contents(self, policy: Any, run: Run | None) -> Mapping[str, Any]:
+    def contents(self, policy: Any, parts: TrainingParts, original: Any) -> Mapping[str, Any]:
         actors: State = {}
         critics: State = {}
         for prefix, member in zip(_prefixes(policy), targets.members(policy), strict=True):

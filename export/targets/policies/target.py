@@ -10,10 +10,10 @@ from jaxrl import spaces
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
 from jaxrl._base.types import Params
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
 from jaxrl.networks.spec import Network
 from jaxrl.policies.policy import Policy
-from jaxrl.training.run import Run
 
 from ... import folding, layers, weights
 from ...description import Description, Port
@@ -28,7 +28,7 @@ from .modules import DeterministicContinuousPolicy, GaussianPolicy
 class Policies(Target):
     hints = ("action_squashing", "deterministic")
 
-    def adapt(self, policy: Policy, run: Run | None) -> Policy:
+    def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
         policy = folding.without_input_layers(policy.actor_only())
         return folding.with_state_std(folding.in_units(policy, None))
 
@@ -54,7 +54,7 @@ class Policies(Target):
         mean, log_std = module.get_mean_logstd_from_logits(module(obs))
         return Outputs(action, mean=mean, log_std=log_std)
 
-    def contents(self, policy: Policy, run: Run | None) -> Mapping[str, Any]:
+    def contents(self, policy: Policy, parts: TrainingParts, original: Policy) -> Mapping[str, Any]:
         return _state(policy.params)
 
     def recognises(self, contents: Any) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 from jaxrl._base import checks
 from jaxrl._base.errors import UsageError
 from jaxrl._base.types import Params
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
 from jaxrl.policies.policy import Policy
 from jaxrl.spaces import encoding
-from jaxrl.training.run import Run
 
 from ... import folding, layers, weights
 from ...description import Description, Port
@@ -31,15 +31,14 @@ _BESIDE_THE_ACTOR = ("ivalue_net", "rnd_target_net.", "rnd_predictor_net.", "rew
 class PyTorchRL(Target):
     hints = ("activation", "final_activation")
 
-    def adapt(self, policy: Policy, run: Run | None) -> Policy:
+    def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
         policy = folding.without_temperature(folding.without_input_layers(policy))
         if not _is_off_policy(policy.model):
             return folding.with_critic(folding.in_units(policy, 1.0))
         policy = folding.with_state_std(policy.actor_only())
-        learners = vector.q_learners(run, "pytorchrl", batch_norm=False)
-        if not (learners and learners.critics):
+        if not (critics := vector.with_fitting_critics(parts, "pytorchrl", batch_norm=False).q_networks):
             return policy
-        critic = _taking_env_units(folding.on_host(learners.critics[0].params), policy.model)
+        critic = _taking_env_units(folding.on_host(critics[0].params), policy.model)
         return policy.replace(params=policy.params | {"q": critic})
 
     def details(self, policy: Policy) -> dict[str, Any]:
@@ -69,7 +68,7 @@ class PyTorchRL(Target):
         action = in_env_units(policy.model, action, None)
         return outputs._replace(action=action, mean=parameters.get("mean"), log_std=parameters.get("log_std"))
 
-    def contents(self, policy: Policy, run: Run | None) -> Mapping[str, Any]:
+    def contents(self, policy: Policy, parts: TrainingParts, original: Policy) -> Mapping[str, Any]:
         return {key: tensor.numpy() for key, tensor in self.module(policy).state_dict().items()}
 
     def recognises(self, contents: Any) -> bool:
