@@ -10,6 +10,7 @@ from jaxrl import schedules
 from jaxrl._base.types import Params
 from jaxrl.core.optimizer import Optimizer, adam_moments
 from jaxrl.core.training_parts import Trained
+from jaxrl.schedules import Coefficient
 
 from .weights import State
 
@@ -36,11 +37,11 @@ def state_dict(
     return {"state": state, "param_groups": [group | {"params": list(range(len(written)))}]}
 
 
-def learning_rate(rate: Any, steps: int) -> float:
+def learning_rate(rate: Coefficient, steps: int) -> float:
     """The rate at `steps`. A schedule that has run down to zero, at which nothing more is learned, starts again."""
     return value_at(rate, steps) or value_at(rate, 0)
 
 
-def value_at(coefficient: Any, steps: int) -> float:
+def value_at(coefficient: Coefficient, steps: int) -> float:
     """A number or a schedule at `steps`, as the shortest decimal that has its float32 value."""
     return float(str(np.asarray(schedules.value_at(coefficient, float(steps)))))

@@ -4,20 +4,22 @@ import dataclasses
 import importlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from jaxrl._base import checks, extras
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Observation, PathLike
 from jaxrl.core import targets
 from jaxrl.core.training_parts import TrainingParts
-from jaxrl.policies.multiagent import MultiAgentPolicy
-from jaxrl.policies.policy import Policy
 from jaxrl.training.run import Run, Sweep
+
+from .description import AnyPolicy
 
 if TYPE_CHECKING:
     import torch
 
-Source = Policy | MultiAgentPolicy | Run
+Source = AnyPolicy | Run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +41,12 @@ class Report:
 
 def save(
     source: Source,
-    path: str | os.PathLike[str],
+    path: PathLike,
     target: str = "torch",
     format: str | None = None,
     *,
     tolerance: float = 1e-4,
-    observations: Any = None,
+    observations: Observation | None = None,
     masked: bool | None = None,
 ) -> Report:
     """Write one self-contained file, once it has been reloaded and has acted as the policy does in JAX.
@@ -68,11 +70,11 @@ def save(
         raise UsageError(f"masked={masked} is only for .pt2, since {format} takes a mask or none; leave it out.")
     if masked is None:
         masked = format != "pt2" or ("env_spec" in parts.settings and parts.settings["env_spec"].masked)
-    difference = _needs_torch("saving").save(policy, parts, path, target, format, tolerance, observations, masked)
+    difference = _import_with_torch("saving").save(policy, parts, path, target, format, tolerance, observations, masked)
     return Report(path, target, format, difference, tolerance)
 
 
-def check(source: Source, path: str | os.PathLike[str], target: str) -> None:
+def check(source: Source, path: PathLike, target: str) -> None:
     """Make the refusals of `save` that need no weights, and write nothing. The policy's arrays may be mere shapes."""
     _checked(_policy_and_parts(source)[0], path, target, None)
 
@@ -81,10 +83,10 @@ def to_torch(source: Source, target: str = "torch") -> "torch.nn.Module":
     """The policy as an eager module with the interface of `target`, on the CPU and with its own copy of the weights."""
     target, (policy, parts) = checks.choice("target", target, targets.TARGETS), _policy_and_parts(source)
     targets.check(target, policy)
-    return _needs_torch("saving").to_torch(policy, parts, target)
+    return _import_with_torch("saving").to_torch(policy, parts, target)
 
 
-def load(path: str | os.PathLike[str], source: str | None = None, **hints: Any) -> Any:
+def load(path: PathLike, source: str | None = None, **hints: object) -> AnyPolicy:
     """The `Policy`, or the `MultiAgentPolicy`, in a checkpoint of any target. It never runs code from the file.
 
     Args:
@@ -98,10 +100,10 @@ def load(path: str | os.PathLike[str], source: str | None = None, **hints: Any) 
     if not path.is_file():
         problem = "is a folder; read a run with jaxrl.load" if path.is_dir() else "does not exist; check the path"
         raise UsageError(f"{path} {problem}.")
-    return _needs_torch("loading").load(path, source, hints)
+    return _import_with_torch("loading").load(path, source, hints)
 
 
-def _checked(policy: Any, path: Any, target: str, format: str | None) -> tuple[Path, str, str]:
+def _checked(policy: AnyPolicy, path: object, target: str, format: str | None) -> tuple[Path, str, str]:
     target, path = checks.choice("target", target, targets.TARGETS), _path(path)
     targets.check(target, policy)
     if path.is_dir():
@@ -111,10 +113,10 @@ def _checked(policy: Any, path: Any, target: str, format: str | None) -> tuple[P
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"Cannot write {path}, as {folder} is not a folder that can be written to; choose another.")
-    return path, target, _needs_torch("saving").choose_format(policy, path, target, format)
+    return path, target, _import_with_torch("saving").choose_format(policy, path, target, format)
 
 
-def _policy_and_parts(source: Any) -> tuple[Any, TrainingParts]:
+def _policy_and_parts(source: object) -> tuple[AnyPolicy, TrainingParts]:
     if isinstance(source, Sweep):
         raise UsageError(f"A sweep has {len(source)} runs; export one of them, such as runs[0].")
     if isinstance(source, Run):
@@ -123,18 +125,18 @@ def _policy_and_parts(source: Any) -> tuple[Any, TrainingParts]:
         except UsageError:  # A stored run with the user's own code in it has its policy, but no agent or state.
             return source.policy, TrainingParts()
         return source.policy, agent.training_parts(state)
-    if not isinstance(source, Policy | MultiAgentPolicy):
+    if not isinstance(source, AnyPolicy):
         raise UsageError(f"Cannot export a {type(source).__name__}; pass a run or its policy.")
     return source, TrainingParts()
 
 
-def _path(path: Any) -> Path:
+def _path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"path={path!r} must be the name of a file.")
     return Path(path).expanduser()
 
 
-def _needs_torch(name: str) -> Any:
+def _import_with_torch(name: str) -> ModuleType:
     """One of this package's modules that import torch."""
     for package in ("torch", "onnx", "onnxruntime"):
         extras.require(package, "export", "Exporting or importing")

@@ -4,12 +4,13 @@ import collections
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jaxrl
 from jaxrl import spaces
 from jaxrl._base import records
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Json
 from jaxrl.networks.model import Model
 from jaxrl.policies.multiagent import MultiAgentPolicy
 from jaxrl.policies.policy import Policy
@@ -26,6 +27,8 @@ MOST = {
 }
 """What a file may declare, over all its agents. Past these, merely building the network's shapes would be slow."""
 
+AnyPolicy = Policy | MultiAgentPolicy
+
 Models = Model | dict[str, Model]
 """A policy without its arrays: a model, or one for each agent by name."""
 
@@ -37,27 +40,42 @@ class Port(NamedTuple):
     dtype: str
     shape: tuple[int | str, ...]
 
+    @classmethod
+    def batch(cls, name: str, *shape: int, dtype: str = "float32") -> "Port":
+        return cls(name, dtype, ("batch", *shape))
+
+
+Signature = tuple[list[Port], list[Port]]
+"""The inputs and the outputs."""
+
 
 class Description(NamedTuple):
     """`details` has whatever else the target needs to read its file back, such as the values of its hints."""
 
     target: str
     models: Models
-    details: dict[str, Any]
+    details: dict[str, Json]
+
+    @property
+    def model(self) -> Model:
+        """For a target that holds one agent."""
+        if not isinstance(self.models, Model):
+            raise UsageError(f"it describes a team, and a {self.target} checkpoint holds one agent")
+        return self.models
 
     @property
     def team(self) -> list[Model]:
         """Each agent's model, or the only one."""
         return [self.models] if isinstance(self.models, Model) else list(self.models.values())
 
-    def joined(self, policies: Sequence[Policy]) -> Policy | MultiAgentPolicy:
+    def joined(self, policies: Sequence[Policy]) -> AnyPolicy:
         """What the file holds, given a policy for each of `team`."""
         return policies[0] if isinstance(self.models, Model) else MultiAgentPolicy(tuple(self.models), tuple(policies))
 
 
-def write(target: str, policy: Any, ports: tuple[Sequence[Port], Sequence[Port]], details: Mapping[str, Any]) -> str:
+def write(target: str, policy: AnyPolicy, signature: Signature, details: Mapping[str, object]) -> str:
     models = policy.model if isinstance(policy, Policy) else {name: policy[name].model for name in policy}
-    inputs, outputs = ([port._asdict() for port in side] for side in ports)
+    inputs, outputs = ([port._asdict() for port in side] for side in signature)
     head = {"format_version": FORMAT_VERSION, "written_by": f"jaxrl {jaxrl.__version__}", "target": target}
     rest = {"model": records.encode(models, {}, ""), "details": records.encode(details, {}, "")}
     return json.dumps(head | {"inputs": inputs, "outputs": outputs} | rest, allow_nan=False)
@@ -86,7 +104,7 @@ def check_counts(counts: Mapping[str, int]) -> None:
             raise UsageError(f"it has {count:,} {name}, and the limit is {MOST[name]:,}")
 
 
-def _count(data: Any, depth: int, in_actions: bool, counts: collections.Counter[str]) -> None:
+def _count(data: Json, depth: int, in_actions: bool, counts: collections.Counter[str]) -> None:
     """Add up what `data` declares, before anything is built from it."""
     if not isinstance(data, dict | list):
         return

@@ -6,7 +6,7 @@ Each function takes and returns a policy of NumPy arrays, and computes in float6
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +21,8 @@ from jaxrl.policies.policy import Policy
 from jaxrl.spaces import encoding
 
 from . import weights
+
+_Tree = TypeVar("_Tree")
 
 
 def with_network(policy: Policy, params: Params | None = None, **fields: Any) -> Policy:
@@ -122,10 +124,7 @@ def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
 
         gain = body.get("input_scale", 1.0)
         scale, shift = gain * joined(scales, 1.0), gain * joined(shifts, 0.0) + body.get("input_shift", 0.0)
-        return lambda layer: {
-            "kernel": (scale[:, None] * layer["kernel"]).astype(np.float32),
-            "bias": (layer["bias"] + shift @ layer["kernel"]).astype(np.float32),
-        }
+        return lambda layer: with_scaled_inputs(layer, scale, shift)
 
     params = dict(policy.params)
     for name in {"actor", "critic"} & set(params):
@@ -152,12 +151,18 @@ def nonzero(scale: np.ndarray) -> np.ndarray:
     return np.where(scale == 0, 1, scale)
 
 
-def on_host(policy: Any) -> Any:
-    """`policy` with NumPy copies of its arrays."""
-    return jax.tree.map(np.array, policy)
+def on_host(tree: _Tree) -> _Tree:
+    """`tree` with NumPy copies of its arrays."""
+    return jax.tree.map(np.array, tree)
 
 
-def scaled(layer: Params, scale: Any, shift: Any = 0.0) -> Params:
+def scaled(layer: Params, scale: np.ndarray | float, shift: np.ndarray | float = 0.0) -> Params:
     """The layer that gives scale·output + shift."""
     kernel, bias = (layer[name].astype(np.float64) for name in ("kernel", "bias"))
     return {"kernel": (kernel * scale).astype(np.float32), "bias": (bias * scale + shift).astype(np.float32)}
+
+
+def with_scaled_inputs(layer: Params, scale: np.ndarray, shift: np.ndarray) -> Params:
+    """The layer that gives for x what `layer` gives for scale·x + shift."""
+    kernel, bias = scale[:, None] * layer["kernel"], layer["bias"] + shift @ layer["kernel"]
+    return {"kernel": kernel.astype(np.float32), "bias": bias.astype(np.float32)}

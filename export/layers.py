@@ -3,10 +3,11 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -41,13 +42,20 @@ class Exported(nn.Module):
         return None
 
 
-def tensor(array: Any) -> Tensor:
+def tensor(array: ArrayLike) -> Tensor:
     """A copy, since `torch.from_numpy` would share memory with JAX."""
     return torch.from_numpy(np.array(array, order="C"))
 
 
-def tensors(state: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-    return {key: tensor(array) for key, array in state.items()}
+def register_constants(module: nn.Module, **arrays: np.ndarray) -> None:
+    """Add non-persistent buffers named `fixed_…`: they move with `module`, but are not in its state_dict."""
+    for name, array in arrays.items():
+        module.register_buffer(f"fixed_{name}", tensor(array), persistent=False)
+
+
+def cache_submodules(module: nn.Module, *names: str) -> None:
+    """Let Python find these submodules without the slow `nn.Module.__getattr__`. Assigning another one undoes it."""
+    vars(module).update({name: getattr(module, name) for name in names})
 
 
 @contextlib.contextmanager
@@ -63,7 +71,7 @@ def filled(make: Callable[[], _Module], state: Mapping[str, np.ndarray], fresh: 
     with own_randomness():
         module = make().float()
         untrained = {key: value for key, value in module.state_dict().items() if key.startswith(fresh)}
-        module.load_state_dict(untrained | tensors(state))
+        module.load_state_dict(untrained | {key: tensor(array) for key, array in state.items()})
     return module.eval()
 
 

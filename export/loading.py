@@ -3,8 +3,8 @@
 import dataclasses
 import pickle
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ from jaxrl._base.errors import UsageError
 from jaxrl.networks.model import Model
 
 from . import description, weights
-from .description import Description
+from .description import AnyPolicy, Description
 from .formats import archive, checkpoint, msh, pickles
+from .formats.checkpoint import Contents
 from .targets.table import TARGETS
 
 
-def load(path: Path, source: str | None, hints: dict[str, Any]) -> Any:
+def load(path: Path, source: str | None, hints: dict[str, object]) -> AnyPolicy:
     checks.known_settings("export.load", hints, {hint for target in TARGETS.values() for hint in target.hints})
     hints = {name: value for name, value in hints.items() if value is not None}
     try:
@@ -30,7 +31,7 @@ def load(path: Path, source: str | None, hints: dict[str, Any]) -> Any:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, policy)
 
 
-def read(data: bytes, source: str | None, hints: dict[str, Any]) -> Any:
+def read(data: bytes, source: str | None, hints: dict[str, object]) -> AnyPolicy:
     """The policy, in NumPy, in the bytes of a file. An error is a clause that calls the file "it"."""
     try:
         contents, described = _open(data)
@@ -39,7 +40,7 @@ def read(data: bytes, source: str | None, hints: dict[str, Any]) -> Any:
         if unused := [hint for hint in hints if hint not in target.hints]:
             raise UsageError(f"a {name} checkpoint takes no hint {unused[0]}; leave it out")
         if described is None:
-            described = Description(name, target.infer(contents, **hints), {})
+            described = Description(name, target.infer(contents, hints), {})
         else:
             _check_hints(hints, described.details)
         return target.read(contents, described._replace(details=described.details | hints))
@@ -50,8 +51,7 @@ def read(data: bytes, source: str | None, hints: dict[str, Any]) -> Any:
         raise UsageError(f"it is damaged or is not a checkpoint ({cause})") from error
 
 
-def _open(data: bytes) -> tuple[Any, Description | None]:
-    contents: Any
+def _open(data: bytes) -> tuple[Contents, Description | None]:
     text: str | bytes | None
     file = archive.open_zip(data) if archive.is_zip(data) else None
     if file is None and data.startswith(pickle.PROTO):  # PyTorch's format from before 1.6.
@@ -67,7 +67,7 @@ def _open(data: bytes) -> tuple[Any, Description | None]:
     return contents, None if text is None else description.read(text)
 
 
-def _scripted(file: zipfile.ZipFile) -> tuple[Any, Description]:
+def _scripted(file: zipfile.ZipFile) -> tuple[Contents, Description]:
     """The tensors in our own TorchScript, whose code is not run, as the torch target's checkpoint has them."""
     entry = archive.find(file, f"extra/{description.FILE}")
     described = None if entry is None else description.read(file.read(entry))
@@ -96,7 +96,7 @@ def _scripted(file: zipfile.ZipFile) -> tuple[Any, Description]:
     return contents, described._replace(models=models)
 
 
-def _recognise(contents: Any, described: Description | None, source: str | None) -> str:
+def _recognise(contents: Contents, described: Description | None, source: str | None) -> str:
     found = [name for name, target in TARGETS.items() if target.recognises(contents)]
     name = checks.choice("target", described.target, TARGETS) if described else next(iter(found), source)
     if name is None:
@@ -107,12 +107,12 @@ def _recognise(contents: Any, described: Description | None, source: str | None)
     return name
 
 
-def _check_hints(hints: dict[str, Any], said: dict[str, Any]) -> None:
-    def plain(value: Any) -> Any:
+def _check_hints(hints: Mapping[str, object], stored: Mapping[str, object]) -> None:
+    def comparable(value: object) -> object:
         if isinstance(value, list | tuple):
-            return list(map(plain, value))
+            return list(map(comparable, value))
         return value.lower() if isinstance(value, str) else value
 
     for name, value in hints.items():
-        if name in said and plain(value) != plain(said[name]):
-            raise UsageError(f"it says that {name}={said[name]!r}, not {value!r}; leave the hint out")
+        if name in stored and comparable(value) != comparable(stored[name]):
+            raise UsageError(f"it says that {name}={stored[name]!r}, not {value!r}; leave the hint out")

@@ -1,7 +1,7 @@
 """Writing a target in a format, once the file's bytes have been reloaded and verified."""
 
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,11 +9,13 @@ import torch
 
 from jaxrl._base import checks, files
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Observation
 from jaxrl.core import targets
 from jaxrl.core.training_parts import TrainingParts
 from jaxrl.policies.policy import Policy
 
 from . import description, folding, layers, loading, verification, weights
+from .description import AnyPolicy
 from .formats import onnx_graph, program, torchscript
 from .targets.plain import modules
 from .targets.plain.target import arguments
@@ -23,7 +25,7 @@ from .verification import Probe
 FORMATS = ("torchscript", "pt2", "onnx", "checkpoint")
 
 
-def choose_format(policy: Any, path: Path, target: str, format: str | None) -> str:
+def choose_format(policy: AnyPolicy, path: Path, target: str, format: str | None) -> str:
     suffixes = TARGETS[target].suffixes
     if format is None and path.suffix.lower() not in suffixes:
         known = ", ".join(f"{suffix} ({name})" for suffix, name in suffixes.items())
@@ -38,25 +40,25 @@ def choose_format(policy: Any, path: Path, target: str, format: str | None) -> s
     return format
 
 
-def to_torch(policy: Any, parts: TrainingParts, target: str) -> torch.nn.Module:
+def to_torch(policy: AnyPolicy, parts: TrainingParts, target: str) -> torch.nn.Module:
     return TARGETS[target].module(TARGETS[target].adapt(*_on_host(policy, parts)))
 
 
 def save(
-    policy: Any,
+    policy: AnyPolicy,
     parts: TrainingParts,
     path: Path,
     name: str,
     format: str,
     tolerance: float,
-    observations: Any,
+    observations: Observation | None,
     masked: bool,
 ) -> float:
     """Write the file of the target `name` if it passes verification, and return its largest difference from JAX."""
     target, (policy, parts) = TARGETS[name], _on_host(policy, parts)
     trials = verification.trials(policy, masked, observations)
     exported = target.adapt(policy, parts)
-    inputs, outputs = (target.ports if format == "onnx" else target.signature)(exported)
+    inputs, outputs = (target.onnx_signature if format == "onnx" else target.signature)(exported)
     inputs = [port for port in inputs if masked or not port.name.startswith("mask")]
     text = description.write(name, exported, (inputs, outputs), target.details(exported))
     match format:
@@ -67,7 +69,7 @@ def save(
             data = program.write(target.module(exported), example, text)
         case "onnx":
             graph = onnx_graph.Graph(target.opset)
-            data = graph.serialize(inputs, outputs, target.graph(graph, exported), text)
+            data = graph.serialize(inputs, outputs, target.build_onnx(graph, exported), text)
         case _:
             data = target.write(exported, parts, policy, text)
 
@@ -88,17 +90,17 @@ def save(
     return difference
 
 
-def _reloaded(data: bytes, name: str, format: str, exported: Any) -> Probe:
+def _reloaded(data: bytes, name: str, format: str, exported: AnyPolicy) -> Probe:
     target = TARGETS[name]
     if format == "onnx":
-        return target.probe_graph(onnx_graph.reload(data), exported)
+        return partial(target.run_onnx, onnx_graph.reload(data), exported)
     if format == "checkpoint":
         loaded = folding.on_host(loading.read(data, name, {}))
-        return target.probe(target.module(loaded), loaded)
-    return target.probe((program if format == "pt2" else torchscript).reload(data), exported)
+        return partial(target.run, target.module(loaded), loaded)
+    return partial(target.run, (program if format == "pt2" else torchscript).reload(data), exported)
 
 
-def _on_host(policy: Any, parts: TrainingParts) -> tuple[Any, TrainingParts]:
+def _on_host(policy: AnyPolicy, parts: TrainingParts) -> tuple[AnyPolicy, TrainingParts]:
     """What is exported, in NumPy. Without its critic, the rest of a run has nothing to belong to."""
     part = targets.exported_part(policy)
     on_host = folding.on_host(part)

@@ -1,22 +1,25 @@
 """Running an export beside JAX, and measuring how far apart they are."""
 
-import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxrl import spaces
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Observation
 from jaxrl.core import targets
 from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Policy
 from jaxrl.spaces import encoding
+from jaxrl.spaces.encoding import Features
 
+from .description import AnyPolicy
 from .folding import nonzero, std_of
 
 BATCH = 16
@@ -50,13 +53,13 @@ class Outputs(NamedTuple):
         value: [B].
     """
 
-    action: Any = None
-    choices: Any = None
-    mean: Any = None
-    log_std: Any = None
-    scores: Any = None
-    memory: Any = None
-    value: Any = None
+    action: ArrayLike | None = None
+    choices: ArrayLike | None = None
+    mean: ArrayLike | None = None
+    log_std: ArrayLike | None = None
+    scores: ArrayLike | None = None
+    memory: ArrayLike | None = None
+    value: ArrayLike | None = None
 
 
 Probe = Callable[[list[Inputs]], list[Outputs]]
@@ -67,7 +70,7 @@ Trial = list[tuple[Inputs, Outputs]]
 """Consecutive steps of one agent, with what JAX makes of each."""
 
 
-def trials(policy: Any, masked: bool, observations: Any) -> list[Trial]:
+def trials(policy: AnyPolicy, masked: bool, observations: Observation | None) -> list[Trial]:
     """One for each agent, with some choices forbidden if `masked`, and with any `observations` beside drawn ones."""
     team, random = targets.members(policy), np.random.default_rng(0)
     steps = STEPS if any(member.model.network.memory_size for member in team) else 1
@@ -81,7 +84,7 @@ def drawn_inputs(trial: Trial) -> Inputs:
     return jax.tree.map(lambda array: array[-BATCH:], inputs)
 
 
-def largest_difference(policy: Any, exported: Any, trials: list[Trial], probe: Probe) -> tuple[float, str]:
+def largest_difference(policy: AnyPolicy, exported: AnyPolicy, trials: list[Trial], probe: Probe) -> tuple[float, str]:
     """The largest difference, at batch 1 and larger, as a share of its output's scale, and that output's name.
 
     `exported` is `policy` as the target holds it, which gives the units of what `probe` returns.
@@ -90,7 +93,7 @@ def largest_difference(policy: Any, exported: Any, trials: list[Trial], probe: P
     models = [member.model for member in targets.members(exported)]
     found = [(0.0, "action")]
     for rows in (slice(1), slice(None)):
-        memories: list[Any] = [None] * len(team)
+        memories: list[np.ndarray | None] = [None] * len(team)
         for step in zip(*jax.tree.map(operator.itemgetter(rows), trials), strict=True):
             # The export runs on its own memory where it gives one, so that a drift adds up as it would in use.
             inputs = [
@@ -104,14 +107,14 @@ def largest_difference(policy: Any, exported: Any, trials: list[Trial], probe: P
     return max(found)
 
 
-def in_env_units(model: Model, output: Any, action_range: float | None) -> np.ndarray:
+def in_env_units(model: Model, output: ArrayLike, action_range: float | None) -> np.ndarray:
     """What the env makes of a continuous `output` [B, C] that a target leaves for it to scale and clip."""
     center, scale, _, _ = encoding.action_scaling(model.action_space, action_range)
     _, _, low, high = encoding.action_scaling(model.action_space, None)
     return np.clip(center + scale * np.asarray(output), low, high)
 
 
-def from_actions(space: spaces.Space, actions: list[Any]) -> dict[str, np.ndarray]:
+def from_actions(space: spaces.Space, actions: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
     """The `action` and the `choices` in the env's actions, one array for each leaf of `space`."""
     rows = len(actions[0])
     continuous, discrete = [np.zeros((rows, 0))], [np.zeros((rows, 0), np.int64)]
@@ -129,7 +132,7 @@ def draw(leaf: spaces.Leaf, normalizer: Normalizer | None, rows: int, random: np
     """Observations [rows, ...] like those that the normaliser has seen, or else spread over the space."""
     shape = (rows, leaf.size)
     if isinstance(leaf, spaces.Discrete):
-        values: Any = random.integers(0, leaf.sizes, shape) + leaf.start
+        values: np.ndarray = random.integers(0, leaf.sizes, shape) + leaf.start
     else:
         low, high = (bound.astype(np.float64) for bound in leaf.bounds())
         narrow = high - low <= 1e3  # Wider bounds say nothing about what is usual.
@@ -144,7 +147,7 @@ def draw(leaf: spaces.Leaf, normalizer: Normalizer | None, rows: int, random: np
     return values.astype(leaf.dtype).reshape(rows, *leaf.shape)
 
 
-def _given(policy: Any, observations: Any) -> list[list[np.ndarray] | None]:
+def _given(policy: AnyPolicy, observations: Observation | None) -> list[list[np.ndarray] | None]:
     """For each agent, the user's observations as one array [B, ...] for each leaf, or None."""
     if observations is None:
         return [None] * len(targets.members(policy))
@@ -155,7 +158,7 @@ def _given(policy: Any, observations: Any) -> list[list[np.ndarray] | None]:
     return [_checked_batch(policy[name].model.observation_space, observations[name]) for name in policy]
 
 
-def _checked_batch(space: spaces.Space, obs: Any) -> list[np.ndarray]:
+def _checked_batch(space: spaces.Space, obs: Observation) -> list[np.ndarray]:
     parts = spaces.split(space, obs)
     try:
         arrays = [np.asarray(part, leaf.dtype) for leaf, part in zip(spaces.leaves(space), parts, strict=True)]
@@ -190,7 +193,7 @@ def _trial(
 
 
 @jax.jit
-def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None) -> tuple[Any, Outputs]:
+def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None) -> tuple[Features, Outputs]:
     model = policy.model
     obs = spaces.join(model.observation_space, leaves)
     distribution, next_memory = policy.distribution(obs, None, memory)
@@ -204,39 +207,44 @@ def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None
 
 
 def _differences(
-    model: Model, exported: Model, mask: np.ndarray | None, expected: Outputs, actual: Outputs
+    model: Model, exported: Model, mask: np.ndarray | None, reference: Outputs, outputs: Outputs
 ) -> Iterator[tuple[float, str]]:
     """For each output that the export gives, its difference as a share of its scale, and its name."""
-
-    def share(name: str, got: Any, wanted: np.ndarray, scale: Any = 1.0, slack: Any = 0.0) -> tuple[float, str]:
-        if np.shape(got) != wanted.shape:
-            raise UsageError(f"The export's {name} has shape {np.shape(got)}, and JAX's has {wanted.shape}.")
-        gap = np.maximum(np.abs(np.asarray(got, np.float64) - wanted) - slack, 0)
-        gap = gap / np.maximum(np.abs(wanted).max(), scale)
-        return float(np.nan_to_num(gap.max(), nan=np.inf, posinf=np.inf)), name
-
+    expected, actual = (
+        {name: np.asarray(x) for name, x in side._asdict().items() if x is not None} for side in (reference, outputs)
+    )
     for name in ("scores", "memory", "value"):
-        if getattr(actual, name) is not None and getattr(expected, name) is not None:
-            yield share(name, getattr(actual, name), getattr(expected, name))
+        if name in actual and name in expected:
+            yield _difference(name, actual[name], expected[name])
     if model.branches:
-        # How much worse than the best allowed choice the export's is by JAX's scores: a near tie costs next to nothing.
-        scores = expected.scores if mask is None else np.where(mask, expected.scores, -np.inf)
-        branches = np.split(scores, list(itertools.accumulate(model.branches))[:-1], axis=-1)
-        for branch, choice in zip(branches, actual.choices.T, strict=True):
+        # A choice is measured by how far its JAX logit is below the best allowed one, so a near tie passes.
+        scores = expected["scores"] if mask is None else np.where(mask, expected["scores"], -np.inf)
+        branches = np.split(scores, np.cumsum(model.branches)[:-1], axis=-1)
+        for branch, choice in zip(branches, actual["choices"].T, strict=True):
             chosen = np.where(np.arange(branch.shape[1]) == choice[:, None], branch, -np.inf).max(-1)
-            yield share("choice", chosen, branch.max(-1), max(np.abs(expected.scores).max(), 1.0))
+            yield _difference("choice", chosen, branch.max(-1), max(np.abs(expected["scores"]).max(), 1.0))
     if model.continuous_size:
         own, theirs = (encoding.action_scaling(m.action_space, m.network.output_range) for m in (model, exported))
-        own_scale, their_scale = nonzero(own.scale), nonzero(theirs.scale)
-        if actual.mean is not None:
-            yield share("mean", (theirs.center + their_scale * actual.mean - own.center) / own_scale, expected.mean)
-        if actual.log_std is not None and model.network.std != "none":
-            log_std = np.broadcast_to(actual.log_std, expected.log_std.shape) + np.log(their_scale / own_scale)
-            yield share("log σ", log_std, expected.log_std)
-        output = np.tanh(expected.mean) if model.network.squash else expected.mean
+        mean, own_scale, their_scale = expected["mean"], nonzero(own.scale), nonzero(theirs.scale)
+        if "mean" in actual:
+            yield _difference("mean", (theirs.center + their_scale * actual["mean"] - own.center) / own_scale, mean)
+        if "log_std" in actual and model.network.std != "none":
+            log_std = np.broadcast_to(actual["log_std"], expected["log_std"].shape) + np.log(their_scale / own_scale)
+            yield _difference("log σ", log_std, expected["log_std"])
+        output = np.tanh(mean) if model.network.squash else mean
         action = np.clip(own.center + own.scale * output.astype(np.float64), own.low, own.high)
-        unit = own_scale * max(np.abs(expected.mean).max(), 1.0)
-        yield share("action", actual.action, action, unit, _rounding(model.action_space, action))
+        unit = own_scale * max(np.abs(mean).max(), 1.0)
+        yield _difference("action", actual["action"], action, unit, _rounding(model.action_space, action))
+
+
+def _difference(
+    name: str, actual: np.ndarray, expected: np.ndarray, scale: ArrayLike = 1.0, slack: np.ndarray | float = 0.0
+) -> tuple[float, str]:
+    if actual.shape != expected.shape:
+        raise UsageError(f"The export's {name} has shape {actual.shape}, and JAX's has {expected.shape}.")
+    gap = np.maximum(np.abs(actual.astype(np.float64) - expected) - slack, 0)
+    gap = gap / np.maximum(np.abs(expected).max(), scale)
+    return float(np.nan_to_num(gap.max(), nan=np.inf, posinf=np.inf)), name
 
 
 def _rounding(space: spaces.Space, action: np.ndarray) -> np.ndarray:

@@ -6,22 +6,26 @@ A target writes one function that arranges parameters under its keys. `gather` d
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxrl import spaces
 from jaxrl._base.counter import Counter
 from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
+from jaxrl._base.types import Params, PyTree
 from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.spaces import encoding
 
 State = dict[str, np.ndarray]
 """A state_dict of NumPy arrays."""
+
+Statistics = Sequence[State | None]
+"""For each leaf of the observation, the state_dict of its normaliser."""
 
 _RESNET_CONVOLUTIONS = [
     f"sequential.{4 * stage + offset}{inner}"
@@ -30,14 +34,19 @@ _RESNET_CONVOLUTIONS = [
 ]
 
 
-def under(prefix: str, state: Mapping[str, np.ndarray]) -> State:
+def under(prefix: str, state: State) -> State:
     """`state` as the part of a larger one whose keys start with `prefix`."""
     return {f"{prefix}.{key}": array for key, array in state.items()}
 
 
-def section(state: Mapping[str, np.ndarray], prefix: str) -> State:
+def section(state: State, prefix: str) -> State:
     """The inverse of `under`."""
     return {key[len(prefix) + 1 :]: array for key, array in state.items() if key.startswith(f"{prefix}.")}
+
+
+def without(state: State, *prefixes: str) -> State:
+    """`state` without the keys that start with one of `prefixes`."""
+    return {key: array for key, array in state.items() if not key.startswith(prefixes)}
 
 
 def dense(prefix: str, layer: Params, columns: slice = slice(None)) -> State:
@@ -107,13 +116,17 @@ def merge(*states: State) -> State:
     return {key: array for state in states for key, array in state.items()}
 
 
-def shape_of(state: Mapping[str, np.ndarray], key: str, rank: int) -> tuple[int, ...]:
-    """The shape of an entry from which a size is read."""
+def entry(state: State, key: str) -> np.ndarray:
     if key not in state:
         raise UsageError(f"the key {key!r} is missing")
-    if state[key].ndim != rank or not state[key].size:
-        raise UsageError(f"{key!r} has shape {state[key].shape}, but it needs {rank} axes, none of them empty")
-    return state[key].shape
+    return state[key]
+
+
+def shape_of(state: State, key: str, rank: int) -> tuple[int, ...]:
+    """The shape of an entry from which a size is read."""
+    if len(shape := entry(state, key).shape) != rank or 0 in shape:
+        raise UsageError(f"{key!r} has shape {shape}, but it needs {rank} axes, none of them empty")
+    return shape
 
 
 def blank(*shape: int) -> jax.ShapeDtypeStruct:
@@ -121,13 +134,14 @@ def blank(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
-def normalizer(mean: Any, variance: Any, count: int, epsilon: float, clip: float) -> Normalizer:
+def normalizer(mean: ArrayLike, variance: ArrayLike, count: int, epsilon: float, clip: float) -> Normalizer:
     """A normaliser with a file's statistics."""
     mean, variance = np.asarray(mean, np.float32), np.asarray(variance, np.float32)
     if not 0 <= count < 2**64 or not (variance + epsilon >= 0).all() or not clip > 0:
         raise UsageError("a normaliser has a negative variance, count or clip")
-    rounding: Any = np.zeros((2, *mean.shape), np.float32)
-    return Normalizer(mean, variance, Counter.of(int(count)), rounding, float(epsilon), float(clip))
+    rounding = np.zeros((2, *mean.shape), np.float32)
+    fields: Any = mean, variance, Counter.of(int(count)), rounding, float(epsilon), float(clip)
+    return Normalizer(*fields)  # It declares JAX arrays, and these stay in NumPy.
 
 
 def feature_shapes(model: Model) -> list[tuple[int, ...]]:
@@ -139,7 +153,7 @@ def param_shapes(model: Model) -> Params:
     return jax.eval_shape(lambda: model.init(jax.random.key(0)))
 
 
-def gather(arrange: Callable[[Any], State], template: Any, state: Mapping[str, np.ndarray]) -> Any:
+def gather(arrange: Callable[[PyTree], State], template: PyTree, state: State) -> PyTree:
     """The tree, with the shapes and dtypes of `template`, that `arrange` turns into `state`.
 
     `arrange` may only move numbers, so arranging their positions says where each entry of `state` belongs. A key
@@ -151,17 +165,14 @@ def gather(arrange: Callable[[Any], State], template: Any, state: Mapping[str, n
     if edges[-1] > 4 * held + 2**22:
         raise UsageError(f"its network needs {edges[-1]:,} numbers, and it holds {held:,}")
 
-    def cut(flat: np.ndarray) -> list[np.ndarray]:
-        return [
-            flat[start:end].reshape(x.shape) for x, (start, end) in zip(leaves, itertools.pairwise(edges), strict=True)
-        ]
+    def unravel(flat: np.ndarray) -> PyTree:
+        pieces = np.split(flat, edges[1:-1])
+        return jax.tree.unflatten(structure, [x.reshape(leaf.shape) for x, leaf in zip(pieces, leaves, strict=True)])
 
-    positions = arrange(jax.tree.unflatten(structure, cut(np.arange(edges[-1], dtype=np.int32))))
+    positions = arrange(unravel(np.arange(edges[-1], dtype=np.int32)))
     flat = np.zeros(edges[-1], np.float64)
     for key, where in positions.items():
-        if key not in state:
-            raise UsageError(f"the key {key!r} is missing")
-        if state[key].shape != where.shape:
+        if entry(state, key).shape != where.shape:
             raise UsageError(f"{key!r} has shape {state[key].shape}, but the other entries need {where.shape}")
         if not (np.abs(state[key]) <= np.finfo(np.float32).max).all():
             raise UsageError(f"{key!r} holds a NaN or an infinity")
@@ -171,6 +182,4 @@ def gather(arrange: Callable[[Any], State], template: Any, state: Mapping[str, n
     for key, where in positions.items():
         if (flat[where] != state[key]).any():
             raise UsageError(f"{key!r} differs from another key that stands for the same numbers")
-    return jax.tree.unflatten(
-        structure, [array.astype(leaf.dtype) for array, leaf in zip(cut(flat), leaves, strict=True)]
-    )
+    return jax.tree.map(lambda array, leaf: array.astype(leaf.dtype), unravel(flat), template)

@@ -12,31 +12,34 @@ import numpy as np
 import torch
 
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import PyTree
 
 from .. import description, layers
 from ..weights import State
 from . import archive
+
+Contents = Mapping[str, object]
+"""What a checkpoint holds, with NumPy arrays for tensors."""
 
 _MOST_VALUES = 200_000
 _MAKES_BYTES = re.compile(rb"\nbytearray\n|_codecs\nencode\n")
 """`weights_only` allows these calls, with which a few bytes of pickle make gigabytes."""
 
 
-def write(tree: Mapping[str, Any], text: str) -> bytes:
-    """`tree`, with tensors for its arrays. The description rides where a state_dict's own metadata does, which keeps
-    it out of the keys that the originals read."""
+def write(tree: Contents, text: str) -> bytes:
+    """`tree`, with tensors for its arrays. The description is in `_metadata`, so that it adds no key."""
     contents: Any = collections.OrderedDict(with_tensors(tree))
     contents._metadata = {description.FILE: {"text": text}}
     return dumps(contents)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     file = io.BytesIO()
     torch.save(value, file)
     return file.getvalue()
 
 
-def with_tensors(tree: Any) -> Any:
+def with_tensors(tree: PyTree) -> PyTree:
     if isinstance(tree, Mapping):
         return {key: with_tensors(value) for key, value in tree.items()}
     if isinstance(tree, list):
@@ -44,13 +47,12 @@ def with_tensors(tree: Any) -> Any:
     return layers.tensor(tree) if isinstance(tree, np.ndarray) else tree
 
 
-def read(data: bytes, pickled: bytes) -> tuple[dict[Any, Any], str | None]:
+def read(data: bytes, pickled: bytes) -> tuple[Contents, str | None]:
     """The contents, with NumPy arrays for tensors, and any description. `pickled` is the pickle within `data`."""
     if _MAKES_BYTES.search(pickled):
         raise UsageError("it holds raw bytes or NumPy values, which are not read; save the state_dict alone")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
@@ -62,7 +64,7 @@ def read(data: bytes, pickled: bytes) -> tuple[dict[Any, Any], str | None]:
     return _with_arrays(contents, 0, collections.Counter()), text
 
 
-def state_dict(tree: Any, name: str) -> State:
+def state_dict(tree: object, name: str) -> State:
     """`tree`, which is called `name` in the file, once it is known to map keys to arrays."""
     if not isinstance(tree, dict):
         raise UsageError(f"the entry {name!r} is missing or is not a state_dict")
@@ -72,7 +74,7 @@ def state_dict(tree: Any, name: str) -> State:
     return tree
 
 
-def _with_arrays(tree: Any, depth: int, seen: collections.Counter[str]) -> Any:
+def _with_arrays(tree: object, depth: int, seen: collections.Counter[str]) -> PyTree:
     seen["values"] += 1
     if depth > archive.MOST_DEPTH or seen["values"] > _MOST_VALUES:
         raise UsageError(f"it is nested more than {archive.MOST_DEPTH} deep or has over {_MOST_VALUES:,} values")

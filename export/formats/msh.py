@@ -12,6 +12,9 @@ from .. import description
 from . import archive, checkpoint, pickles
 from .pickles import Foreign
 
+ROOT = "mushroom_rl"
+"""The key under which `read` returns the saved object."""
+
 
 class Saved(NamedTuple):
     """An object of the class `name`. For `write`, each attribute is a pair of its method of saving and its value."""
@@ -32,14 +35,14 @@ def is_msh(file: zipfile.ZipFile) -> bool:
     return "config" in file.namelist()
 
 
-def read(file: zipfile.ZipFile) -> tuple[Saved, bytes | None]:
+def read(file: zipfile.ZipFile) -> tuple[checkpoint.Contents, bytes | None]:
     """The objects, with stand-ins for all classes, and the description if there is one."""
     text = file.read(description.FILE) if description.FILE in file.namelist() else None
-    return _read(file, set(file.namelist()), "", [archive.MOST_BYTES]), text
+    return {ROOT: _read(file, set(file.namelist()), "", [archive.MOST_BYTES])}, text
 
 
 def _write(file: zipfile.ZipFile, folder: str, saved: Saved | list[Saved]) -> None:
-    def config(name: str, methods: dict[str, str], primitives: dict[str, Any]) -> None:
+    def config(name: str, methods: dict[str, str], primitives: dict[str, object]) -> None:
         entries = {"type": Foreign(name), "save_attributes": methods, "primitive_dictionary": primitives}
         file.writestr(zipfile.ZipInfo(f"{folder}config"), pickles.dumps(entries))
 
@@ -75,7 +78,7 @@ def _from_npy(data: bytes) -> np.ndarray | None:
     return np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if by_column else "C")
 
 
-def _read(file: zipfile.ZipFile, unread: set[str], folder: str, room: list[int]) -> Any:
+def _read(file: zipfile.ZipFile, unread: set[str], folder: str, room: list[int]) -> object:
     """An object, a list of them or None. `room` holds the bytes that inner archives may still unpack to."""
     if folder.count("/") > archive.MOST_DEPTH:
         raise UsageError(f"it is nested more than {archive.MOST_DEPTH} deep")

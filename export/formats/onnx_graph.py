@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 import jaxrl
@@ -16,6 +17,9 @@ from ..description import Port
 
 Value = str
 """The name of a tensor in the graph."""
+
+Session = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
+"""Runs a file on inputs by name, and gives its outputs by name."""
 
 PROBED = "head/"
 """Starts the names of the inner tensors that verification reads."""
@@ -31,15 +35,17 @@ class Graph:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
 
-    def __call__(self, operator: str, *inputs: Any, name: str | None = None, **attributes: Any) -> Value:
+    def __call__(self, operator: str, *inputs: ArrayLike, name: str | None = None, **attributes: object) -> Value:
         return self.node(operator, inputs, [name or f"node_{len(self._nodes)}"], **attributes)[0]
 
-    def node(self, operator: str, inputs: Sequence[Any], outputs: list[Value], **attributes: Any) -> list[Value]:
+    def node(
+        self, operator: str, inputs: Sequence[ArrayLike], outputs: list[Value], **attributes: object
+    ) -> list[Value]:
         values = [item if isinstance(item, str) else self.constant(item) for item in inputs]
         self._nodes.append(helper.make_node(operator, values, outputs, f"{operator}_{len(self._nodes)}", **attributes))
         return outputs
 
-    def constant(self, values: Any, name: str | None = None) -> Value:
+    def constant(self, values: ArrayLike, name: str | None = None) -> Value:
         """Whole numbers are int64 and all others float32. Under the `name` of an input, it is that one's default."""
         array = np.asarray(values)
         array = np.asarray(array, np.int64 if array.dtype.kind == "i" else np.float32, order="C")
@@ -86,8 +92,8 @@ class Graph:
         return self(operator, value, **settings) if self.opset == 9 else self(operator, value, *settings.values())
 
 
-def reload(data: bytes) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]:
-    """The file as a function from inputs to outputs by name, with its heads laid open and its normal noise at zero."""
+def reload(data: bytes) -> Session:
+    """The file for verification: its heads are further outputs, and its Gaussian noise is zero."""
     model = onnx.load_from_string(data)
     onnx.checker.check_model(model)
     for node in model.graph.node:

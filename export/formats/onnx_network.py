@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +17,15 @@ from .onnx_graph import PROBED, Graph, Value
 
 
 class Heads(NamedTuple):
-    """`mean` [B, C], `log_std` [B, C] or [1, C], `scores` [B, N] and the next `memory` [1, B, M], where there are."""
+    """`mean` [B, C], `log_std` [B, C] or [1, C], `scores` [B, N] and the next `memory` [1, B, M].
 
-    mean: Any = None
-    log_std: Any = None
-    scores: Any = None
-    memory: Any = None
+    One that the network lacks is the empty name, which is how ONNX writes an absent tensor.
+    """
+
+    mean: Value = ""
+    log_std: Value = ""
+    scores: Value = ""
+    memory: Value = ""
 
 
 def network(graph: Graph, policy: Policy, features: Sequence[Value], memory: Value | None, agent: int = 0) -> Heads:
@@ -60,7 +63,7 @@ def network(graph: Graph, policy: Policy, features: Sequence[Value], memory: Val
         scores = _dense(graph, action["logits"], value)
         heads["scores"] = scores if spec.inverse_temperature == 1 else graph("Mul", scores, spec.inverse_temperature)
     named = {name: graph("Identity", value, name=f"{PROBED}{agent}/{name}") for name, value in heads.items()}
-    return Heads(**named, memory=memory)
+    return Heads(**named, memory=memory or "")
 
 
 def probed(results: Mapping[str, np.ndarray], agent: int = 0) -> dict[str, np.ndarray]:
@@ -130,6 +133,7 @@ def _lstm(graph: Graph, params: Params, value: Value, memory: Value) -> tuple[Va
 
     biases = np.concatenate([gates("bias_ih"), gates("bias_hh")], axis=1)
     state = graph.split(graph.reshape(memory, 1, -1, 2 * size), [size, size], axis=2)
-    inputs = [graph.reshape(value, 1, -1, len(params["kernel_ih"])), gates("kernel_ih"), gates("kernel_hh"), biases]
-    _, hidden, cell = graph.node("LSTM", [*inputs, "", *state], ["lstm_y", "lstm_h", "lstm_c"], hidden_size=size)
+    step = graph.reshape(value, 1, -1, len(params["kernel_ih"]))
+    inputs: list[Value | np.ndarray] = [step, gates("kernel_ih"), gates("kernel_hh"), biases, "", *state]
+    _, hidden, cell = graph.node("LSTM", inputs, ["lstm_y", "lstm_h", "lstm_c"], hidden_size=size)
     return graph.reshape(hidden, -1, size), graph.join([hidden, cell], axis=2)

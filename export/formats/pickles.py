@@ -10,6 +10,7 @@ import math
 import pickle
 import pickletools
 import zipfile
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -31,14 +32,14 @@ class Instance:
     name: ClassVar[str]
     state: Any = None
 
-    def __new__(cls, *_: Any, **__: Any) -> "Instance":
+    def __new__(cls, *_: object, **__: object) -> "Instance":
         return super().__new__(cls)
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         # Unpickling an object skips `__init__`, so this is a call.
         raise UsageError(f"it asks to run {self.name}, and loading never runs code")
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
 
@@ -48,13 +49,13 @@ class Array:
     def __init__(self, values: np.ndarray | None = None) -> None:
         self.values: Any = values
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[int, tuple[int, ...], "_Dtype", bool, bytes]) -> None:
         _, shape, dtype, by_column, data = state
         self.values = np.frombuffer(data, dtype.numeric).reshape(shape, order="F" if by_column else "C")
 
 
 class _Dtype:
-    def __init__(self, code: str, *_: Any) -> None:
+    def __init__(self, code: str, *_: object) -> None:
         if code[0] not in "fiub" or not code[1:].isdecimal():
             raise UsageError(f"it has an array of {code!r}, which are not numbers")
         self.numeric = np.dtype(code)
@@ -63,7 +64,7 @@ class _Dtype:
         self.numeric = self.numeric.newbyteorder(state[1])
 
 
-def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Array:
+def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: object) -> Array:
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if not math.prod(shape):
         return Array(storage[:0].reshape(shape))
@@ -77,11 +78,11 @@ def _named(name: str) -> type[Instance]:
     return type("Instance", (Instance,), {"name": name})
 
 
-def _first(value: Any, *_: Any) -> Any:
+def _first(value: object, *_: object) -> object:
     return value
 
 
-_ALLOWED: dict[str, Any] = {
+_ALLOWED: dict[str, Callable[..., object]] = {
     "builtins.set": lambda items=(): list(items),
     "builtins.getattr": lambda owner, name: _named(f"{owner.name}.{name}"),
     "collections.OrderedDict": collections.OrderedDict,
@@ -110,13 +111,13 @@ class _Unpickler(pickle.Unpickler):
         self._storages: Any = storages
         self._read: dict[str, bytes] = {}
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
         full = f"{module.replace('__builtin__', 'builtins').replace('numpy._core', 'numpy.core')}.{name}"
         if full not in _ALLOWED:
             return _named(full)
         return lambda *arguments: _ALLOWED[full](*arguments)  # Its own copy, since a pickle can set attributes.
 
-    def persistent_load(self, reference: Any) -> np.ndarray:
+    def persistent_load(self, reference: tuple[str, type[Instance], str, str, int]) -> np.ndarray:
         _, kind, key, *_ = reference
         if key not in self._read:
             self._read[key] = self._storages.read(archive.find(self._storages, f"data/{key}"))
@@ -150,13 +151,13 @@ class Foreign(NamedTuple):
     """For `dumps`: the class or function `name`, or with a `state` an object of that class."""
 
     name: str
-    state: dict[str, Any] | None = None
+    state: Mapping[str, object] | None = None
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     """A pickle of dicts, plain values, vectors and `Foreign` things, which any NumPy release can read."""
 
-    def emit(item: Any) -> bytes:
+    def emit(item: object) -> bytes:
         if isinstance(item, Foreign):
             named = pickle.GLOBAL + "\n".join(item.name.rsplit(".", 1)).encode() + b"\n"
             made = b"" if item.state is None else pickle.EMPTY_TUPLE + pickle.NEWOBJ + emit(item.state) + pickle.BUILD

@@ -7,10 +7,12 @@ import jax
 import torch
 from torch import nn
 
+from jaxrl._base.types import PyTree
+
 from .. import description
 
 
-def write(module: nn.Module, example: tuple[Any, ...], text: str) -> bytes:
+def write(module: nn.Module, example: tuple[PyTree, ...], text: str) -> bytes:
     """`example` has the arguments of `forward`, with a batch of two or more."""
     shapes: Any = torch.export.ShapesCollection()
     for tensor in jax.tree.leaves(example):
@@ -20,6 +22,6 @@ def write(module: nn.Module, example: tuple[Any, ...], text: str) -> bytes:
     return file.getvalue()
 
 
-def reload(data: bytes) -> Any:
+def reload(data: bytes) -> nn.Module:
     """Only for what `write` has just made: the archive has pickles."""
     return torch.export.load(io.BytesIO(data)).module()

@@ -5,7 +5,6 @@ import copy
 import io
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,11 +13,11 @@ from .. import description
 from ..layers import Exported
 
 
-def script(module: Exported) -> Any:
+def script(module: Exported) -> torch.jit.ScriptModule:
     """`module` compiled, with its `scripted` methods and those of its `script_source`."""
     source, kind = module.script_source(), type(module)
     hidden = ["scripted", "python_only", *kind.python_only]
-    members: dict[str, Any] = {name: torch.jit.export(getattr(kind, name)) for name in kind.scripted}
+    members: dict[str, object] = {name: torch.jit.export(getattr(kind, name)) for name in kind.scripted}
     members |= {"__jit_ignored_attributes__": hidden, "__jit_unused_properties__": hidden}
     if source is not None:
         members["forward"] = nn.Module.forward
@@ -39,7 +38,7 @@ def write(module: Exported, text: str) -> bytes:
     return file.getvalue()
 
 
-def reload(data: bytes) -> Any:
+def reload(data: bytes) -> torch.jit.ScriptModule:
     """Only for what `write` has just made: TorchScript is code."""
     with _quietly():
         return torch.jit.load(io.BytesIO(data))

@@ -1,83 +1,95 @@
 """What a target consists of."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
-
-import numpy as np
+from collections.abc import Mapping
+from typing import ClassVar, Generic, TypeVar
 
 from jaxrl._base.errors import UsageError
 from jaxrl.core.training_parts import TrainingParts
 
-from ..description import Description, Models, Port
+from ..description import AnyPolicy, Description, Models, Signature
 from ..formats import checkpoint
-from ..formats.onnx_graph import Graph, Value
+from ..formats.checkpoint import Contents
+from ..formats.onnx_graph import Graph, Session, Value
 from ..layers import Exported
-from ..verification import Inputs, Outputs, Probe
+from ..verification import Inputs, Outputs
 from .plain import graph as plain_graph
 
+PolicyT = TypeVar("PolicyT", bound=AnyPolicy)
+ModuleT = TypeVar("ModuleT", bound=Exported)
 
-class Target:
-    """Names, signatures and a file layout. Every method but `adapt` takes a policy that has been through it.
+
+class Target(Generic[PolicyT, ModuleT]):
+    """Another library's form of a policy: a PyTorch module, a writer of its files and a reader of its checkpoints.
+
+    The module and the writer take a policy that `adapt` has returned.
 
     Attributes:
         suffixes: the format that each file suffix stands for.
-        hints: the names of what its checkpoints may leave unsaid.
+        key_prefixes: how the keys start that only this target's checkpoints have.
+        hints: the names of the settings that its checkpoints may lack, which the user then gives.
     """
 
     suffixes: ClassVar[Mapping[str, str]] = {".pt": "checkpoint", ".pth": "checkpoint", ".onnx": "onnx"}
-    hints: ClassVar[tuple[str, ...]] = ()
     opset: ClassVar[int] = 17
+    key_prefixes: ClassVar[tuple[str, ...]] = ()
+    hints: ClassVar[tuple[str, ...]] = ()
 
-    def adapt(self, policy: Any, parts: TrainingParts) -> Any:
+    def adapt(self, policy: PolicyT, parts: TrainingParts) -> PolicyT:
         """The same behaviour in the form that the target has."""
         return policy
 
-    def details(self, policy: Any) -> dict[str, Any]:
-        """What the description keeps beside the model. Entries named as hints answer them."""
+    # The module.
+
+    def module(self, policy: PolicyT) -> ModuleT:
+        raise NotImplementedError
+
+    def signature(self, policy: PolicyT) -> Signature:
+        """The inputs and outputs of the module's `forward`."""
+        return self.onnx_signature(policy)
+
+    def run(self, module: ModuleT, policy: PolicyT, team: list[Inputs]) -> list[Outputs]:
+        """Run the module, or its compiled copy, on one step of every agent, for verification."""
+        return [self.run_one(module, policy, *team)]
+
+    def run_one(self, module: ModuleT, policy: PolicyT, inputs: Inputs) -> Outputs:
+        """`run` for a target of one agent."""
+        raise NotImplementedError
+
+    # The writer. Unless the original has an ONNX graph, the graph is that of the torch target.
+
+    def details(self, policy: PolicyT) -> Mapping[str, object]:
+        """What the description keeps beside the model. An entry with the name of a hint makes that hint needless."""
         return {}
 
-    def module(self, policy: Any) -> Exported:
-        raise NotImplementedError
+    def write(self, policy: PolicyT, parts: TrainingParts, original: PolicyT, text: str) -> bytes:
+        """The checkpoint, with the description `text`. `parts` belong to `original`, the policy before `adapt`."""
+        return checkpoint.write(self.contents(policy, parts, original), text)
 
-    def probe(self, module: Any, policy: Any) -> Probe:
-        """The way to run the module, eager or scripted, for verification."""
-        return lambda team: [self.outputs(module, policy, *team)]
+    def contents(self, policy: PolicyT, parts: TrainingParts, original: PolicyT) -> Contents:
+        """What `write` gives to `torch.save`. By default it is the module's state_dict."""
+        return {key: tensor.numpy() for key, tensor in self.module(policy).state_dict().items()}
 
-    def outputs(self, module: Any, policy: Any, inputs: Inputs) -> Outputs:
-        """`probe` for a target of one agent."""
-        raise NotImplementedError
-
-    def signature(self, policy: Any) -> tuple[list[Port], list[Port]]:
-        """The inputs and outputs of the module's `forward`."""
-        return self.ports(policy)
-
-    def ports(self, policy: Any) -> tuple[list[Port], list[Port]]:
-        """The inputs and outputs of the ONNX graph. Unless the original has one, it is that of the torch target."""
+    def onnx_signature(self, policy: PolicyT) -> Signature:
         return plain_graph.ports(policy)
 
-    def graph(self, graph: Graph, policy: Any) -> list[Value]:
+    def build_onnx(self, graph: Graph, policy: PolicyT) -> list[Value]:
         """Add the nodes, and return the value of each output."""
         return plain_graph.build(graph, policy)
 
-    def probe_graph(self, run: Callable[..., dict[str, np.ndarray]], policy: Any) -> Probe:
-        return plain_graph.probe(run, policy)
+    def run_onnx(self, session: Session, policy: PolicyT, team: list[Inputs]) -> list[Outputs]:
+        """As `run`, for the ONNX file."""
+        return plain_graph.run(session, policy, team)
 
-    def write(self, policy: Any, parts: TrainingParts, original: Any, text: str) -> bytes:
-        """The checkpoint, with the description `text` in it."""
-        return checkpoint.write(self.contents(policy, parts, original), text)
+    # The reader.
 
-    def contents(self, policy: Any, parts: TrainingParts, original: Any) -> Mapping[str, Any]:
-        """What `torch.save` gets. `parts` belong to `original`, which is `policy` before `adapt`."""
-        raise NotImplementedError
+    def recognises(self, contents: Contents) -> bool:
+        return any(str(key).startswith(self.key_prefixes) for key in contents)
 
-    def recognises(self, contents: Any) -> bool:
-        return False
-
-    def infer(self, contents: Any, **hints: Any) -> Models:
+    def infer(self, contents: Contents, hints: Mapping[str, object]) -> Models:
         """The spaces and the network of a checkpoint that has no description."""
         raise UsageError("it has lost the description that export.save gave it")
 
-    def read(self, contents: Any, description: Description) -> Any:
+    def read(self, contents: Contents, description: Description) -> PolicyT:
         """The policy in a checkpoint."""
         raise NotImplementedError
 

@@ -1,7 +1,6 @@
 """What the targets share whose originals take one vector: ports, choices without a mask, and networks from sizes."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,7 +12,6 @@ from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
 
 from .. import layers, weights
-from ..description import Port
 from ..verification import Inputs
 from ..weights import State
 
@@ -63,15 +61,11 @@ def output_size(model: Model) -> int:
     return model.continuous_size + sum(model.branches)
 
 
-def port(name: str, size: int, dtype: str = "float32") -> Port:
-    return Port(name, dtype, ("batch", size))
-
-
 def observed(inputs: Inputs) -> Tensor:
     return layers.tensor(inputs.features[0])
 
 
-def choices(scores: Tensor, chosen: Tensor, mask: Any) -> np.ndarray:
+def choices(scores: Tensor, chosen: Tensor, mask: np.ndarray | None) -> np.ndarray:
     """[B, 1]. These originals take no mask, so where `mask` forbids what was `chosen` [B], the best of the rest."""
     allowed = np.ones(scores.shape, bool) if mask is None else mask
     best, own = np.where(allowed, scores.numpy(), -np.inf).argmax(-1), chosen.numpy()

@@ -15,20 +15,15 @@ from ...weights import State
 from ..vector import Perceptron
 
 
-class InputNorm(nn.Module):
+class InputNorm(nn.BatchNorm1d):
     """A batch norm that uses and tracks the batch's statistics only while it is `learning`, whatever `train` says."""
 
-    running_mean: Tensor
-    running_var: Tensor
     num_batches_tracked: Tensor
+    momentum: float
 
     def __init__(self, size: int) -> None:
-        super().__init__()
-        self.learning, self.momentum, self.eps = False, BATCH_NORM_MOMENTUM, BATCH_NORM_EPSILON
-        self.weight, self.bias = nn.Parameter(torch.ones(size)), nn.Parameter(torch.zeros(size))
-        self.register_buffer("running_mean", torch.zeros(size))
-        self.register_buffer("running_var", torch.ones(size))
-        self.register_buffer("num_batches_tracked", torch.zeros((), dtype=torch.int64))
+        super().__init__(size, BATCH_NORM_EPSILON, BATCH_NORM_MOMENTUM)
+        self.learning = False
 
     def forward(self, values: Tensor) -> Tensor:
         if self.learning:

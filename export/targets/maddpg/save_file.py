@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._base.types import Params
+from jaxrl._base.types import Params, PyTree
 from jaxrl.core.training_parts import Trained, TrainingParts
 from jaxrl.networks.spec import BATCH_NORM_EPSILON
 from jaxrl.policies.policy import Policy
 
 from ... import adam, folding, layers, weights
+from ...formats.checkpoint import Contents
 from ...weights import State
 from .. import vector
 
@@ -20,7 +21,7 @@ _GAMMA, _TAU, _LEARNING_RATE = 0.95, 0.01, 0.01
 
 
 def identity_norm(size: int) -> State:
-    """The batch norm that stands for none, since the original's loader insists on one."""
+    """A batch norm that changes nothing. The original's loader needs one in every network."""
     ones, zeros = np.ones(size, np.float32), np.zeros(size, np.float32)
     variance = np.full(size, 1 - BATCH_NORM_EPSILON, np.float32)
     statistics = dict(zip(STATISTICS, (zeros, variance, np.array(0)), strict=True))
@@ -40,19 +41,19 @@ def actor_state(policy: Policy, target: bool = False) -> State:
     state = _with_norm(actor_parameters(policy.params.get("target", policy.params) if target else policy.params))
     if (normalizer := policy.normalizers[0]) is None:
         return state
-    statistics: Any = normalizer.mean, normalizer.variance, weights.batches_tracked(normalizer)
+    statistics: PyTree = normalizer.mean, normalizer.variance, weights.batches_tracked(normalizer)
     return state | dict(zip(STATISTICS, statistics, strict=True))
 
 
-def contents(team: Sequence[Policy], parts: TrainingParts) -> dict[str, Any]:
+def contents(team: Sequence[Policy], parts: TrainingParts) -> Contents:
     """Critics and optimisers that `parts` lacks are new, and target networks that it lacks are copies."""
     settings, parts = _settings(team, parts), vector.with_fitting_critics(parts, "maddpg", batch_norm=True)
 
-    def optimizer(state: State, arrange: Callable[[Params], State], trained: Trained | None) -> dict[str, Any]:
+    def optimizer(state: State, arrange: Callable[[Params], State], trained: Trained | None) -> Contents:
         parameters = {key: array for key, array in state.items() if key not in STATISTICS}
         return adam.state_dict(parameters, arrange, trained, parts.steps, settings["lr"])
 
-    def of_agent(index: int, policy: Policy) -> dict[str, Any]:
+    def of_agent(index: int, policy: Policy) -> Contents:
         # A network that the agents share is written once for each of them.
         actor, critic = (group[index % len(group)] if group else None for group in (parts.actors, parts.q_networks))
         if critic is None:
@@ -69,7 +70,7 @@ def contents(team: Sequence[Policy], parts: TrainingParts) -> dict[str, Any]:
             "critic_optimizer": optimizer(critic_state, critic_parameters, critic),
         }
 
-    def of_discriminator(trained: Trained) -> dict[str, Any]:
+    def of_discriminator(trained: Trained) -> Contents:
         state = critic_parameters(folding.on_host(trained.params))
         return {"discriminator": state, "optimizer": optimizer(state, critic_parameters, trained)}
 

@@ -3,9 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from jaxrl import spaces
 from jaxrl._base import checks
@@ -18,25 +19,30 @@ from jaxrl.networks.spec import BATCH_NORM_EPSILON, Network
 from jaxrl.policies.policy import Policy
 
 from ... import folding, layers, weights
-from ...description import Description, Port, check_counts
+from ...description import AnyPolicy, Description, Port, Signature, check_counts
 from ...formats import checkpoint
-from ...verification import Inputs, Outputs, Probe, in_env_units
+from ...formats.checkpoint import Contents
+from ...verification import Inputs, Outputs, in_env_units
 from ...weights import State
 from .. import vector
 from ..base import Target
 from . import modules, save_file
 from .save_file import COUNT, STATISTICS
 
+_T = TypeVar("_T")
 
-class Maddpg(Target):
-    def adapt(self, policy: Any, parts: TrainingParts) -> Any:
+
+class Maddpg(Target[AnyPolicy, modules.MADDPG]):
+    key_prefixes = ("agent_params",)
+
+    def adapt(self, policy: AnyPolicy, parts: TrainingParts) -> AnyPolicy:
         team = list(map(_adapted, targets.members(policy)))
         if parts.target_policies:
             pairs = zip(team, map(_adapted, folding.on_host(parts.target_policies)), strict=True)
             team = [own.replace(params=own.params | {"target": target.params}) for own, target in pairs]
         return team[0] if isinstance(policy, Policy) else policy.replace(policies=tuple(team))
 
-    def module(self, policy: Any) -> layers.Exported:
+    def module(self, policy: AnyPolicy) -> modules.MADDPG:
         team = targets.members(policy)
         state: State = {}
         states = list(map(save_file.actor_state, team))
@@ -45,38 +51,32 @@ class Maddpg(Target):
             state |= weights.under(f"agents.{index}.target_policy", save_file.actor_state(member, target=True))
         return layers.filled(lambda: modules.MADDPG(states, bool(team[0].model.branches)), state)
 
-    def signature(self, policy: Any) -> tuple[list[Port], list[Port]]:
+    def signature(self, policy: AnyPolicy) -> Signature:
         models = [member.model for member in targets.members(policy)]
-        inputs = [vector.port(f"observations.{k}", vector.observation_size(model)) for k, model in enumerate(models)]
-        return inputs, [vector.port(f"actions.{k}", vector.output_size(model)) for k, model in enumerate(models)]
+        inputs = [Port.batch(f"observations.{k}", vector.observation_size(model)) for k, model in enumerate(models)]
+        return inputs, [Port.batch(f"actions.{k}", vector.output_size(model)) for k, model in enumerate(models)]
 
-    def probe(self, module: Any, policy: Any) -> Probe:
-        def outputs(agent: Any, member: Policy, inputs: Inputs, action: Any) -> Outputs:
+    def run(self, module: modules.MADDPG, policy: AnyPolicy, team: list[Inputs]) -> list[Outputs]:
+        def outputs(agent: modules.Agent, member: Policy, inputs: Inputs, action: Tensor) -> Outputs:
             if not member.model.branches:
                 return Outputs(in_env_units(member.model, action, 1.0))
             scores = agent.policy(vector.observed(inputs))
             return Outputs(choices=vector.choices(scores, action.argmax(-1), inputs.mask), scores=scores)
 
-        def step(team: list[Inputs]) -> list[Outputs]:
-            actions = module.step(list(map(vector.observed, team)))
-            return list(map(outputs, module.agents.children(), targets.members(policy), team, actions))
+        actions = module.step(list(map(vector.observed, team)))
+        return list(map(outputs, module.agents.children(), targets.members(policy), team, actions))
 
-        return step
-
-    def contents(self, policy: Any, parts: TrainingParts, original: Any) -> Mapping[str, Any]:
+    def contents(self, policy: AnyPolicy, parts: TrainingParts, original: AnyPolicy) -> Contents:
         return save_file.contents(targets.members(policy), parts)
 
-    def recognises(self, contents: Any) -> bool:
-        return isinstance(contents, dict) and "agent_params" in contents
-
-    def infer(self, contents: Any, **_: Any) -> dict[str, Model]:
+    def infer(self, contents: Contents, hints: Mapping[str, object]) -> dict[str, Model]:
         settings, states = _entry(contents, "init_dict", dict, "the file"), _states(contents)
         discrete = _entry(settings, "discrete_action", bool, "'init_dict'")
         hidden = checks.count("hidden_dim", _entry(settings, "hidden_dim", int, "'init_dict'"))
         batch_norm = not all(map(_is_unnormalized, states))
         network = Network((hidden, hidden), "relu", batch_norm=batch_norm, std="none", squash=True, initializer="torch")
 
-        def sizes(agent: Any) -> list[int]:
+        def sizes(agent: object) -> list[int]:
             names = "num_in_pol", "num_out_pol"
             return [checks.count(name, _entry(agent, name, int, "'agent_init_params'")) for name in names]
 
@@ -88,7 +88,7 @@ class Maddpg(Target):
             for index, (observed, outputs) in enumerate(team)
         }
 
-    def read(self, contents: Any, description: Description) -> Any:
+    def read(self, contents: Contents, description: Description) -> AnyPolicy:
         team, states = description.team, _states(contents)
         if len(states) != len(team):
             raise UsageError(f"it is for {len(team)} agents, but 'agent_params' has {len(states)}")
@@ -102,20 +102,18 @@ def _adapted(policy: Policy) -> Policy:
         return policy
     body, tracked = policy.params["actor"], normalizer.replace(epsilon=BATCH_NORM_EPSILON)
     scale = body.get("input_scale", 1.0) * (folding.std_of(tracked) / folding.std_of(normalizer))
-    norm = {
-        "input_scale": scale.astype(np.float32),
-        "input_shift": body.get("input_shift", np.zeros_like(tracked.mean)),
-    }
+    shift = body.get("input_shift", np.zeros_like(tracked.mean))
+    norm = {"input_scale": scale.astype(np.float32), "input_shift": shift}
     return folding.with_network(policy.replace(normalizers=(tracked,)), {"actor": body | norm}, batch_norm=True)
 
 
-def _entry(tree: Any, key: str, kind: type, owner: str) -> Any:
+def _entry(tree: object, key: str, kind: type[_T], owner: str) -> _T:
     if not isinstance(tree, dict) or not isinstance(tree.get(key), kind):
         raise UsageError(f"{key!r} in {owner} is missing or is not of type {kind.__name__}")
     return tree[key]
 
 
-def _states(contents: Any) -> list[State]:
+def _states(contents: Contents) -> list[State]:
     agents = _entry(contents, "agent_params", list, "the file")
     if not agents:
         raise UsageError("'agent_params' has no agents")
@@ -126,7 +124,7 @@ def _states(contents: Any) -> list[State]:
 
 
 def _is_unnormalized(state: State) -> bool:
-    """Whether it has no batch norm, or the one that stands for none."""
+    """Whether it has no batch norm, or `identity_norm`."""
     norm = {key: array for key, array in state.items() if key.startswith("in_fn.")}
     identity = save_file.identity_norm(norm.get("in_fn.weight", np.zeros(0)).size)
     return not norm or (norm.keys() == identity.keys() and all(np.array_equal(norm[k], identity[k]) for k in norm))
@@ -134,16 +132,13 @@ def _is_unnormalized(state: State) -> bool:
 
 def _policy(model: Model, state: State, index: int) -> Policy:
     prefix, size = f"agent_params[{index}].policy", vector.observation_size(model)
-    if not model.network.batch_norm and _is_unnormalized(state):
-        state = weights.under(prefix, {key: array for key, array in state.items() if not key.startswith("in_fn.")})
-        params = weights.gather(
-            lambda params: weights.under(prefix, save_file.actor_parameters(params)), weights.param_shapes(model), state
-        )
-        return Policy(model, params, (None,))
 
     def arrange(tree: tuple[Params, list[np.ndarray]]) -> State:
         return weights.under(prefix, save_file.actor_parameters(tree[0]) | dict(zip(STATISTICS, tree[1], strict=False)))
 
+    if not model.network.batch_norm and _is_unnormalized(state):
+        state = weights.under(prefix, weights.without(state, "in_fn."))
+        return Policy(model, weights.gather(arrange, (weights.param_shapes(model), []), state)[0], (None,))
     model, state = dataclasses.replace(model, network=dataclasses.replace(model.network, batch_norm=True)), dict(state)
     count = state.pop(COUNT, 0)  # PyTorch 0.3, which the original was written for, does not count.
     template = weights.param_shapes(model), [weights.blank(size)] * 2

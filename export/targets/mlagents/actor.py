@@ -11,7 +11,7 @@ from jaxrl.policies.policy import Policy
 from ... import layers
 from . import heads, keys, unity
 from .bodies import NetworkBody, ValueHeads
-from .decisions import ActionLogProbs, AgentAction, Deciding, to_numpy
+from .decisions import ActionLogProbs, AgentAction, Deciding, DecisionSteps, to_numpy
 
 _SCRIPTED_FORWARD = """
 def forward(self, inputs: List[Tensor], masks: Optional[Tensor] = None, memories: Optional[Tensor] = None):
@@ -52,7 +52,7 @@ class ActionModel(nn.Module):
         """A sample, its log-probabilities and the entropy [B]. As `forward`, TorchScript would try to compile it."""
         return self._scored(inputs, masks, None)
 
-    def evaluate(self, inputs: Tensor, masks: Tensor | None, actions: Any) -> tuple[ActionLogProbs, Tensor]:
+    def evaluate(self, inputs: Tensor, masks: Tensor | None, actions: AgentAction) -> tuple[ActionLogProbs, Tensor]:
         """The log-probabilities of an `AgentAction`, and the entropy [B]."""
         return self._scored(inputs, masks, actions)[1:]
 
@@ -120,8 +120,12 @@ class SimpleActor(Deciding):
         return mean, log_std, scores
 
     def get_action_and_stats(
-        self, inputs: list[Tensor], masks: Tensor | None = None, memories: Any = None, sequence_length: int = 1
-    ) -> tuple[AgentAction, dict[str, Any], Any]:
+        self,
+        inputs: list[Tensor],
+        masks: Tensor | None = None,
+        memories: Tensor | None = None,
+        sequence_length: int = 1,
+    ) -> tuple[AgentAction, dict[str, Any], Tensor | None]:
         """A sample; its `env_action`, `log_probs` and `entropy`; and the next memory."""
         encoding, memories = self.network_body(inputs, memories, sequence_length)
         action, log_probs, entropy = self.action_model(encoding, masks)
@@ -131,17 +135,17 @@ class SimpleActor(Deciding):
     def get_stats(
         self,
         inputs: list[Tensor],
-        actions: Any,
+        actions: AgentAction,
         masks: Tensor | None = None,
         memories: Tensor | None = None,
         sequence_length: int = 1,
-    ) -> dict[str, Any]:
+    ) -> dict[str, ActionLogProbs | Tensor]:
         """The `log_probs` of an `AgentAction`, and the `entropy`."""
         encoding, _ = self.network_body(inputs, memories, sequence_length)
         return dict(zip(("log_probs", "entropy"), self.action_model.evaluate(encoding, masks, actions), strict=True))
 
     @torch.no_grad()
-    def evaluate(self, decision_requests: Any, global_agent_ids: Sequence[Hashable]) -> dict[str, Any]:
+    def evaluate(self, decision_requests: DecisionSteps, global_agent_ids: Sequence[Hashable]) -> dict[str, Any]:
         """For Unity's `DecisionSteps`: `action`, `env_action`, `log_probs`, `entropy` and any `memory_out`."""
         action, stats, memories = self.get_action_and_stats(*self._request(decision_requests, global_agent_ids))
         stats |= {"log_probs": stats["log_probs"].to_log_probs_tuple(), "entropy": to_numpy(stats["entropy"])}

@@ -1,7 +1,7 @@
 """What passes between an ML-Agents policy and its environment: actions, masks and each agent's memory."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -9,6 +9,13 @@ from torch import Tensor
 
 from ... import layers
 from . import keys
+
+
+class DecisionSteps(Protocol):
+    """What is read of Unity's class of this name. A mask is true for a blocked choice."""
+
+    obs: list[np.ndarray]
+    action_mask: list[np.ndarray] | None
 
 
 class ActionTuple(NamedTuple):
@@ -52,7 +59,7 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 
 
 def _arrays(continuous: Any, discrete: list[Tensor] | None, discrete_dtype: type) -> ActionTuple:
-    columns: Any = torch.column_stack(discrete) if discrete else continuous[:, :0]
+    columns = torch.column_stack(discrete) if discrete else continuous[:, :0]
     numbers = columns[:, :0] if continuous is None else continuous
     return ActionTuple(to_numpy(numbers).astype(np.float32), to_numpy(columns).astype(discrete_dtype))
 
@@ -84,15 +91,14 @@ class Deciding(layers.Exported):
         for agent in agent_ids:
             self.memory_dict.pop(agent, None)
 
-    def _request(self, steps: Any, agent_ids: Sequence[Hashable]) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
-        """The observations, masks and memories for Unity's `DecisionSteps`, whose masks are true for blocked."""
+    def _request(
+        self, steps: DecisionSteps, agent_ids: Sequence[Hashable]
+    ) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
+        """The observations, masks and memories as the actor takes them."""
 
-        def moved(array: Any) -> Tensor:
+        def on_device(array: np.ndarray) -> Tensor:
             return layers.tensor(array).to(self.get_parameter("version_number"))
 
-        masks = None if steps.action_mask is None else 1 - moved(np.concatenate(steps.action_mask, 1))
-        return (
-            list(map(moved, steps.obs)),
-            masks,
-            moved(self.retrieve_memories(agent_ids))[None] if self.m_size else None,
-        )
+        masks = None if steps.action_mask is None else 1 - on_device(np.concatenate(steps.action_mask, 1))
+        memories = on_device(self.retrieve_memories(agent_ids))[None] if self.m_size else None
+        return list(map(on_device, steps.obs)), masks, memories

@@ -1,21 +1,18 @@
 """ML-Agents' state_dicts of the actor, the critic and curiosity, to and from our parameters, in NumPy alone."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import jax
 import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
+from jaxrl._base.types import Params, PyTree
 from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Normalizers, Policy
 
 from ... import weights
 from ...folding import std_of
-from ...weights import State
+from ...weights import State, Statistics
 
 VERSION = 3
 CLIP = 5.0
@@ -26,9 +23,6 @@ CONTINUOUS, DISCRETE = "action_model._continuous_distribution", "action_model._d
 VALUE_HEADS = "value_heads.value_heads"
 PROCESSORS = ("observation_encoder.processors", "processors")
 """The original reaches each observation's processor by two paths, so its keys appear twice."""
-
-Statistics = Sequence[State | None]
-"""For each observation, the entries of its normaliser."""
 
 _CURIOSITY = {
     "inverse_hidden": "inverse_model_action_encoding.0.seq_layers.0",
@@ -99,7 +93,7 @@ def statistics_of(normalizers: Normalizers) -> list[State | None]:
 
     def entries(normalizer: Normalizer) -> State:
         variance = std_of(normalizer) ** 2
-        # The count gives way where the sum would overflow float32.
+        # The count is lowered if the sum would overflow float32.
         count = max(min(int(normalizer.count), int(1e38 / variance.max()), 2**62), 1)
         return {
             "normalization_steps": np.array(count, np.int64),
@@ -123,27 +117,25 @@ def identity(size: int, count: int) -> Normalizer:
     return weights.normalizer(np.zeros(size), np.ones(size), count, 0, CLIP)
 
 
-def blank_statistics(model: Model, body: str, state: Mapping[str, np.ndarray]) -> list[Any]:
+def blank_statistics(model: Model, body: str, state: State) -> PyTree:
     """A template of the `Statistics` under `body` in `state`. `normalize` gives every vector a normaliser."""
     normalizes = any(key.startswith(body) and ".normalizer." in key for key in state)
 
-    def entries(size: int) -> dict[str, Any]:
+    def entries(size: int) -> dict[str, jax.ShapeDtypeStruct]:
         count, vector = jax.ShapeDtypeStruct((), np.int64), weights.blank(size)
         return {"normalization_steps": count, "running_mean": vector, "running_variance": vector}
 
     return [entries(*shape) if normalizes and len(shape) == 1 else None for shape in weights.feature_shapes(model)]
 
 
-def read_policy(
-    model: Model, actor: Mapping[str, np.ndarray], critic: Mapping[str, np.ndarray] | None = None
-) -> Policy:
+def read_policy(model: Model, actor: State, critic: State | None = None) -> Policy:
     """The policy in the state_dicts of an actor and, unless it is shared or `model` has no streams, of its critic."""
     has_critic = bool(model.streams) and not model.shared_critic
     state = weights.under("Policy", without_constants(actor, constants(model)))
     if has_critic:
         state |= weights.under("Optimizer:critic", critic or {})
 
-    def arrange(tree: Any) -> State:
+    def arrange(tree: tuple[Params, Statistics]) -> State:
         own = weights.under("Policy", actor_state(model, *tree))
         return own | weights.under("Optimizer:critic", critic_state(model, *tree)) if has_critic else own
 
@@ -152,18 +144,16 @@ def read_policy(
     return Policy(model, params, tuple(entries and normalizer_from(entries) for entries in statistics))
 
 
-def read_curiosity(model: Model, template: Params, state: Mapping[str, np.ndarray]) -> Params:
+def read_curiosity(model: Model, template: Params, state: State) -> Params:
     """The parameters of an `ICM`, shaped as `template`. The original never updates its normalisers."""
     statistics = blank_statistics(model, "_state_encoder", state)
     return weights.gather(lambda tree: curiosity_state(model, *tree), (template, statistics), state)[0]
 
 
-def without_constants(state: Mapping[str, np.ndarray], expected: State) -> State:
+def without_constants(state: State, expected: State) -> State:
     """The rest of `state`, once its constants are known to agree with its layers."""
     for key, value in expected.items():
-        if key not in state:
-            raise UsageError(f"the key {key!r} is missing")
-        if not np.array_equal(state[key], value):
+        if not np.array_equal(weights.entry(state, key), value):
             raise UsageError(f"{key!r} is {state[key].ravel()[:8].tolist()}, but the layers say {value.tolist()}")
     return {key: array for key, array in state.items() if key not in expected}
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,7 +11,7 @@ from jaxrl.policies.policy import Policy
 
 from ... import weights
 from . import bodies, heads, legacy_keys
-from .decisions import Deciding, to_numpy
+from .decisions import Deciding, DecisionSteps, to_numpy
 
 
 class NetworkBody(nn.Module):
@@ -149,13 +150,15 @@ class SeparateActorCritic(Deciding):
         return actions, clipped, log_probs, entropy, memories
 
     @torch.no_grad()
-    def evaluate(self, decision_requests: Any, global_agent_ids: Sequence[Hashable]) -> dict[str, Any]:
+    def evaluate(
+        self, decision_requests: DecisionSteps, global_agent_ids: Sequence[Hashable]
+    ) -> dict[str, np.ndarray | float]:
         """For `DecisionSteps`: `pre_action`, `action`, `log_probs`, `entropy`, `learning_rate` and any `memory_out`."""
         obs, masks, memories = self._request(decision_requests, global_agent_ids)
         vectors, images = ([each for each in obs if each.ndim == rank] for rank in (2, 4))
         *stats, memories = self.sample_actions([torch.cat(vectors, 1)] if vectors else [], images, masks, memories)
         names = ("pre_action", "action", "log_probs", "entropy")
-        result: dict[str, Any] = dict(zip(names, map(to_numpy, stats), strict=True))
+        result: dict[str, np.ndarray | float] = dict(zip(names, map(to_numpy, stats), strict=True))
         return result | {"learning_rate": 0.0} | ({} if memories is None else {"memory_out": to_numpy(memories[0])})
 
     def _action_out(self, encoding: Tensor, masks: Tensor | None) -> Tensor:

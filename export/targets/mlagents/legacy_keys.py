@@ -1,7 +1,6 @@
 """The state_dict of release 0.22, which joins all vectors into one and puts it before the images."""
 
 import dataclasses
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -37,7 +36,7 @@ def output_constants(model: Model) -> State:
     return {key: np.array([value], np.float32) for key, value in values.items()}
 
 
-def state(model: Model, params: Params, statistics: keys.Statistics) -> State:
+def state(model: Model, params: Params, statistics: weights.Statistics) -> State:
     """`SeparateActorCritic` without the `constants`, for a `joined` model."""
 
     def body(part: Params) -> State:
@@ -53,7 +52,7 @@ def state(model: Model, params: Params, statistics: keys.Statistics) -> State:
     return actor | weights.under("critic", body(params["critic"]) | keys.value_heads(model, params))
 
 
-def read_policy(model: Model, given: Mapping[str, np.ndarray]) -> Policy:
+def read_policy(model: Model, given: State) -> Policy:
     """The policy, with the spaces of `model`, in a state_dict."""
     inner = joined_model(model)
     blank = keys.blank_statistics(inner, "network_body", given)

@@ -3,8 +3,8 @@
 import itertools
 import re
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from jaxrl.networks.spec import CONVOLUTIONS, Network
 
 from ... import description, weights
 from ...weights import State
+from .. import vector
 from ..base import missing_hint
 from . import keys
 
@@ -42,8 +43,8 @@ CURRENT = Layout("processors", "processors", "_body_endoder", keys.CONTINUOUS, k
 LEGACY = Layout("vector_processors", "visual_processors", "linear_encoder", "distribution", "distribution", False)
 
 
-def model_of(actor: State, layout: Layout, streams: tuple[str, ...], shapes: Any, squashing: Any) -> Model:
-    """`shapes` and `squashing` are the hints, or None."""
+def model_of(actor: State, layout: Layout, streams: tuple[str, ...], hint: object, squashing: object) -> Model:
+    """`hint` has the user's observation_shapes and `squashing` their action_squashing, or None."""
     for feature, marks in _UNSUPPORTED.items():
         if key := next((key for key in actor for mark in marks if mark in key), None):
             raise UsageError(f"its key {key!r} belongs to {feature}, which jaxrl's networks do not have")
@@ -63,10 +64,10 @@ def model_of(actor: State, layout: Layout, streams: tuple[str, ...], shapes: Any
         )
 
     encoders = _encoders(weights.section(actor, f"network_body.{layout.images}"))
-    if shapes is None and encoders:
+    if hint is None and encoders:
         order = "channels, height, width" if layout.channels_first else "height, width, channels"
         raise missing_hint("how large its images are", f"observation_shapes=[({order}), (size,), ...]")
-    shapes = _vector_shapes(actor, layout, inputs) if shapes is None else _checked(shapes, layout)
+    shapes = _vector_shapes(actor, layout, inputs) if hint is None else _checked(hint, layout)
     if (images := sum(len(shape) == 3 for shape in shapes)) != len(encoders):
         raise UsageError(f"it encodes {len(encoders)} images, and observation_shapes has {images}")
     if (given := sum(shape[0] if len(shape) == 1 else width for shape in shapes)) != inputs:
@@ -87,7 +88,7 @@ def model_of(actor: State, layout: Layout, streams: tuple[str, ...], shapes: Any
     observed = [
         spaces.Box(shape) if len(shape) == 1 else spaces.Box(shape, low=(0.0,), high=(1.0,)) for shape in shapes
     ]
-    actions: list[spaces.Space] = [spaces.Box((size,), low=(-1.0,), high=(1.0,))] if size else []
+    actions: list[spaces.Space] = [vector.unit_box(size)] if size else []
     if branches:
         actions.append(spaces.Discrete(branches, (0,) * len(branches), (len(branches),) if len(branches) > 1 else ()))
     description.check_counts(
@@ -105,7 +106,7 @@ def streams_of(actor: State, critic: State) -> tuple[str, ...]:
         return ()
     shared = [key for key in critic if ".normalizer." in key and key in actor]
     if shared and not any(np.array_equal(actor[key], critic[key]) for key in shared):
-        # As after a start from a file without a critic: the two have then seen different observations.
+        # A run that started from a file without a critic has actor statistics that the critic never shared.
         warnings.warn("The critic has observation statistics of its own, so only the actor is read.", stacklevel=2)
         return ()
     return (EXTRINSIC, *(name for name in names if name != EXTRINSIC))
@@ -143,7 +144,7 @@ def _vector_shapes(actor: State, layout: Layout, inputs: int) -> list[Shape]:
     return [weights.shape_of(actor, key, 1) for key in means] or [(inputs,)]
 
 
-def _checked(shapes: Any, layout: Layout) -> list[Shape]:
+def _checked(shapes: object, layout: Layout) -> list[Shape]:
     """The hint's shapes, with channels last."""
     if not isinstance(shapes, list | tuple) or not shapes or not all(isinstance(x, list | tuple) for x in shapes):
         raise UsageError(f"observation_shapes={shapes!r} must list a shape for each observation, such as [(8,)]")
@@ -153,5 +154,5 @@ def _checked(shapes: Any, layout: Layout) -> list[Shape]:
     return [(*shape[1:], shape[0]) for shape in shapes] if layout.channels_first else shapes
 
 
-def _one_or_tuple(parts: list[Any]) -> spaces.Space:
+def _one_or_tuple(parts: Sequence[spaces.Space]) -> spaces.Space:
     return parts[0] if len(parts) == 1 else spaces.Tuple(tuple(parts))

@@ -1,36 +1,35 @@
 """The targets `mlagents` and `mlagents-legacy`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from jaxrl._base import checks
 from jaxrl.core.training_parts import TrainingParts
-from jaxrl.distributions import split_branches
 from jaxrl.networks.model import EXTRINSIC, Model
 from jaxrl.policies.policy import Policy
 
 from ... import folding, layers, weights
-from ...description import Description, Port
+from ...description import Description, Signature
 from ...formats import checkpoint, onnx_network
-from ...formats.onnx_graph import Graph, Value
-from ...verification import Inputs, Outputs, Probe, in_env_units
+from ...formats.checkpoint import Contents
+from ...formats.onnx_graph import Graph, Session, Value
+from ...verification import Inputs, Outputs, in_env_units
 from ...weights import State
-from ..base import Target
+from ..base import ModuleT, Target
 from . import actor, keys, legacy_actor, legacy_keys, recognition, training, unity
 
 
-class _Release(Target):
+class _Release(Target[Policy, ModuleT]):
     """What both releases share."""
 
     hints = ("observation_shapes", "action_squashing", "reward_strength")
     opset = unity.OPSET
     layout: ClassVar[recognition.Layout]
-    marks: ClassVar[tuple[str, ...]]
-    """How keys start that only this release's actor has."""
 
     def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
         policy = training.with_known_streams(policy, parts, separate=self.layout is recognition.LEGACY)
@@ -45,7 +44,7 @@ class _Release(Target):
         )
         return policy.replace(normalizers=tuple(normalizers))
 
-    def details(self, policy: Policy) -> dict[str, Any]:
+    def details(self, policy: Policy) -> Mapping[str, object]:
         shapes = keys.observation_shapes if self.layout.channels_first else weights.feature_shapes
         return {
             "observation_shapes": shapes(policy.model),
@@ -53,74 +52,63 @@ class _Release(Target):
             "reward_strength": np.float32(1 / policy.value_scale),
         }
 
-    def recognises(self, contents: Any) -> bool:
-        state = contents.get("Policy", contents) if isinstance(contents, dict) else None
-        return isinstance(state, dict) and any(str(key).startswith(self.marks) for key in state)
+    def recognises(self, contents: Contents) -> bool:
+        return isinstance(state := contents.get("Policy", contents), dict) and super().recognises(state)
 
-    def infer(self, contents: Any, **hints: Any) -> Model:
+    def infer(self, contents: Contents, hints: Mapping[str, object]) -> Model:
         own, critic = self._state_dicts(contents)
         squashing = hints.get("action_squashing", "tanh" if "Optimizer:q_network" in contents else None)  # SAC's.
         streams = recognition.streams_of(own, critic)
         return recognition.model_of(own, self.layout, streams, hints.get("observation_shapes"), squashing)
 
-    def read(self, contents: Any, description: Description) -> Policy:
+    def read(self, contents: Contents, description: Description) -> Policy:
         strength = checks.number("reward_strength", description.details.get("reward_strength", 1.0), above=True)
-        return self._read(description.models, *self._state_dicts(contents)).replace(value_scale=1 / strength)
+        return self._read(description.model, *self._state_dicts(contents)).replace(value_scale=1 / strength)
 
-    def _state_dicts(self, contents: Any) -> tuple[State, State]:
+    def _state_dicts(self, contents: Contents) -> tuple[State, State]:
         """The actor's, and the critic's or an empty one."""
         raise NotImplementedError
 
-    def _read(self, model: Any, own: State, critic: State) -> Policy:
+    def _read(self, model: Model, own: State, critic: State) -> Policy:
         raise NotImplementedError
 
 
-class Current(_Release):
+class Current(_Release[actor.SimpleActor]):
     layout = recognition.CURRENT
-    marks = ("action_model.", "network_body._body_endoder.")
+    key_prefixes = ("action_model.", "network_body._body_endoder.")
 
-    def module(self, policy: Policy) -> layers.Exported:
+    def module(self, policy: Policy) -> actor.SimpleActor:
         kind = actor.SharedActorCritic if policy.model.shared_critic else actor.SimpleActor
         return layers.filled(functools.partial(kind, policy), _actor_state(policy))
 
-    def probe(self, module: Any, policy: Policy) -> Probe:
+    def run_one(self, module: actor.SimpleActor, policy: Policy, inputs: Inputs) -> Outputs:
         model, names = policy.model, [port.name for port in unity.ports(policy.model)[1]]
-        critic = module
+        obs = [layers.tensor(unity.channels_first(each)) for each in inputs.features]
+        masks, memories = _masks_and_memories(inputs)
+        results = dict(zip(names, module(obs, masks, memories), strict=True))
+        critic: Any = module
         if not model.shared_critic:
             critic = layers.filled(functools.partial(actor.separate_critic, policy), _critic_state(policy))
+        value = critic.value_heads(critic.network_body(obs, memories)[0])[EXTRINSIC] * float(policy.value_scale)
+        after = None if memories is None else results["recurrent_out"][0]
+        return Outputs(*_deterministic(model, results), *module.heads(obs, memories), after, value)
 
-        def step(team: list[Inputs]) -> list[Outputs]:
-            ((_, features, mask, memory),) = team
-            obs = [layers.tensor(unity.channels_first(each)) for each in features]
-            masks = None if mask is None else layers.tensor(mask).float()
-            memories = None if memory is None else layers.tensor(memory[None])
-            results = dict(zip(names, module(obs, masks, memories), strict=True))
-            value = critic.value_heads(critic.network_body(obs, memories)[0])[EXTRINSIC] * float(policy.value_scale)
-            after = None if memory is None else results["recurrent_out"][0]
-            mean, log_std, scores = module.heads(obs, memories)
-            return [Outputs(*_deterministic(model, results), mean, log_std, scores, after, value)]
-
-        return step
-
-    def signature(self, policy: Policy) -> tuple[list[Port], list[Port]]:
-        inputs, outputs = self.ports(policy)
+    def signature(self, policy: Policy) -> Signature:
+        inputs, outputs = self.onnx_signature(policy)
         return list(map(unity.in_pytorch, inputs)), list(map(unity.in_pytorch, outputs))
 
-    def ports(self, policy: Policy) -> tuple[list[Port], list[Port]]:
+    def onnx_signature(self, policy: Policy) -> Signature:
         return unity.ports(policy.model)
 
-    def graph(self, graph: Graph, policy: Policy) -> list[Value]:
+    def build_onnx(self, graph: Graph, policy: Policy) -> list[Value]:
         return unity.build(graph, policy)
 
-    def probe_graph(self, run: Callable[..., dict[str, np.ndarray]], policy: Policy) -> Probe:
-        def step(team: list[Inputs]) -> list[Outputs]:
-            results = run(unity.feeds(self.ports(policy)[0], *team[0][1:]))
-            after = results["recurrent_out"][:, 0] if "recurrent_out" in results else None
-            return [Outputs(*_deterministic(policy.model, results), **onnx_network.probed(results), memory=after)]
+    def run_onnx(self, session: Session, policy: Policy, team: list[Inputs]) -> list[Outputs]:
+        results = session(unity.feeds(self.onnx_signature(policy)[0], *team[0][1:]))
+        after = results["recurrent_out"][:, 0] if "recurrent_out" in results else None
+        return [Outputs(*_deterministic(policy.model, results), **onnx_network.probed(results), memory=after)]
 
-        return step
-
-    def contents(self, policy: Policy, parts: TrainingParts, original: Policy) -> Mapping[str, Any]:
+    def contents(self, policy: Policy, parts: TrainingParts, original: Policy) -> Contents:
         curiosity = training.curiosity(policy, parts, original.model)
         return {
             "Policy": _actor_state(policy),
@@ -129,7 +117,7 @@ class Current(_Release):
             "Optimizer:critic": (_actor_state if policy.model.shared_critic else _critic_state)(policy),
         } | ({} if curiosity is None else {"Module:Curiosity": curiosity})
 
-    def _state_dicts(self, contents: Any) -> tuple[State, State]:
+    def _state_dicts(self, contents: Contents) -> tuple[State, State]:
         own = checkpoint.state_dict(contents.get("Policy", contents), "Policy")
         if weights.section(own, keys.VALUE_HEADS):
             return own, own
@@ -137,70 +125,61 @@ class Current(_Release):
         has_critic = "Optimizer:critic" in contents and "Optimizer:adam" not in contents
         return own, checkpoint.state_dict(contents["Optimizer:critic"], "Optimizer:critic") if has_critic else {}
 
-    def _read(self, model: Any, own: State, critic: State) -> Policy:
+    def _read(self, model: Model, own: State, critic: State) -> Policy:
         if not model.streams:
-            own = {key: array for key, array in own.items() if not key.startswith(keys.VALUE_HEADS)}
+            own = weights.without(own, keys.VALUE_HEADS)
         return keys.read_policy(model, own, critic)
 
 
-class Legacy(_Release):
+class Legacy(_Release[legacy_actor.SeparateActorCritic]):
     layout = recognition.LEGACY
-    marks = ("distribution.", "act_size_vector")
+    key_prefixes = ("distribution.", "act_size_vector")
 
-    def recognises(self, contents: Any) -> bool:
-        return super().recognises(contents) and not Current().recognises(contents)
+    def module(self, policy: Policy) -> legacy_actor.SeparateActorCritic:
+        joined = legacy_keys.joined(policy)
+        state = legacy_keys.state(joined.model, joined.params, keys.statistics_of(joined.normalizers))
+        return layers.filled(
+            lambda: legacy_actor.SeparateActorCritic(joined), legacy_keys.constants(joined.model) | state
+        )
 
-    def module(self, policy: Policy) -> layers.Exported:
-        make = functools.partial(legacy_actor.SeparateActorCritic, legacy_keys.joined(policy))
-        return layers.filled(make, self.contents(policy, TrainingParts(), policy))
-
-    def outputs(self, module: Any, policy: Policy, inputs: Inputs) -> Outputs:
+    def run_one(self, module: legacy_actor.SeparateActorCritic, policy: Policy, inputs: Inputs) -> Outputs:
         model, features = policy.model, list(map(layers.tensor, legacy_keys.join_features(inputs.features)))
-        obs = [[each for each in features if each.ndim == rank] for rank in (2, 4)]
-        masks = None if inputs.mask is None else layers.tensor(inputs.mask).float()
-        memories = None if inputs.memory is None else layers.tensor(inputs.memory[None])
-        mean, log_std, scores = module.heads(*obs, memories)
+        vectors, images = ([each for each in features if each.ndim == rank] for rank in (2, 4))
+        masks, memories = _masks_and_memories(inputs)
+        mean, log_std, scores = module.heads(vectors, images, memories)
         with torch.random.fork_rng(devices=[]):  # The noise that `forward` is about to draw.
             noise = torch.randn_like(mean) * log_std.exp()
-        action = module(*obs, masks, memories)[0]
+        action = module(vectors, images, masks, memories)[0]
         if model.continuous_size:  # `forward` only samples, so take out what its noise has added.
             bounded = module.distribution.bounded
             action = action + (bounded(mean) - bounded(mean + noise))[..., None]
-        value, after = module.critic(*obs, memories)[0][EXTRINSIC], module.network_body(*obs, memories)[1]
-        after = None if after is None else after[0]
-        value = value * float(policy.value_scale)
+        value = module.critic(vectors, images, memories)[0][EXTRINSIC] * float(policy.value_scale)
+        after = None if memories is None else module.network_body(vectors, images, memories)[1][0]
         return Outputs(*_legacy_action(model, action.numpy()), mean, log_std, scores, after, value)
 
-    def signature(self, policy: Policy) -> tuple[list[Port], list[Port]]:
-        inputs, (action, *constants) = self.ports(policy)
+    def signature(self, policy: Policy) -> Signature:
+        inputs, (action, *constants) = self.onnx_signature(policy)
         action = action._replace(shape=(*action.shape, 1)) if policy.model.continuous_size else action
         return list(map(unity.in_pytorch, inputs)), [action, *constants]
 
-    def ports(self, policy: Policy) -> tuple[list[Port], list[Port]]:
+    def onnx_signature(self, policy: Policy) -> Signature:
         return unity.legacy_ports(legacy_keys.joined_model(policy.model))
 
-    def graph(self, graph: Graph, policy: Policy) -> list[Value]:
+    def build_onnx(self, graph: Graph, policy: Policy) -> list[Value]:
         return unity.build_legacy(graph, legacy_keys.joined(policy))
 
-    def probe_graph(self, run: Callable[..., dict[str, np.ndarray]], policy: Policy) -> Probe:
-        def step(team: list[Inputs]) -> list[Outputs]:
-            ((_, features, mask, memory),) = team
-            results = run(unity.feeds(self.ports(policy)[0], legacy_keys.join_features(features), mask, memory))
-            return [Outputs(*_legacy_action(policy.model, results["action"]), **onnx_network.probed(results))]
+    def run_onnx(self, session: Session, policy: Policy, team: list[Inputs]) -> list[Outputs]:
+        ((_, features, mask, memory),) = team
+        results = session(
+            unity.feeds(self.onnx_signature(policy)[0], legacy_keys.join_features(features), mask, memory)
+        )
+        return [Outputs(*_legacy_action(policy.model, results["action"]), **onnx_network.probed(results))]
 
-        return step
-
-    def contents(self, policy: Policy, parts: TrainingParts, original: Policy) -> State:
-        policy = legacy_keys.joined(policy)
-        state = legacy_keys.state(policy.model, policy.params, keys.statistics_of(policy.normalizers))
-        return legacy_keys.constants(policy.model) | state
-
-    def _state_dicts(self, contents: Any) -> tuple[State, State]:
+    def _state_dicts(self, contents: Contents) -> tuple[State, State]:
         state = checkpoint.state_dict(contents.get("Policy", contents), "Policy")
-        own = {key: array for key, array in state.items() if not key.startswith("critic.")}
-        return own, weights.section(state, "critic")
+        return weights.without(state, "critic."), weights.section(state, "critic")
 
-    def _read(self, model: Any, own: State, critic: State) -> Policy:
+    def _read(self, model: Model, own: State, critic: State) -> Policy:
         return legacy_keys.read_policy(model, own | weights.under("critic", critic if model.streams else {}))
 
 
@@ -213,14 +192,19 @@ def _critic_state(policy: Policy) -> State:
     return keys.critic_state(policy.model, policy.params, keys.statistics_of(policy.normalizers))
 
 
-def _deterministic(model: Model, results: Mapping[str, Any]) -> tuple[Any, Any]:
+def _masks_and_memories(inputs: Inputs) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    masks = None if inputs.mask is None else layers.tensor(inputs.mask).float()
+    return masks, None if inputs.memory is None else layers.tensor(inputs.memory[None])
+
+
+def _deterministic(model: Model, results: Mapping[str, ArrayLike]) -> tuple[ArrayLike | None, ArrayLike | None]:
     """The action in the env's units and the choices, from the current outputs by name."""
     numbers, choices = (results.get(f"deterministic_{kind}_actions") for kind in ("continuous", "discrete"))
     return None if numbers is None else in_env_units(model, numbers, 1.0), choices
 
 
-def _legacy_action(model: Model, action: Any) -> tuple[Any, Any]:
+def _legacy_action(model: Model, action: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
     """The same from the legacy `action`, without its noise."""
     if model.continuous_size:
         return in_env_units(model, action[..., 0], 1.0), None
-    return None, np.stack([branch.argmax(1) for branch in split_branches(action, model.branches)], 1)
+    return None, np.stack([branch.argmax(1) for branch in np.split(action, np.cumsum(model.branches)[:-1], 1)], 1)

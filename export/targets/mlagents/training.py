@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import warnings
-from typing import Any
 
 import jax
 import numpy as np
@@ -36,7 +35,7 @@ def with_known_streams(policy: Policy, parts: TrainingParts, separate: bool) -> 
     return Policy(model, policy.params | {"value": value}, policy.normalizers, 1 / strength)
 
 
-def optimizer(policy: Policy, parts: TrainingParts, model: Model) -> dict[str, Any]:
+def optimizer(policy: Policy, parts: TrainingParts, model: Model) -> dict[str, object]:
     """The state_dict of the one Adam that steps the exported actor and critic. `model` is the one that was trained."""
     written = keys.constants(policy.model) | _parameters(policy.model, policy.params)
     names = _stream_names(model, parts)

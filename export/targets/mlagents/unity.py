@@ -1,14 +1,13 @@
 """The ONNX graphs that Unity reads, which finds every tensor by its name."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from jaxrl.networks.model import Model
 from jaxrl.policies.policy import Policy
 
-from ...description import Port
+from ...description import Port, Signature
 from ...formats import onnx_network
 from ...formats.onnx_graph import Graph, Value, element_type
 from . import keys, legacy_keys
@@ -17,20 +16,20 @@ OPSET = 9
 _FLOAT32, _INT64 = element_type("float32"), element_type("int64")
 
 
-def ports(model: Model) -> tuple[list[Port], list[Port]]:
+def ports(model: Model) -> Signature:
     """The inputs and the outputs, in the order of the current `forward`."""
     size, branches, memory = model.continuous_size, len(model.branches), model.network.memory_size
-    inputs = [_rows(f"obs_{index}", *shape) for index, shape in enumerate(keys.observation_shapes(model))]
+    inputs = [Port.batch(f"obs_{index}", *shape) for index, shape in enumerate(keys.observation_shapes(model))]
     outputs = [_constant("version_number"), _constant("memory_size")]
     if size:
-        outputs += [_rows("continuous_actions", size), _constant("continuous_action_output_shape")]
-        outputs.append(_rows("deterministic_continuous_actions", size))
+        outputs += [Port.batch("continuous_actions", size), _constant("continuous_action_output_shape")]
+        outputs.append(Port.batch("deterministic_continuous_actions", size))
     if branches:
-        choices = Port("discrete_actions", "int64", ("batch", branches))
+        choices = Port.batch("discrete_actions", branches, dtype="int64")
         outputs += [choices, Port("discrete_action_output_shape", "float32", (1, branches))]
         outputs.append(choices._replace(name="deterministic_discrete_actions"))
     if memory:
-        outputs.append(_rows("recurrent_out", 1, memory))
+        outputs.append(Port.batch("recurrent_out", 1, memory))
     return inputs + _masks_and_memory(model, "recurrent_in"), outputs
 
 
@@ -52,12 +51,12 @@ def build(graph: Graph, policy: Policy) -> list[Value]:
     return values
 
 
-def legacy_ports(model: Model) -> tuple[list[Port], list[Port]]:
+def legacy_ports(model: Model) -> Signature:
     """For a `legacy_keys.joined` model. As in the original, a continuous action declares [B, C] and is [B, C, 1]."""
     shapes = keys.observation_shapes(model)
-    inputs = [_rows("vector_observation", *shape) for shape in shapes if len(shape) == 1]
-    inputs += [_rows(f"visual_observation_{k}", *shape) for k, shape in enumerate(shapes[len(inputs) :])]
-    action = _rows("action", model.continuous_size + sum(model.branches))
+    inputs = [Port.batch("vector_observation", *shape) for shape in shapes if len(shape) == 1]
+    inputs += [Port.batch(f"visual_observation_{k}", *shape) for k, shape in enumerate(shapes[len(inputs) :])]
+    action = Port.batch("action", model.continuous_size + sum(model.branches))
     return inputs + _masks_and_memory(model, "memories"), [action, *map(_constant, legacy_keys.output_constants(model))]
 
 
@@ -82,7 +81,9 @@ def in_pytorch(port: Port) -> Port:
     return port._replace(shape=(1, "batch", port.shape[2])) if len(port.shape) == 3 else port
 
 
-def feeds(inputs: Sequence[Port], observations: list[np.ndarray], mask: Any, memory: Any) -> dict[str, np.ndarray]:
+def feeds(
+    inputs: Sequence[Port], observations: list[np.ndarray], mask: np.ndarray | None, memory: np.ndarray | None
+) -> dict[str, np.ndarray]:
     """Images [B, H, W, C], a mask [B, N] and a memory [B, M] as either graph takes them."""
     arrays = [*map(channels_first, observations), mask, None if memory is None else memory[:, None]]
     given = (np.ascontiguousarray(array, np.float32) for array in arrays if array is not None)
@@ -93,16 +94,12 @@ def channels_first(features: np.ndarray) -> np.ndarray:
     return np.moveaxis(features, -1, 1)
 
 
-def _rows(name: str, *shape: int) -> Port:
-    return Port(name, "float32", ("batch", *shape))
-
-
 def _constant(name: str) -> Port:
     return Port(name, "float32", (1,))
 
 
 def _masks_and_memory(model: Model, memory_name: str) -> list[Port]:
-    both = [_rows("action_masks", sum(model.branches)), _rows(memory_name, 1, model.network.memory_size)]
+    both = [Port.batch("action_masks", sum(model.branches)), Port.batch(memory_name, 1, model.network.memory_size)]
     return [port for port in both if port.shape[-1]]
 
 

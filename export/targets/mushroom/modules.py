@@ -6,10 +6,11 @@ TorchScript keeps those of them that return no distribution, and there `forward`
 import math
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, distributions, nn
 
 from jaxrl._base.errors import UsageError
@@ -37,7 +38,7 @@ class TorchPolicy(layers.Exported):
         self.network = mlp(params["actor"], weights.head(params), activation)
         self.critic = mlp(params["critic"], params["value"], activation)
 
-    def forward(self, state: Any, action: Any = None) -> Any:
+    def forward(self, state: Tensor | np.ndarray, action: np.ndarray | None = None) -> Tensor | float:
         """The density of one NumPy pair. With only states [B, O], the mean or the scaled logits [B, A]."""
         if action is None:
             return self._output(state if isinstance(state, Tensor) else self._tensor(state))
@@ -81,7 +82,7 @@ class TorchPolicy(layers.Exported):
 
     def get_weights(self) -> np.ndarray:
         """All `parameters` as one float32 vector."""
-        return torch.cat([parameter.detach().flatten() for parameter in self.parameters()]).cpu().numpy()
+        return nn.utils.parameters_to_vector(self.parameters()).numpy(force=True)
 
     def set_weights(self, weights: np.ndarray) -> None:
         sizes = [parameter.numel() for parameter in self.parameters()]
@@ -113,7 +114,7 @@ class TorchPolicy(layers.Exported):
             state = self.normalizer(state)
         return state
 
-    def _tensor(self, array: Any) -> Tensor:
+    def _tensor(self, array: ArrayLike) -> Tensor:
         return layers.tensor(array).to(next(self.parameters()))
 
 

@@ -18,7 +18,7 @@ from ...weights import State
 _ACTIVATIONS = {kind.__name__: name for name, kind in layers.ACTIVATIONS.items()}
 _SETTINGS = {"negative_slope": 0.01, "alpha": 1.0, "approximate": "none"}
 _CONTAINERS = ("Sequential", "ModuleList")
-_IDLE = ("Identity", "Dropout", "Flatten")
+_NO_OPS = ("Identity", "Dropout", "Flatten")
 
 
 class Mlp(NamedTuple):
@@ -50,7 +50,7 @@ class _Layer(NamedTuple):
         return found.values
 
 
-def read(module: Any, name: str) -> Mlp:
+def read(module: object, name: str) -> Mlp:
     """A class of the user's own is taken to run its linear layers in the order in which it made them."""
     if not isinstance(module, Instance):
         raise UsageError(f"its {name} has no network")
@@ -62,7 +62,7 @@ def read(module: Any, name: str) -> Mlp:
     # The file says where the activations come only if they are in a Sequential.
     sequences = {layer.path for layer in found if layer.kind == "Sequential"}
     ordered = in_sequence or any(x.kind in _ACTIVATIONS and x.path.rpartition(".")[0] in sequences for x in found)
-    found = [layer for layer in found if not layer.state["_modules"] and layer.kind not in (*_IDLE, *_CONTAINERS)]
+    found = [layer for layer in found if not layer.state["_modules"] and layer.kind not in (*_NO_OPS, *_CONTAINERS)]
     normalizer = _normalizer(found) if in_sequence else None
     for layer in found:
         _check_layer(layer)
@@ -134,9 +134,5 @@ def _normalizer(found: list[_Layer]) -> Normalizer | None:
     clip = math.inf
     if found and found[0].kind == "Hardtanh" and found[0].state["min_val"] == -found[0].state["max_val"]:
         clip = found.pop(0).state["max_val"]
-    mean, variance, count = (
-        center.array("running_mean"),
-        spread.array("running_var"),
-        center.array("num_batches_tracked"),
-    )
-    return weights.normalizer(mean, variance, int(count), spread.state["eps"], clip)
+    mean, variance = center.array("running_mean"), spread.array("running_var")
+    return weights.normalizer(mean, variance, int(center.array("num_batches_tracked")), spread.state["eps"], clip)

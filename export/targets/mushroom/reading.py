@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ from .networks import Mlp
 from .writing import actor_state, critic_state
 
 
-def infer(root: Saved, hint: str | None) -> Model:
+def infer(root: Saved, hint: object) -> Model:
     policy = _policy(root)
     actor, size = _actor(policy), policy.attributes["_action_dim"]
     network = Network(
@@ -73,7 +72,7 @@ def read(root: Saved, model: Model) -> Policy:
     return Policy(model, params, (normalizers[0] if normalizers else None,))
 
 
-def _kind(saved: Any) -> str:
+def _kind(saved: object) -> str:
     """The short name of one of MushroomRL's own classes, and the whole name of any other."""
     if not isinstance(saved, Saved):
         raise UsageError("one of its objects is missing")
@@ -93,7 +92,7 @@ def _actor(policy: Saved) -> Mlp:
     return _network(policy.attributes["_logits" if "_beta" in policy.attributes else "_mu"], "policy")
 
 
-def _network(regressor: Any, name: str) -> Mlp:
+def _network(regressor: Saved, name: str) -> Mlp:
     for kind, attribute in [("Regressor", "_impl"), ("GenericRegressor", "model"), ("TorchApproximator", "network")]:
         if _kind(regressor) != kind:
             raise UsageError(f"its {name} has a {_kind(regressor)} in place of a {kind}")
@@ -101,8 +100,8 @@ def _network(regressor: Any, name: str) -> Mlp:
     return networks.read(regressor, name)
 
 
-def _activation(mlp: Mlp, hint: str | None) -> str:
-    hint = None if hint is None else checks.choice("activation", hint, ACTIVATIONS)
+def _activation(mlp: Mlp, given: object) -> str:
+    hint = None if given is None else checks.choice("activation", given, ACTIVATIONS)
     if hint is None and not mlp.in_sequence and len(mlp.sizes) > 2:
         raise missing_hint("which activation its network's own forward applies", "activation='relu'", "another")
     named = mlp.activations | ({hint} if hint else set())
@@ -113,11 +112,11 @@ def _activation(mlp: Mlp, hint: str | None) -> str:
     return next(iter(named), "relu")
 
 
-def _with_critic(model: Model, actor: Mlp, critic: Mlp, hint: str | None) -> Model:
+def _with_critic(model: Model, actor: Mlp, critic: Mlp, hint: object) -> Model:
     network, hidden = model.network, tuple(critic.sizes[1:-1])
     if (critic.sizes[0], critic.sizes[-1]) != (actor.sizes[0], 1):
         raise UsageError(f"that maps {critic.sizes[0]} numbers to {critic.sizes[-1]}")
-    # What a shallow actor leaves open, the critic settles.
+    # An actor with few layers shows no activation or layer norm, so the critic's are taken.
     activation = _activation(critic, hint) if hidden else network.activation
     if network.hidden and activation != network.activation:
         raise UsageError(f"that has {activation} layers, and the actor has {network.activation}")
@@ -131,13 +130,13 @@ def _with_critic(model: Model, actor: Mlp, critic: Mlp, hint: str | None) -> Mod
     return dataclasses.replace(model, network=network, streams=(EXTRINSIC,))
 
 
-def _statistics(mlp: Mlp) -> Any:
+def _statistics(mlp: Mlp) -> object:
     own = mlp.normalizer
     return own and (own.mean.tolist(), own.variance.tolist(), own.epsilon, own.clip)
 
 
 def _bounds(root: Saved, size: int) -> spaces.Box:
-    """A policy that was saved without its agent has none."""
+    """The action space. It is unbounded for a policy that was saved without its agent."""
     if "mdp_info" not in root.attributes:
         return spaces.Box((size,))
     if (info := root.attributes["mdp_info"]) is None:
@@ -150,7 +149,7 @@ def _bounds(root: Saved, size: int) -> spaces.Box:
 
 
 def _current_value(parameter: Saved) -> float:
-    """Of a constant, or of a schedule where it stands."""
+    """The value of a constant, or that of a schedule at its present step."""
     kind, own = _kind(parameter), parameter.attributes
     counts = own["_n_updates"].attributes["table"]
     is_one_schedule = kind in ("LinearParameter", "ExponentialParameter") and counts.size == 1
@@ -170,7 +169,7 @@ def _preprocessors(root: Saved) -> list[Saved]:
 
 
 def _preprocessor(saved: Saved) -> Normalizer:
-    """The statistics as they stand. The original would go on updating them."""
+    """The stored statistics, frozen. The original would go on updating them."""
     kind, own = _kind(saved), saved.attributes
     if kind not in ("StandardizationPreprocessor", "MinMaxPreprocessor"):
         raise UsageError(f"its agent has the preprocessor {kind}, which is code")

@@ -3,14 +3,13 @@
 import collections
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from jaxrl import schedules, spaces
-from jaxrl._base.types import Params
+from jaxrl._base.types import AnyArray, Params
 from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
@@ -44,7 +43,7 @@ def agent(policy: Policy, parts: TrainingParts) -> Saved:
     critic = _network(policy, params["critic"], params["value"])
     parameters, size = list(actor.parameters()), vector.output_size(model)
     common = {"_use_cuda": ("primitive", False), "_action_dim": ("primitive", size), "_predict_params": ("pickle", {})}
-    own: dict[str, Any]
+    own: dict[str, tuple[str, object]]
     if model.branches:
         beta = _parameter(model.network.inverse_temperature)
         kind, own = "Boltzmann", {"_beta": ("mushroom", beta), "_logits": ("mushroom", _regressor(model, actor))}
@@ -89,11 +88,11 @@ def _fixed_statistics(normalizer: Normalizer) -> list[nn.Module]:
     One batch norm would compute x/σ − μ/σ, which is inexact where σ is tiny. So the first only subtracts.
     """
 
-    def batch_norm(mean: Any, variance: Any, epsilon: float) -> nn.Module:
+    def batch_norm(mean: AnyArray | float, variance: AnyArray | float, epsilon: float) -> nn.Module:
         size = len(normalizer.mean)
         state = {
-            "running_mean": np.broadcast_to(np.float32(mean), size),
-            "running_var": np.broadcast_to(np.float32(variance), size),
+            "running_mean": np.broadcast_to(np.asarray(mean, np.float32), size),
+            "running_var": np.broadcast_to(np.asarray(variance, np.float32), size),
             "num_batches_tracked": weights.batches_tracked(normalizer),
         }
         return layers.filled(lambda: nn.BatchNorm1d(size, epsilon, momentum=0.0, affine=False), state)
@@ -102,7 +101,9 @@ def _fixed_statistics(normalizer: Normalizer) -> list[nn.Module]:
     return stages + ([] if math.isinf(normalizer.clip) else [nn.Hardtanh(-normalizer.clip, normalizer.clip)])
 
 
-def _regressor(model: Model, network: Any, optimizer: Any = None, batch_size: int = 0) -> Saved:
+def _regressor(
+    model: Model, network: nn.Sequential, optimizer: torch.optim.Adam | None = None, batch_size: int = 0
+) -> Saved:
     flags = {"_reinitialize": False, "_use_cuda": False, "_dropout": False, "_quiet": True, "_n_fit_targets": 1}
     approximator = _primitives(_batch_size=batch_size, **flags) | {
         "network": ("torch", network),
@@ -158,7 +159,7 @@ def _batch_size(parts: TrainingParts) -> int:
     return int(adam.value_at(settings["batch_size"], parts.epochs + 1))
 
 
-def _critic_settings(parts: TrainingParts) -> tuple[dict[str, Any], int]:
+def _critic_settings(parts: TrainingParts) -> tuple[dict[str, float], int]:
     """The arguments of the critic's `fit`, and its batch size, where 0 is all at once."""
     settings = parts.settings
     if not parts.policy_groups:
@@ -171,10 +172,10 @@ def _critic_settings(parts: TrainingParts) -> tuple[dict[str, Any], int]:
     return fit, settings["critic_batch_size"] or 0
 
 
-def _parameter(value: Any, reads: int = 0) -> Saved:
-    """A number or a schedule, which has been read so many times."""
+def _parameter(value: schedules.Coefficient, reads: int = 0) -> Saved:
+    """A number or a schedule. MushroomRL advances a schedule each time it is read, so `reads` is its step."""
     kind = "Parameter"
-    own: dict[str, Any] = {"_min_value": None, "_max_value": None}
+    own: dict[str, float | None] = {"_min_value": None, "_max_value": None}
     if isinstance(value, schedules.Schedule):
         start, end = (adam.value_at(side, 0) for side in (value.start, value.end))
         if isinstance(value, schedules.Power):
@@ -190,7 +191,7 @@ def _parameter(value: Any, reads: int = 0) -> Saved:
 
 
 def _mdp_info(model: Model, parts: TrainingParts) -> Foreign:
-    def stored(name: str, methods: dict[str, str], **state: Any) -> Foreign:
+    def stored(name: str, methods: dict[str, str], **state: object) -> Foreign:
         return Foreign(f"mushroom_rl.{name}", state | {"_save_attributes": methods})
 
     def space(own: spaces.Space) -> Foreign:
@@ -208,5 +209,5 @@ def _mdp_info(model: Model, parts: TrainingParts) -> Foreign:
     return stored("core.environment.MDPInfo", methods, **both, **numbers)
 
 
-def _primitives(**values: Any) -> dict[str, tuple[str, Any]]:
+def _primitives(**values: object) -> dict[str, tuple[str, object]]:
     return {name: ("primitive", value) for name, value in values.items()}

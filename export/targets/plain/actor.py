@@ -7,7 +7,6 @@ from jaxrl import spaces
 from jaxrl.policies.policy import Policy
 
 from ... import layers
-from .attributes import within_reach
 from .inputs import Affine, ImageInput, VectorInput
 from .outputs import Continuous, Discrete, Output
 
@@ -44,7 +43,7 @@ class Actor(nn.Module):
         for leaf in spaces.leaves(model.action_space):
             self.outputs.append(Output(leaf, first=used[type(leaf)], alone=leaf.size == totals[type(leaf)]))
             used[type(leaf)] += leaf.size
-        within_reach(self, "inputs", "mlp", "continuous", "discrete", "outputs")
+        layers.cache_submodules(self, "inputs", "mlp", "continuous", "discrete", "outputs")
 
     def embed(self, obs: list[Tensor], memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         parts: list[Tensor] = []

@@ -1,7 +1,7 @@
 """The ONNX graph from raw observations to the env's deterministic actions."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from jaxrl.networks.model import Model
 from jaxrl.policies.policy import Policy
 from jaxrl.spaces import encoding
 
-from ...description import Port
+from ...description import AnyPolicy, Port, Signature
 from ...formats import onnx_network
-from ...formats.onnx_graph import Graph, Value
-from ...verification import Inputs, Outputs, Probe, from_actions
+from ...formats.onnx_graph import Graph, Session, Value
+from ...verification import Inputs, Outputs, from_actions
 from .inputs import one_hot_table
 
 
@@ -27,7 +27,7 @@ class _Ports(NamedTuple):
     mask: list[Port]
 
 
-def ports(policy: Any) -> tuple[list[Port], list[Port]]:
+def ports(policy: AnyPolicy) -> Signature:
     """Parts of a space are named by their path, as in `obs.position` or `action.0`."""
     inputs, outputs = [], []
     for own in _ports(policy):
@@ -36,16 +36,14 @@ def ports(policy: Any) -> tuple[list[Port], list[Port]]:
     return inputs, outputs
 
 
-def build(graph: Graph, policy: Any) -> list[Value]:
+def build(graph: Graph, policy: AnyPolicy) -> list[Value]:
     values: list[Value] = []
     for agent, (member, own) in enumerate(zip(targets.members(policy), _ports(policy), strict=True)):
         model = member.model
-        features = [
-            _encode(graph, x, port.name)
-            for x, port in zip(spaces.leaves(model.observation_space), own.obs, strict=True)
-        ]
+        leaves = spaces.leaves(model.observation_space)
+        features = [_encode(graph, leaf, port.name) for leaf, port in zip(leaves, own.obs, strict=True)]
         heads = onnx_network.network(graph, member, features, own.memory[0].name if own.memory else None, agent)
-        choices = None
+        choices = ""
         if own.mask:
             mask = graph.constant(np.ones((1, sum(model.branches))), name=own.mask[0].name)
             mask = graph.cast(graph.cast(mask, "bool"), "float32")
@@ -57,35 +55,31 @@ def build(graph: Graph, policy: Any) -> list[Value]:
     return values
 
 
-def probe(run: Callable[..., dict[str, np.ndarray]], policy: Any) -> Probe:
+def run(session: Session, policy: AnyPolicy, team: list[Inputs]) -> list[Outputs]:
     all_ports = _ports(policy)
-
-    def step(team: list[Inputs]) -> list[Outputs]:
-        feeds: dict[str, np.ndarray] = {}
-        for own, inputs in zip(all_ports, team, strict=True):
-            given: list[tuple[Port, Any]] = list(zip(own.obs, inputs.obs, strict=True))
-            given += [(port, inputs.memory) for port in own.memory] + [(port, inputs.mask) for port in own.mask]
-            feeds |= {port.name: np.asarray(array, port.dtype) for port, array in given}
-        results = run(feeds)
-        return [
-            Outputs(
-                **from_actions(member.model.action_space, [results[port.name] for port in own.action]),
-                **onnx_network.probed(results, agent),
-                memory=results.get("next_memory"),
-            )
-            for agent, (member, own) in enumerate(zip(targets.members(policy), all_ports, strict=True))
-        ]
-
-    return step
+    feeds: dict[str, np.ndarray] = {}
+    for own, inputs in zip(all_ports, team, strict=True):
+        arrays = [*inputs.obs, *(array for array in (inputs.memory, inputs.mask) if array is not None)]
+        pairs = zip(own.obs + own.memory + own.mask, arrays, strict=True)
+        feeds |= {port.name: np.asarray(array, port.dtype) for port, array in pairs}
+    results = session(feeds)
+    return [
+        Outputs(
+            **from_actions(member.model.action_space, [results[port.name] for port in own.action]),
+            **onnx_network.probed(results, agent),
+            memory=results.get("next_memory"),
+        )
+        for agent, (member, own) in enumerate(zip(targets.members(policy), all_ports, strict=True))
+    ]
 
 
-def _ports(policy: Any) -> list[_Ports]:
+def _ports(policy: AnyPolicy) -> list[_Ports]:
     def of(model: Model, agent: str) -> _Ports:
         memory, choices = model.network.memory_size, sum(model.branches)
         return _Ports(
             list(_leaf_ports(model.observation_space, f"obs{agent}")),
             list(_leaf_ports(model.action_space, f"action{agent}")),
-            [Port("memory", "float32", ("batch", memory))] if memory else [],
+            [Port.batch("memory", memory)] if memory else [],
             [Port(f"mask{agent}", "float32", ("mask_batch", choices))] if choices else [],
         )
 
@@ -96,12 +90,11 @@ def _ports(policy: Any) -> list[_Ports]:
 
 def _leaf_ports(space: spaces.Space, name: str) -> Iterator[Port]:
     if isinstance(space, spaces.Leaf):
-        yield Port(name, space.dtype, ("batch", *space.shape))
+        yield Port.batch(name, *space.shape, dtype=space.dtype)
         return
     for index, part in enumerate(space.parts):
-        yield from _leaf_ports(
-            part, name + _path_part(space.keys[index] if isinstance(space, spaces.Dict) else str(index))
-        )
+        key = space.keys[index] if isinstance(space, spaces.Dict) else str(index)
+        yield from _leaf_ports(part, name + _path_part(key))
 
 
 def _path_part(key: str) -> str:
@@ -122,9 +115,9 @@ def _encode(graph: Graph, leaf: spaces.Leaf, value: Value) -> Value:
     return value if len(leaf.shape) == 1 else graph.reshape(value, -1, leaf.size)
 
 
-def _decode(graph: Graph, model: Model, numbers: Any, choices: Any) -> Iterator[Value]:
+def _decode(graph: Graph, model: Model, numbers: Value, choices: Value) -> Iterator[Value]:
     network, leaves = model.network, spaces.leaves(model.action_space)
-    if numbers is not None:
+    if numbers:
         center, scale, low, high = encoding.action_scaling(model.action_space, network.output_range)
         numbers = graph("Tanh", numbers) if network.squash else numbers
         if network.output_range is not None:

@@ -1,7 +1,5 @@
 """From each leaf of a raw observation to the features that the MLP takes."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -9,7 +7,7 @@ from torch import Tensor, nn
 from jaxrl import spaces
 from jaxrl.normalizer import Normalizer
 
-from .attributes import fix, within_reach
+from ... import layers
 
 
 class VectorInput(nn.Module):
@@ -24,7 +22,7 @@ class VectorInput(nn.Module):
         self.pixels = isinstance(leaf, spaces.Box) and leaf.is_pixels
         self.one_hot = OneHot(leaf) if isinstance(leaf, spaces.Discrete) and not leaf.binary else None
         self.normalizer = None if normalizer is None else Normalize(normalizer)
-        within_reach(self, "normalizer")
+        layers.cache_submodules(self, "normalizer")
 
     def forward(self, obs: Tensor) -> Tensor:
         if self.rank == 0:
@@ -65,7 +63,7 @@ class OneHot(nn.Module):
     def __init__(self, leaf: spaces.Discrete) -> None:
         super().__init__()
         columns, values = one_hot_table(leaf)
-        fix(self, columns=columns, values=values)
+        layers.register_constants(self, columns=columns, values=values)
 
     def forward(self, choices: Tensor) -> Tensor:
         return choices.long().index_select(-1, self.fixed_columns) == self.fixed_values
@@ -89,9 +87,9 @@ class Normalize(nn.Module):
         self.epsilon, self.clip = float(normalizer.epsilon), float(normalizer.clip)
         self.register_buffer("mean", torch.zeros(normalizer.mean.shape))
         self.register_buffer("variance", torch.ones(normalizer.mean.shape))
-        fix(self, std=np.ones(normalizer.mean.shape, np.float32))
+        layers.register_constants(self, std=np.ones(normalizer.mean.shape, np.float32))
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: object, **kwargs: object) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self.fixed_std = (self.variance + self.epsilon).clamp(min=1e-30).sqrt()
 

@@ -1,6 +1,6 @@
 """The signatures of the `torch` target: observations and actions in the structure of their spaces."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,15 +8,18 @@ from torch import Tensor, nn
 
 from jaxrl import spaces
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Action, Observation
+from jaxrl.policies.multiagent import MultiAgentPolicy
 from jaxrl.policies.policy import Policy
 
+from ... import layers
+from ...description import AnyPolicy
 from ...layers import Exported
 from .actor import Actor
-from .attributes import fix, within_reach
 
 
 class Structured(Exported):
-    """What the modules share: the way between structures and lists of tensors, in Python and in TorchScript."""
+    """Converts between nested observations or actions and flat lists of tensors, in Python and in TorchScript."""
 
     python_only = ("observation_space", "action_space")
 
@@ -27,10 +30,10 @@ class Structured(Exported):
         self.names = ["", *sorted({*_names(observation_space), *_names(action_space)})]
         self.takes_one, self.gives_one = (isinstance(x, spaces.Leaf) for x in (observation_space, action_space))
 
-    def _split(self, obs: Any) -> list[Tensor]:
+    def _split(self, obs: Observation) -> list[Tensor]:
         return [obs] if self.takes_one else spaces.split(self.observation_space, obs)
 
-    def _join(self, actions: list[Tensor]) -> Any:
+    def _join(self, actions: list[Tensor]) -> Action:
         return actions[0] if self.gives_one else spaces.join(self.action_space, actions)
 
     def _method(self, name: str, parameters: str, *body: str) -> str:
@@ -83,9 +86,9 @@ class Single(Structured):
         super().__init__(policy.model.observation_space, policy.model.action_space)
         self.memory_size = policy.model.network.memory_size
         self.actor = Actor(policy)
-        within_reach(self, "actor")
+        layers.cache_submodules(self, "actor")
 
-    def heads(self, obs: Any, memory: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    def heads(self, obs: Observation, memory: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """The mean and log σ [B, C], before any squash or scaling, and the logits [B, N], before any mask."""
         return self.actor.heads(self._split(obs), memory)
 
@@ -111,11 +114,11 @@ class Single(Structured):
 class FeedForwardPolicy(Single):
     """A policy without memory."""
 
-    def forward(self, obs: Any, mask: Tensor | None = None) -> Any:
+    def forward(self, obs: Observation, mask: Tensor | None = None) -> Action:
         """The deterministic action for `obs` [B, ...], among the choices that `mask` [B, N] marks as nonzero."""
         return self._join(self.actor.act(self._split(obs), None, mask, False)[0])
 
-    def sample(self, obs: Any, mask: Tensor | None = None) -> Any:
+    def sample(self, obs: Observation, mask: Tensor | None = None) -> Action:
         """As `forward`, but drawn."""
         return self._join(self.actor.act(self._split(obs), None, mask, True)[0])
 
@@ -128,17 +131,21 @@ class RecurrentPolicy(Single):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
-        fix(self, zero=np.zeros(1, np.float32))  # It knows the device.
+        layers.register_constants(self, zero=np.zeros(1, np.float32))  # It tells `initial_memory` the device.
 
     def initial_memory(self, batch: int) -> Tensor:
         return self.fixed_zero.new_zeros(batch, self.memory_size)
 
-    def forward(self, obs: Any, memory: Tensor | None, mask: Tensor | None = None) -> tuple[Any, Any]:
+    def forward(
+        self, obs: Observation, memory: Tensor | None, mask: Tensor | None = None
+    ) -> tuple[Action, Tensor | None]:
         """The deterministic action for `obs` [B, ...] and the next memory. `mask` [B, N] is nonzero for allowed."""
         actions, memory = self.actor.act(self._split(obs), memory, mask, False)
         return self._join(actions), memory
 
-    def sample(self, obs: Any, memory: Tensor | None, mask: Tensor | None = None) -> tuple[Any, Any]:
+    def sample(
+        self, obs: Observation, memory: Tensor | None, mask: Tensor | None = None
+    ) -> tuple[Action, Tensor | None]:
         """As `forward`, but drawn."""
         actions, memory = self.actor.act(self._split(obs), memory, mask, True)
         return self._join(actions), memory
@@ -149,18 +156,18 @@ class TeamPolicy(Structured):
 
     scripted = ("_act",)
 
-    def __init__(self, team: Mapping[str, Policy]) -> None:
-        models = [policy.model for policy in team.values()]
-        super().__init__(_observed(team), spaces.Dict(tuple(team), tuple(model.action_space for model in models)))
+    def __init__(self, team: MultiAgentPolicy) -> None:
+        models = [policy.model for policy in team.policies]
+        super().__init__(_observed(team), spaces.Dict(team.agents, tuple(model.action_space for model in models)))
         self.agents = list(team)
-        self.actors: Any = nn.ModuleList(map(Actor, team.values()))
+        self.actors: Any = nn.ModuleList(map(Actor, team.policies))
         self.counts = [len(spaces.leaves(model.observation_space)) for model in models]
 
-    def forward(self, obs: Any, mask: dict[str, Tensor] | None = None) -> Any:
+    def forward(self, obs: Observation, mask: dict[str, Tensor] | None = None) -> Action:
         """Each agent's deterministic action. `mask` has an entry [B, N] for any agent that needs one."""
         return self._join(self._act(self._split(obs), mask, False))
 
-    def sample(self, obs: Any, mask: dict[str, Tensor] | None = None) -> Any:
+    def sample(self, obs: Observation, mask: dict[str, Tensor] | None = None) -> Action:
         """As `forward`, but drawn."""
         return self._join(self._act(self._split(obs), mask, True))
 
@@ -186,7 +193,7 @@ class TeamPolicy(Structured):
         )
 
 
-def check_scriptable(policy: Any) -> None:
+def check_scriptable(policy: AnyPolicy) -> None:
     """TorchScript infers the type of whatever a mixed dict holds, and cannot infer that of another."""
 
     def nests(space: spaces.Space, inside: bool) -> bool:
@@ -200,7 +207,7 @@ def check_scriptable(policy: Any) -> None:
         )
 
 
-def check_traceable(policy: Any) -> None:
+def check_traceable(policy: AnyPolicy) -> None:
     """When PyTorch loads a `.pt2` program, it pastes the keys of its inputs into Python source, unescaped."""
     for name in _names(_observed(policy)):
         if repr(name) != f"'{name}'" or '"' in name:
@@ -210,7 +217,7 @@ def check_traceable(policy: Any) -> None:
             )
 
 
-def _observed(policy: Any) -> spaces.Space:
+def _observed(policy: AnyPolicy) -> spaces.Space:
     if isinstance(policy, Policy):
         return policy.model.observation_space
     return spaces.Dict(tuple(policy), tuple(policy[name].model.observation_space for name in policy))

@@ -11,7 +11,6 @@ from jaxrl.policies.policy import Policy
 from jaxrl.spaces import encoding
 
 from ... import layers
-from .attributes import fix
 
 
 class Continuous(nn.Module):
@@ -33,7 +32,7 @@ class Continuous(nn.Module):
         scaling = encoding.action_scaling(policy.model.action_space, network.output_range)
         self.low, self.high = float(scaling.low[0]), float(scaling.high[0])
         self.same_bounds = bool((scaling.low == self.low).all() and (scaling.high == self.high).all())
-        fix(self, **scaling._asdict())
+        layers.register_constants(self, **scaling._asdict())
 
     def log_std_at(self, embedding: Tensor) -> Tensor:
         if self.log_std_layer is not None:
@@ -100,7 +99,7 @@ class Output(nn.Module):
         self.converts = leaf.dtype != ("float32" if self.is_box else "int64")
         start = leaf.start if isinstance(leaf, spaces.Discrete) else (0,)
         self.shifts = any(start)
-        fix(self, start=np.array(start[0] if self.flat else start, np.int64))
+        layers.register_constants(self, start=np.array(start[0] if self.flat else start, np.int64))
 
     def forward(self, numbers: Tensor, choices: Tensor) -> Tensor:
         values = numbers if self.is_box else choices

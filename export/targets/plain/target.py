@@ -2,75 +2,67 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base import checks
-from jaxrl._base.types import Params
+from jaxrl._base.types import Json, Params, PyTree
 from jaxrl.core import targets
 from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
 from jaxrl.policies.policy import Policy
 
 from ... import layers, weights
-from ...description import Description
+from ...description import AnyPolicy, Description, Models
 from ...formats import checkpoint
-from ...verification import Inputs, Outputs, Probe, from_actions
-from ...weights import State
+from ...formats.checkpoint import Contents
+from ...verification import Inputs, Outputs, from_actions
+from ...weights import State, Statistics
 from ..base import Target
-from .modules import FeedForwardPolicy, RecurrentPolicy, TeamPolicy
+from .modules import FeedForwardPolicy, RecurrentPolicy, Structured, TeamPolicy
 
 
-class Plain(Target):
+class Plain(Target[AnyPolicy, Structured]):
     suffixes: ClassVar[Mapping[str, str]] = {".pt": "torchscript", ".pt2": "pt2", ".onnx": "onnx", ".pth": "checkpoint"}
 
-    def details(self, policy: Any) -> dict[str, Any]:
-        def of(member: Policy) -> dict[str, Any]:
+    def details(self, policy: AnyPolicy) -> Mapping[str, object]:
+        def of(member: Policy) -> dict[str, object]:
             settings = [x and {"count": int(x.count), "epsilon": x.epsilon, "clip": x.clip} for x in member.normalizers]
             return {"normalizers": settings, "value_scale": np.float32(member.value_scale)}
 
         return {"agents": list(map(of, targets.members(policy)))}
 
-    def module(self, policy: Any) -> layers.Exported:
-        def make() -> layers.Exported:
+    def module(self, policy: AnyPolicy) -> Structured:
+        def make() -> Structured:
             if not isinstance(policy, Policy):
-                return TeamPolicy({name: policy[name] for name in policy})
+                return TeamPolicy(policy)
             return (RecurrentPolicy if policy.model.network.memory_size else FeedForwardPolicy)(policy)
 
-        return layers.filled(make, self.contents(policy, TrainingParts(), policy)["state_dict"])
+        return layers.filled(make, _state_dicts(policy)["state_dict"])
 
-    def probe(self, module: Any, policy: Any) -> Probe:
-        def step(team: list[Inputs]) -> list[Outputs]:
-            given = arguments(policy, team)
-            result = module(*given)
-            if not isinstance(policy, Policy):
-                by_agent = ((policy[name].model.action_space, result[name]) for name in policy)
-                return [Outputs(**from_actions(space, spaces.split(space, action))) for space, action in by_agent]
-            space, remembers = policy.model.action_space, policy.model.network.memory_size > 0
-            action, memory = result if remembers else (result, None)
-            outputs = Outputs(**from_actions(space, spaces.split(space, action)), memory=memory)
-            if not hasattr(module, "heads"):  # A `.pt2` program has only `forward`.
-                return [outputs]
-            mean, log_std, scores = module.heads(given[0], given[1] if remembers else None)
-            return [outputs._replace(mean=mean, log_std=log_std, scores=scores)]
+    def run(self, module: Structured, policy: AnyPolicy, team: list[Inputs]) -> list[Outputs]:
+        given = arguments(policy, team)
+        result = module(*given)
+        if not isinstance(policy, Policy):
+            by_agent = ((policy[name].model.action_space, result[name]) for name in policy)
+            return [Outputs(**from_actions(space, spaces.split(space, action))) for space, action in by_agent]
+        space, recurrent = policy.model.action_space, policy.model.network.memory_size > 0
+        action, memory = result if recurrent else (result, None)
+        outputs = Outputs(**from_actions(space, spaces.split(space, action)), memory=memory)
+        if (heads := getattr(module, "heads", None)) is None:  # A `.pt2` program has only `forward`.
+            return [outputs]
+        mean, log_std, scores = heads(given[0], given[1] if recurrent else None)
+        return [outputs._replace(mean=mean, log_std=log_std, scores=scores)]
 
-        return step
+    def contents(self, policy: AnyPolicy, parts: TrainingParts, original: AnyPolicy) -> Contents:
+        return _state_dicts(policy)
 
-    def contents(self, policy: Any, parts: TrainingParts, original: Any) -> Mapping[str, Any]:
-        actors: State = {}
-        critics: State = {}
-        for prefix, member in zip(_prefixes(policy), targets.members(policy), strict=True):
-            statistics = [x and {"mean": x.mean, "variance": x.variance} for x in member.normalizers]
-            actors |= weights.under(prefix, _actor_state(member.params, statistics))
-            critics |= weights.under(prefix, _critic_state(member.params))
-        return {"state_dict": actors, "critic": critics}
-
-    def read(self, contents: Any, description: Description) -> Any:
+    def read(self, contents: Contents, description: Description) -> AnyPolicy:
         team, agents, prefixes = description.team, description.details["agents"], _prefixes(description.models)
 
-        def arrange(trees: Any) -> State:
+        def arrange(trees: list[tuple[Params, Statistics]]) -> State:
             states = (
                 weights.under(prefix, _actor_state(*tree)) | weights.under(f"critic.{prefix}", _critic_state(tree[0]))
                 for prefix, tree in zip(prefixes, trees, strict=True)
@@ -83,7 +75,7 @@ class Plain(Target):
         return description.joined(list(map(_policy, team, trees, agents)))
 
 
-def arguments(policy: Any, team: list[Inputs]) -> tuple[Any, ...]:
+def arguments(policy: AnyPolicy, team: list[Inputs]) -> tuple[PyTree, ...]:
     """One step as the module's `forward` takes it."""
     pairs = zip(targets.members(policy), team, strict=True)
     obs = [spaces.join(member.model.observation_space, map(layers.tensor, inputs.obs)) for member, inputs in pairs]
@@ -93,8 +85,18 @@ def arguments(policy: Any, team: list[Inputs]) -> tuple[Any, ...]:
     return dict(zip(policy, obs, strict=True)), *([masks] if masks else [])
 
 
-def _prefixes(policy: Any) -> list[str]:
+def _prefixes(policy: AnyPolicy | Models) -> list[str]:
     return ["actor"] if isinstance(policy, Policy | Model) else [f"actors.{k}" for k in range(len(policy))]
+
+
+def _state_dicts(policy: AnyPolicy) -> dict[str, State]:
+    actors: State = {}
+    critics: State = {}
+    for prefix, member in zip(_prefixes(policy), targets.members(policy), strict=True):
+        statistics: PyTree = [x and {"mean": x.mean, "variance": x.variance} for x in member.normalizers]
+        actors |= weights.under(prefix, _actor_state(member.params, statistics))
+        critics |= weights.under(prefix, _critic_state(member.params))
+    return {"state_dict": actors, "critic": critics}
 
 
 def _body_state(body: Params) -> State:
@@ -105,7 +107,7 @@ def _body_state(body: Params) -> State:
     return state | weights.mlp("mlp", body) | weights.lstm("lstm", body)
 
 
-def _actor_state(params: Params, statistics: list[Any]) -> State:
+def _actor_state(params: Params, statistics: Statistics) -> State:
     state = _body_state(params["actor"])
     for index, entries in enumerate(statistics):
         state |= weights.under(f"inputs.{index}.normalizer", entries or {})
@@ -120,13 +122,13 @@ def _critic_state(params: Params) -> State:
     return _body_state(params.get("critic", {})) | head
 
 
-def _template(model: Model, details: dict[str, Any]) -> tuple[Params, list[Any]]:
+def _template(model: Model, details: Json) -> PyTree:
     pairs = zip(weights.feature_shapes(model), details["normalizers"], strict=True)
     statistics = [settings and dict.fromkeys(("mean", "variance"), weights.blank(*shape)) for shape, settings in pairs]
     return weights.param_shapes(model), statistics
 
 
-def _policy(model: Model, tree: Any, details: dict[str, Any]) -> Policy:
+def _policy(model: Model, tree: PyTree, details: Json) -> Policy:
     pairs = zip(tree[1], details["normalizers"], strict=True)
     normalizers = tuple(entries and weights.normalizer(**entries, **settings) for entries, settings in pairs)
     return Policy(model, tree[0], normalizers, checks.number("value_scale", details["value_scale"], -math.inf))

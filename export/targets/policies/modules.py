@@ -1,7 +1,7 @@
 """`DeterministicContinuousPolicy` and `GaussianPolicy`. Any leading axes are a batch."""
 
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class ContinuousPolicy(layers.Exported):
 class DeterministicContinuousPolicy(ContinuousPolicy):
     """`policy(obs)` is the action [B, A], without any bound."""
 
-    def act(self, obs: Tensor, *_: Any, **__: Any) -> Tensor:
+    def act(self, obs: Tensor, *_: object, **__: object) -> Tensor:
         return self(obs)
 
     def script_source(self) -> str:

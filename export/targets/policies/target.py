@@ -16,37 +16,39 @@ from jaxrl.networks.spec import Network
 from jaxrl.policies.policy import Policy
 
 from ... import folding, layers, weights
-from ...description import Description, Port
+from ...description import Description, Port, Signature
 from ...formats import checkpoint
+from ...formats.checkpoint import Contents
 from ...verification import Inputs, Outputs, in_env_units
 from ...weights import State
 from .. import vector
 from ..base import Target
-from .modules import DeterministicContinuousPolicy, GaussianPolicy
+from .modules import ContinuousPolicy, DeterministicContinuousPolicy, GaussianPolicy
 
 
-class Policies(Target):
+class Policies(Target[Policy, ContinuousPolicy]):
+    key_prefixes = ("network.fc",)
     hints = ("action_squashing", "deterministic")
 
     def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
         policy = folding.without_input_layers(policy.actor_only())
         return folding.with_state_std(folding.in_units(policy, None))
 
-    def details(self, policy: Policy) -> dict[str, Any]:
+    def details(self, policy: Policy) -> Mapping[str, object]:
         network = policy.model.network
         return {"action_squashing": "tanh" if network.squash else "none", "deterministic": network.std == "none"}
 
-    def module(self, policy: Policy) -> layers.Exported:
+    def module(self, policy: Policy) -> ContinuousPolicy:
         kind = DeterministicContinuousPolicy if policy.model.network.std == "none" else GaussianPolicy
         state = _state(policy.params)
         return layers.filled(lambda: kind(policy.model, weights.section(state, "network")), state)
 
-    def signature(self, policy: Policy) -> tuple[list[Port], list[Port]]:
+    def signature(self, policy: Policy) -> Signature:
         model, size = policy.model, policy.model.continuous_size
-        output = vector.port("action", size) if model.network.std == "none" else vector.port("logits", 2 * size)
-        return [vector.port("obs", vector.observation_size(model))], [output]
+        output = Port.batch("action", size) if model.network.std == "none" else Port.batch("logits", 2 * size)
+        return [Port.batch("obs", vector.observation_size(model))], [output]
 
-    def outputs(self, module: Any, policy: Policy, inputs: Inputs) -> Outputs:
+    def run_one(self, module: Any, policy: Policy, inputs: Inputs) -> Outputs:
         obs = vector.observed(inputs)
         action = in_env_units(policy.model, module.act(obs, sample=False, return_log_pi=False), None)
         if policy.model.network.std == "none":
@@ -54,13 +56,8 @@ class Policies(Target):
         mean, log_std = module.get_mean_logstd_from_logits(module(obs))
         return Outputs(action, mean=mean, log_std=log_std)
 
-    def contents(self, policy: Policy, parts: TrainingParts, original: Policy) -> Mapping[str, Any]:
-        return _state(policy.params)
-
-    def recognises(self, contents: Any) -> bool:
-        return isinstance(contents, dict) and any(str(key).startswith("network.fc") for key in contents)
-
-    def infer(self, contents: Any, action_squashing: Any = None, deterministic: Any = None, **_: Any) -> Model:
+    def infer(self, contents: Contents, hints: Mapping[str, object]) -> Model:
+        action_squashing, deterministic = hints.get("action_squashing"), hints.get("deterministic")
         state = checkpoint.state_dict(contents, "the state_dict")
         hidden, observed = weights.shape_of(state, "network.fc1.weight", 2)
         outputs = weights.shape_of(state, "network.fc3.weight", 2)[0]
@@ -84,9 +81,8 @@ class Policies(Target):
         network = Network((hidden, hidden), "relu", std=std, squash=squash, initializer="torch", epsilons="policies")
         return Model(spaces.Box((observed,)), vector.unit_box(size) if squash else spaces.Box((size,)), network, ())
 
-    def read(self, contents: Any, description: Description) -> Policy:
-        model: Any = description.models
-        state = checkpoint.state_dict(contents, "the state_dict")
+    def read(self, contents: Contents, description: Description) -> Policy:
+        model, state = description.model, checkpoint.state_dict(contents, "the state_dict")
         return Policy(model, weights.gather(_state, weights.param_shapes(model), state), (None,))
 
 

@@ -1,7 +1,6 @@
 """The four heads, in tensors alone. All work in units in which the action bounds are [−1, 1]."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, distributions, nn
@@ -9,6 +8,9 @@ from torch import Tensor, distributions, nn
 from jaxrl._base.types import Params
 
 from ... import layers
+
+Dist = distributions.Distribution | Tensor
+"""What the original returns as `dist`. For a deterministic head it is the action."""
 
 
 class Head(nn.Module):
@@ -26,8 +28,8 @@ class Head(nn.Module):
         """The action, and the same within the bounds."""
         return draw, draw.clamp(-1.0, 1.0)
 
-    def distribution(self, parameters: dict[str, Tensor]) -> Any:
-        """What the original returns as `dist`. Only Python can call it."""
+    def distribution(self, parameters: dict[str, Tensor]) -> Dist:
+        """Only Python can call it."""
         return distributions.Normal(parameters["mean"], parameters["log_std"].exp())
 
 
@@ -50,7 +52,7 @@ class Categorical(Head):
     def actions(self, draw: Tensor) -> tuple[Tensor, Tensor]:
         return draw, draw
 
-    def distribution(self, parameters: dict[str, Tensor]) -> Any:
+    def distribution(self, parameters: dict[str, Tensor]) -> Dist:
         return distributions.Categorical(logits=parameters["logits"])
 
 
@@ -115,7 +117,7 @@ class Deterministic(Head):
     def draw(self, parameters: dict[str, Tensor], deterministic: bool) -> Tensor:
         return parameters["action"]
 
-    def distribution(self, parameters: dict[str, Tensor]) -> Any:
+    def distribution(self, parameters: dict[str, Tensor]) -> Dist:
         return parameters["action"]
 
 

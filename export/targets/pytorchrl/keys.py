@@ -76,10 +76,8 @@ def q_shapes(model: Model) -> Params:
     inputs = spaces.Box((vector.observation_size(model) + model.continuous_size,))
     shapes = weights.param_shapes(dataclasses.replace(model, observation_space=inputs, streams=()))
     features, outputs = weights.head(shapes)["kernel"].shape[0], sum(model.branches) or 1
-    return {
-        "body": shapes["actor"],
-        "value": {"kernel": weights.blank(features, outputs), "bias": weights.blank(outputs)},
-    }
+    value = {"kernel": weights.blank(features, outputs), "bias": weights.blank(outputs)}
+    return {"body": shapes["actor"], "value": value}
 
 
 def infer(state: State, activation: str) -> Model:
@@ -120,7 +118,5 @@ def infer(state: State, activation: str) -> Model:
 def _indices(state: State, prefix: str) -> dict[int, np.ndarray]:
     """The weights in the Sequential `prefix`, by their place in it."""
     names = {key.partition(".")[0] for key in weights.section(state, prefix)}
-    places = {place: f"{prefix}.{place}.weight" for place in sorted(map(int, filter(str.isdecimal, names)))}
-    if missing := [key for key in places.values() if key not in state]:
-        raise UsageError(f"the key {missing[0]!r} is missing")
-    return {place: state[key] for place, key in places.items()}
+    places = sorted(map(int, filter(str.isdecimal, names)))
+    return {place: weights.entry(state, f"{prefix}.{place}.weight") for place in places}

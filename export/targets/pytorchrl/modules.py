@@ -90,7 +90,7 @@ class Actor(layers.Exported):
         rhs = {name: torch.zeros(rows, size, device=obs.device) for name in self.hidden_names}
         return obs, rhs, torch.zeros(rows, 1, device=obs.device)
 
-    def get_action(self, obs: Tensor, rhs: Hidden, done: Tensor, deterministic: bool = False) -> tuple[Any, ...]:
+    def get_action(self, obs: Tensor, rhs: Hidden, done: Tensor, deterministic: bool = False) -> tuple[object, ...]:
         """The env's action, the same clipped, its log-probability [B, 1], `rhs`, the entropy and `dist`."""
         noise = getattr(self.policy_net.dist, "noise", None)
         offset = None if deterministic or noise is None else noise.sample().to(obs.device)
@@ -99,7 +99,9 @@ class Actor(layers.Exported):
             parameters = {"action": (parameters["action"] + offset).clamp(-1, 1)}
         return action, clipped, log_prob, rhs, entropy, self.policy_net.dist.distribution(parameters)
 
-    def evaluate_actions(self, obs: Tensor, rhs: Hidden, done: Tensor, action: Tensor) -> tuple[Any, Any, Any]:
+    def evaluate_actions(
+        self, obs: Tensor, rhs: Hidden, done: Tensor, action: Tensor
+    ) -> tuple[Tensor | None, Tensor | None, heads.Dist]:
         """The log-probability [B, 1] of the env's `action`, the entropy and `dist`.
 
         As in the original, a squashed head scores the action as if it came from before the tanh.
@@ -139,7 +141,7 @@ class OnPolicyActor(Actor):
         extractor = MLP(params.get("critic", {}), policy.model.network.activation)
         self.value_net1 = _chain(feature_extractor=extractor, predictor=layers.linear(params["value"]))
 
-    def get_value(self, obs: Tensor, rhs: Hidden, done: Tensor) -> dict[str, Any]:
+    def get_value(self, obs: Tensor, rhs: Hidden, done: Tensor) -> dict[str, Tensor | Hidden]:
         """The value [B, 1] of `obs`, under "value_net1". It never reuses the features of an earlier call."""
         return {"value_net1": self._value(obs), "rhs": rhs}
 
@@ -171,7 +173,7 @@ class OffPolicyActor(Actor):
             for _ in range(self.num_critics)
         )
 
-    def get_q_scores(self, obs: Tensor, rhs: Hidden, done: Tensor, actions: Tensor) -> dict[str, Any]:
+    def get_q_scores(self, obs: Tensor, rhs: Hidden, done: Tensor, actions: Tensor) -> dict[str, Tensor | Hidden]:
         """The values [B, 1] of `actions` in the env's units, under "q1" and "q2"."""
         return {**self._scores(obs, actions), "rhs": rhs}
 

@@ -11,24 +11,27 @@ from jaxrl._base.errors import UsageError
 from jaxrl._base.types import Params
 from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
+from jaxrl.networks.spec import ACTIVATIONS
 from jaxrl.policies.policy import Policy
 from jaxrl.spaces import encoding
 
 from ... import folding, layers, weights
-from ...description import Description, Port
+from ...description import Description, Port, Signature
 from ...formats import checkpoint
+from ...formats.checkpoint import Contents
 from ...verification import Inputs, Outputs, in_env_units
 from ...weights import State
 from .. import vector
 from ..base import Target, missing_hint
 from . import keys
 from .keys import Layout
-from .modules import OffPolicyActor, OnPolicyActor
+from .modules import Actor, OffPolicyActor, OnPolicyActor
 
-_BESIDE_THE_ACTOR = ("ivalue_net", "rnd_target_net.", "rnd_predictor_net.", "reward_predictor.", "error_threshold")
+_AUXILIARY_KEYS = ("ivalue_net", "rnd_target_net.", "rnd_predictor_net.", "reward_predictor.", "error_threshold")
 
 
-class PyTorchRL(Target):
+class PyTorchRL(Target[Policy, Actor]):
+    key_prefixes = ("policy_net.",)
     hints = ("activation", "final_activation")
 
     def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
@@ -41,10 +44,10 @@ class PyTorchRL(Target):
         critic = _taking_env_units(folding.on_host(critics[0].params), policy.model)
         return policy.replace(params=policy.params | {"q": critic})
 
-    def details(self, policy: Policy) -> dict[str, Any]:
+    def details(self, policy: Policy) -> Mapping[str, object]:
         return {"activation": policy.model.network.activation, "final_activation": True}
 
-    def module(self, policy: Policy) -> layers.Exported:
+    def module(self, policy: Policy) -> Actor:
         model, layout = policy.model, Layout(_is_off_policy(policy.model))
         state = keys.bounds(model) | layout.actor(policy.params)
         if not layout.off_policy:
@@ -53,12 +56,14 @@ class PyTorchRL(Target):
             state |= layout.critic("q1", policy.params["q"]) | layout.critic("q2", policy.params["q"])
         return layers.filled(lambda: OffPolicyActor(policy, keys.q_shapes(model)), state, fresh=("q1.", "q2."))
 
-    def signature(self, policy: Policy) -> tuple[list[Port], list[Port]]:
+    def signature(self, policy: Policy) -> Signature:
         model = policy.model
-        action = vector.port("action", 1, "int64") if model.branches else vector.port("action", model.continuous_size)
-        return [vector.port("obs", vector.observation_size(model))], [action]
+        action = (
+            Port.batch("action", 1, dtype="int64") if model.branches else Port.batch("action", model.continuous_size)
+        )
+        return [Port.batch("obs", vector.observation_size(model))], [action]
 
-    def outputs(self, module: Any, policy: Policy, inputs: Inputs) -> Outputs:
+    def run_one(self, module: Any, policy: Policy, inputs: Inputs) -> Outputs:
         obs = vector.observed(inputs)
         action, parameters = module(obs), module._act(obs, True, None)[-1]
         value = None if _is_off_policy(policy.model) else module.get_value(*module.actor_initial_states(obs))
@@ -68,21 +73,14 @@ class PyTorchRL(Target):
         action = in_env_units(policy.model, action, None)
         return outputs._replace(action=action, mean=parameters.get("mean"), log_std=parameters.get("log_std"))
 
-    def contents(self, policy: Policy, parts: TrainingParts, original: Policy) -> Mapping[str, Any]:
-        return {key: tensor.numpy() for key, tensor in self.module(policy).state_dict().items()}
-
-    def recognises(self, contents: Any) -> bool:
-        return isinstance(contents, dict) and any(str(key).startswith("policy_net.") for key in contents)
-
-    def infer(self, contents: Any, activation: Any = None, **_: Any) -> Model:
-        model = keys.infer(_state(contents), "relu" if activation is None else activation)
-        if activation is None and model.network.hidden:
+    def infer(self, contents: Contents, hints: Mapping[str, object]) -> Model:
+        model = keys.infer(_state(contents), checks.choice("activation", hints.get("activation", "relu"), ACTIVATIONS))
+        if "activation" not in hints and model.network.hidden:
             raise missing_hint("which activation its MLP has", "activation='relu', the MLP's default,", "another")
         return model
 
-    def read(self, contents: Any, description: Description) -> Policy:
-        model: Any = description.models
-        state = _state(contents)
+    def read(self, contents: Contents, description: Description) -> Policy:
+        model, state = description.model, _state(contents)
         layout, bounds = Layout.of(state), keys.bounds(model)
         critics = sorted({key.partition(".")[0] for key in state if re.match(r"q\d+\.", key)})
 
@@ -105,21 +103,20 @@ def _is_off_policy(model: Model) -> bool:
     return bool(model.continuous_size and model.network.squash)
 
 
-def _state(contents: Any) -> State:
+def _state(contents: Contents) -> State:
     """Without the networks that RND and the reward predictors keep in an actor, which have no part in acting."""
-    state = checkpoint.state_dict(contents, "the state_dict")
-    return {key: array for key, array in state.items() if not key.startswith(_BESIDE_THE_ACTOR)}
+    return weights.without(checkpoint.state_dict(contents, "the state_dict"), *_AUXILIARY_KEYS)
 
 
 def _taking_env_units(critic: Params, model: Model) -> Params:
-    """`critic`, whose last inputs were actions in [−1, 1]."""
+    """The Q-network that takes actions in the env's units, where `critic` takes them in [−1, 1]."""
     center, scale, _, _ = encoding.action_scaling(model.action_space, 1.0)
     observed = vector.observation_size(model)
     factor = np.concatenate([np.ones(observed), 1 / folding.nonzero(scale).astype(np.float64)])
-    before = {"kernel": np.diag(factor), "bias": -factor * np.concatenate([np.zeros(observed), center])}
-    if "dense_0" not in critic["body"]:
-        return critic | {"value": _joined(before, critic["value"])}
-    return critic | {"body": critic["body"] | {"dense_0": _joined(before, critic["body"]["dense_0"])}}
+    shift, body = -factor * np.concatenate([np.zeros(observed), center]), critic["body"]
+    if "dense_0" not in body:
+        return critic | {"value": folding.with_scaled_inputs(critic["value"], factor, shift)}
+    return critic | {"body": body | {"dense_0": folding.with_scaled_inputs(body["dense_0"], factor, shift)}}
 
 
 def _without_last_layer(policy: Policy) -> Policy:
@@ -130,14 +127,16 @@ def _without_last_layer(policy: Policy) -> Policy:
     name = f"dense_{len(network.hidden) - 1}"
     last = {part: params[part][name] for part in ("actor", "critic") if part in params}
     params |= {part: {key: layer for key, layer in params[part].items() if key != name} for part in last}
-    params["action"] = {k: _joined(last["actor"], x) if isinstance(x, dict) else x for k, x in params["action"].items()}
+    params["action"] = {
+        k: _compose(last["actor"], x) if isinstance(x, dict) else x for k, x in params["action"].items()
+    }
     if "value" in params:
-        params["value"] = _joined(last.get("critic", last["actor"]), params["value"])
+        params["value"] = _compose(last.get("critic", last["actor"]), params["value"])
     return folding.with_network(policy, params, hidden=network.hidden[:-1])
 
 
-def _joined(first: Params, second: Params) -> Params:
-    """The one layer that does both."""
+def _compose(first: Params, second: Params) -> Params:
+    """The linear layer that applies `first` and then `second`."""
     kernel = second["kernel"].astype(np.float64)
     joined = {"kernel": first["kernel"] @ kernel, "bias": first["bias"] @ kernel + second["bias"]}
     return {name: array.astype(np.float32) for name, array in joined.items()}
