@@ -12,11 +12,11 @@ from jaxrl.core.optimizer import Optimizer, adam_moments
 from jaxrl.core.training_parts import Trained
 from jaxrl.schedules import Coefficient
 
-from .weights import State
+from .weights import StateDict
 
 
 def state_dict(
-    written: State, arrange: Callable[[Params], State], trained: Trained | None, steps: int, default_rate: float
+    written: StateDict, arrange: Callable[[Params], StateDict], trained: Trained | None, steps: int, default_rate: float
 ) -> dict[str, Any]:
     """The optimiser of the parameters `written`, in their order, after `steps` env transitions.
 

@@ -1,4 +1,4 @@
-"""What every export says about itself: its inputs and outputs, its spaces and its network, as JSON."""
+"""The metadata in every exported file: its inputs and outputs, its spaces and its network, as JSON."""
 
 import collections
 import json
@@ -17,7 +17,7 @@ from jaxrl.policies.policy import Policy
 
 FILE = "jaxrl.json"
 FORMAT_VERSION = 1
-MOST = {
+LIMITS = {
     "characters of description": 2**24,
     "levels of nesting": 32,
     "layers": 1024,
@@ -33,7 +33,7 @@ Models = Model | dict[str, Model]
 """A policy without its arrays: a model, or one for each agent by name."""
 
 
-class Port(NamedTuple):
+class TensorSpec(NamedTuple):
     """An input or an output. The axis "batch" may have any size."""
 
     name: str
@@ -41,11 +41,11 @@ class Port(NamedTuple):
     shape: tuple[int | str, ...]
 
     @classmethod
-    def batch(cls, name: str, *shape: int, dtype: str = "float32") -> "Port":
+    def batch(cls, name: str, *shape: int, dtype: str = "float32") -> "TensorSpec":
         return cls(name, dtype, ("batch", *shape))
 
 
-Signature = tuple[list[Port], list[Port]]
+Signature = tuple[list[TensorSpec], list[TensorSpec]]
 """The inputs and the outputs."""
 
 
@@ -68,21 +68,21 @@ class Description(NamedTuple):
         """Each agent's model, or the only one."""
         return [self.models] if isinstance(self.models, Model) else list(self.models.values())
 
-    def joined(self, policies: Sequence[Policy]) -> AnyPolicy:
-        """What the file holds, given a policy for each of `team`."""
+    def combine(self, policies: Sequence[Policy]) -> AnyPolicy:
+        """The file's policy, given one for each model of `team`."""
         return policies[0] if isinstance(self.models, Model) else MultiAgentPolicy(tuple(self.models), tuple(policies))
 
 
 def write(target: str, policy: AnyPolicy, signature: Signature, details: Mapping[str, object]) -> str:
     models = policy.model if isinstance(policy, Policy) else {name: policy[name].model for name in policy}
-    inputs, outputs = ([port._asdict() for port in side] for side in signature)
+    inputs, outputs = ([spec._asdict() for spec in side] for side in signature)
     head = {"format_version": FORMAT_VERSION, "written_by": f"jaxrl {jaxrl.__version__}", "target": target}
     rest = {"model": records.encode(models, {}, ""), "details": records.encode(details, {}, "")}
     return json.dumps(head | {"inputs": inputs, "outputs": outputs} | rest, allow_nan=False)
 
 
 def read(text: str | bytes) -> Description:
-    check_counts({"characters of description": len(text)})
+    check_limits({"characters of description": len(text)})
     data = json.loads(text)
     if data["format_version"] != FORMAT_VERSION:
         raise UsageError(
@@ -90,7 +90,7 @@ def read(text: str | bytes) -> Description:
         )
     counts: collections.Counter[str] = collections.Counter()
     _count(data, 0, False, counts)
-    check_counts(counts)
+    check_limits(counts)
     described = Description(data["target"], records.decode(data["model"], {}), records.decode(data["details"], {}))
     for model in described.team:
         for space in (model.observation_space, model.action_space):
@@ -98,17 +98,17 @@ def read(text: str | bytes) -> Description:
     return described
 
 
-def check_counts(counts: Mapping[str, int]) -> None:
+def check_limits(counts: Mapping[str, int]) -> None:
     for name, count in counts.items():
-        if count > MOST[name]:
-            raise UsageError(f"it has {count:,} {name}, and the limit is {MOST[name]:,}")
+        if count > LIMITS[name]:
+            raise UsageError(f"it has {count:,} {name}, and the limit is {LIMITS[name]:,}")
 
 
 def _count(data: Json, depth: int, in_actions: bool, counts: collections.Counter[str]) -> None:
     """Add up what `data` declares, before anything is built from it."""
     if not isinstance(data, dict | list):
         return
-    check_counts({"levels of nesting": depth})
+    check_limits({"levels of nesting": depth})
     record = data if isinstance(data, dict) else {}
     match record.get("type"):
         case "network":

@@ -34,7 +34,8 @@ def with_network(policy: Policy, params: Params | None = None, **fields: Any) ->
 def with_critic(policy: Policy, separate: bool = False, all_streams: bool = False) -> Policy:
     """With a critic whose first output is in the environment's reward units.
 
-    A `separate` one that was shared gets a copy of the actor's body. So does a missing one, whose values are zero.
+    With `separate`, a shared critic gets a copy of the actor's body. A policy without a critic gets such a copy
+    too, with a value head of zeros.
     """
     model, params = policy.model, dict(policy.params)
     shared = model.shared_critic and bool(model.streams) and not separate
@@ -147,11 +148,11 @@ def std_of(normalizer: Normalizer) -> np.ndarray:
 
 
 def nonzero(scale: np.ndarray) -> np.ndarray:
-    """An axis whose bounds are equal has no scale of its own; any will do."""
+    """`scale` with 1 for 0, so that an axis whose bounds are equal can be divided by it."""
     return np.where(scale == 0, 1, scale)
 
 
-def on_host(tree: _Tree) -> _Tree:
+def to_numpy(tree: _Tree) -> _Tree:
     """`tree` with NumPy copies of its arrays."""
     return jax.tree.map(np.array, tree)
 

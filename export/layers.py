@@ -1,4 +1,4 @@
-"""The PyTorch twins of the network's layers. Each takes its sizes from our parameters, and all can be scripted."""
+"""The network's layers in PyTorch. Each takes its sizes from our parameters, and all can be scripted."""
 
 import contextlib
 import math
@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 }
 
 
-class Exported(nn.Module):
+class TargetModule(nn.Module):
     """The module of a target.
 
     Attributes:
@@ -59,16 +59,16 @@ def cache_submodules(module: nn.Module, *names: str) -> None:
 
 
 @contextlib.contextmanager
-def own_randomness() -> Iterator[None]:
-    """Draw on the CPU from a fixed seed, and leave the caller's generator as it was."""
+def fixed_seed() -> Iterator[None]:
+    """Draw random numbers on the CPU from a fixed seed, and leave the caller's generator as it was."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         yield
 
 
-def filled(make: Callable[[], _Module], state: Mapping[str, np.ndarray], fresh: tuple[str, ...] = ()) -> _Module:
+def build(make: Callable[[], _Module], state: Mapping[str, np.ndarray], fresh: tuple[str, ...] = ()) -> _Module:
     """A new module with exactly `state`, but for keys that start as in `fresh`, which keep their starting weights."""
-    with own_randomness():
+    with fixed_seed():
         module = make().float()
         untrained = {key: value for key, value in module.state_dict().items() if key.startswith(fresh)}
         module.load_state_dict(untrained | {key: tensor(array) for key, array in state.items()})
@@ -76,7 +76,7 @@ def filled(make: Callable[[], _Module], state: Mapping[str, np.ndarray], fresh: 
 
 
 def linear(layer: Params) -> nn.Linear:
-    """As large as a layer whose kernel is [*inputs, outputs]."""
+    """An `nn.Linear` with the sizes of a layer whose kernel is [*inputs, outputs]."""
     *inputs, outputs = layer["kernel"].shape
     return nn.Linear(math.prod(inputs), outputs)
 
@@ -164,7 +164,7 @@ class LSTM(nn.Module):
 
 
 class ClampedLinear(nn.Linear):
-    """A state-dependent log σ."""
+    """A linear layer for a state-dependent log σ, clamped to its bounds."""
 
     def __init__(self, layer: Params) -> None:
         super().__init__(*layer["kernel"].shape)
@@ -180,11 +180,11 @@ def gumbel(like: Tensor) -> Tensor:
 
 
 def normal_log_density(standardized: Tensor, log_std: Tensor) -> Tensor:
-    """For each dimension, given (x − μ)/σ."""
+    """The Gaussian log-density of each dimension, given (x − μ)/σ."""
     return -0.5 * standardized**2 - log_std - 0.5 * math.log(2 * math.pi)
 
 
-def log_tanh_slope(draw: Tensor) -> Tensor:
+def tanh_log_det_jacobian(draw: Tensor) -> Tensor:
     """ln(1 − tanh² u), in a form that stays exact where tanh rounds to 1."""
     return 2 * (math.log(2.0) - draw - functional.softplus(-2 * draw))
 

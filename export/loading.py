@@ -18,7 +18,7 @@ from . import description, weights
 from .description import AnyPolicy, Description
 from .formats import archive, checkpoint, msh, pickles
 from .formats.checkpoint import Contents
-from .targets.table import TARGETS
+from .targets.registry import TARGETS
 
 
 def load(path: Path, source: str | None, hints: dict[str, object]) -> AnyPolicy:
@@ -46,7 +46,7 @@ def read(data: bytes, source: str | None, hints: dict[str, object]) -> AnyPolicy
         return target.read(contents, described._replace(details=described.details | hints))
     except UsageError:
         raise
-    except Exception as error:  # Whatever a reader trips over in a file that is not what it should be.
+    except Exception as error:  # A malformed file can make a reader raise anything.
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:120]
         raise UsageError(f"it is damaged or is not a checkpoint ({cause})") from error
 
@@ -59,7 +59,7 @@ def _open(data: bytes) -> tuple[Contents, Description | None]:
     elif file is not None and msh.is_msh(file):
         contents, text = msh.read(file)
     elif file is not None and archive.find(file, "constants.pkl"):
-        return _scripted(file)
+        return _open_torchscript(file)
     elif file is not None and archive.find(file, "data.pkl"):
         contents, text = checkpoint.read(data, pickled=pickles.main_pickle(file))
     else:
@@ -67,7 +67,7 @@ def _open(data: bytes) -> tuple[Contents, Description | None]:
     return contents, None if text is None else description.read(text)
 
 
-def _scripted(file: zipfile.ZipFile) -> tuple[Contents, Description]:
+def _open_torchscript(file: zipfile.ZipFile) -> tuple[Contents, Description]:
     """The tensors in our own TorchScript, whose code is not run, as the torch target's checkpoint has them."""
     entry = archive.find(file, f"extra/{description.FILE}")
     described = None if entry is None else description.read(file.read(entry))
@@ -75,14 +75,14 @@ def _scripted(file: zipfile.ZipFile) -> tuple[Contents, Description]:
         raise UsageError("it is TorchScript, which is code and is never run here; load the checkpoint instead")
     seen: set[int] = set()
 
-    def parameters(module: pickles.Instance, depth: int) -> weights.State:
+    def parameters(module: pickles.Stub, depth: int) -> weights.StateDict:
         if id(module) in seen:
             raise UsageError("it is damaged, as one of its modules appears twice")
         seen.add(id(module))
-        state: weights.State = {}
+        state: weights.StateDict = {}
         for name, part in module.state.items():
-            if isinstance(part, pickles.Instance) and depth < archive.MOST_DEPTH:
-                state |= weights.under(name, parameters(part, depth + 1))
+            if isinstance(part, pickles.Stub) and depth < archive.MAX_DEPTH:
+                state |= weights.prefixed(name, parameters(part, depth + 1))
             elif isinstance(part, pickles.Array) and not name.startswith("fixed_"):
                 state[name] = part.values
         return state

@@ -16,11 +16,11 @@ from jaxrl.policies.policy import Policy
 
 from . import description, folding, layers, loading, verification, weights
 from .description import AnyPolicy
-from .formats import onnx_graph, program, torchscript
+from .formats import onnx_graph, pt2, torchscript
 from .targets.plain import modules
 from .targets.plain.target import arguments
-from .targets.table import TARGETS
-from .verification import Probe
+from .targets.registry import TARGETS
+from .verification import Runner
 
 FORMATS = ("torchscript", "pt2", "onnx", "checkpoint")
 
@@ -41,7 +41,7 @@ def choose_format(policy: AnyPolicy, path: Path, target: str, format: str | None
 
 
 def to_torch(policy: AnyPolicy, parts: TrainingParts, target: str) -> torch.nn.Module:
-    return TARGETS[target].module(TARGETS[target].adapt(*_on_host(policy, parts)))
+    return TARGETS[target].module(TARGETS[target].adapt(*_exported_part(policy, parts)))
 
 
 def save(
@@ -55,30 +55,31 @@ def save(
     masked: bool,
 ) -> float:
     """Write the file of the target `name` if it passes verification, and return its largest difference from JAX."""
-    target, (policy, parts) = TARGETS[name], _on_host(policy, parts)
-    trials = verification.trials(policy, masked, observations)
+    target, (policy, parts) = TARGETS[name], _exported_part(policy, parts)
+    trajectories = verification.trajectories(policy, masked, observations)
     exported = target.adapt(policy, parts)
     inputs, outputs = (target.onnx_signature if format == "onnx" else target.signature)(exported)
-    inputs = [port for port in inputs if masked or not port.name.startswith("mask")]
-    text = description.write(name, exported, (inputs, outputs), target.details(exported))
+    signature = [spec for spec in inputs if masked or not spec.name.startswith("mask")], outputs
+    text = description.write(name, exported, signature, target.details(exported))
     match format:
         case "torchscript":
             data = torchscript.write(target.module(exported), text)
         case "pt2":
-            example = arguments(exported, list(map(verification.drawn_inputs, trials)))  # The file keeps it.
-            data = program.write(target.module(exported), example, text)
+            # The file stores its example, so the user's own observations are left out.
+            example = arguments(exported, list(map(verification.drawn_inputs, trajectories)))
+            data = pt2.write(target.module(exported), example, text)
         case "onnx":
             graph = onnx_graph.Graph(target.opset)
-            data = graph.serialize(inputs, outputs, target.build_onnx(graph, exported), text)
+            data = graph.serialize(signature, target.build_onnx(graph, exported), text)
         case _:
             data = target.write(exported, parts, policy, text)
 
-    with layers.own_randomness(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with layers.fixed_seed(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
-            probe = _reloaded(data, name, format, exported)
+            run = _reload(data, name, format, exported)
         except UsageError as error:
             raise UsageError(f"{path} was not written, since export.load would refuse it: {error}.") from error
-        difference, output = verification.largest_difference(policy, exported, trials, probe)
+        difference, output = verification.largest_difference(policy, exported, trajectories, run)
     if not difference <= tolerance:
         raise UsageError(
             f"The export's {output} differs from JAX's by {difference:.1e} of its scale, past "
@@ -90,23 +91,23 @@ def save(
     return difference
 
 
-def _reloaded(data: bytes, name: str, format: str, exported: AnyPolicy) -> Probe:
+def _reload(data: bytes, name: str, format: str, exported: AnyPolicy) -> Runner:
     target = TARGETS[name]
     if format == "onnx":
         return partial(target.run_onnx, onnx_graph.reload(data), exported)
     if format == "checkpoint":
-        loaded = folding.on_host(loading.read(data, name, {}))
+        loaded = folding.to_numpy(loading.read(data, name, {}))
         return partial(target.run, target.module(loaded), loaded)
-    return partial(target.run, (program if format == "pt2" else torchscript).reload(data), exported)
+    return partial(target.run, (pt2 if format == "pt2" else torchscript).reload(data), exported)
 
 
-def _on_host(policy: AnyPolicy, parts: TrainingParts) -> tuple[AnyPolicy, TrainingParts]:
-    """What is exported, in NumPy. Without its critic, the rest of a run has nothing to belong to."""
+def _exported_part(policy: AnyPolicy, parts: TrainingParts) -> tuple[AnyPolicy, TrainingParts]:
+    """What is exported, in NumPy. If the critic is left out, so are the training parts."""
     part = targets.exported_part(policy)
-    on_host = folding.on_host(part)
-    for member in targets.members(on_host):
+    arrays = folding.to_numpy(part)
+    for member in targets.members(arrays):
         _check_arrays(member)
-    return on_host, parts if part is policy else TrainingParts()
+    return arrays, parts if part is policy else TrainingParts()
 
 
 def _check_arrays(policy: Policy) -> None:

@@ -43,7 +43,7 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """What an export gave for `Inputs`, as arrays or tensors. What it has no way to give is None.
+    """What an export gave for `Inputs`, as arrays or tensors. An output that it lacks is None.
 
     Attributes:
         action: [B, C], deterministic and in the env's units.
@@ -62,45 +62,47 @@ class Outputs(NamedTuple):
     value: ArrayLike | None = None
 
 
-Probe = Callable[[list[Inputs]], list[Outputs]]
+Runner = Callable[[list[Inputs]], list[Outputs]]
 """Runs an export on one step of every agent."""
 
 
-Trial = list[tuple[Inputs, Outputs]]
-"""Consecutive steps of one agent, with what JAX makes of each."""
+Trajectory = list[tuple[Inputs, Outputs]]
+"""Consecutive steps of one agent, each with JAX's outputs."""
 
 
-def trials(policy: AnyPolicy, masked: bool, observations: Observation | None) -> list[Trial]:
+def trajectories(policy: AnyPolicy, masked: bool, observations: Observation | None) -> list[Trajectory]:
     """One for each agent, with some choices forbidden if `masked`, and with any `observations` beside drawn ones."""
     team, random = targets.members(policy), np.random.default_rng(0)
     steps = STEPS if any(member.model.network.memory_size for member in team) else 1
     pairs = zip(team, _given(policy, observations), strict=True)
-    return [_trial(member, obs, steps, masked, random) for member, obs in pairs]
+    return [_trajectory(member, obs, steps, masked, random) for member, obs in pairs]
 
 
-def drawn_inputs(trial: Trial) -> Inputs:
-    """The first step of `trial`, without the rows that the user gave."""
-    inputs, _ = trial[0]
+def drawn_inputs(trajectory: Trajectory) -> Inputs:
+    """The first step of `trajectory`, without the rows that the user gave."""
+    inputs, _ = trajectory[0]
     return jax.tree.map(lambda array: array[-BATCH:], inputs)
 
 
-def largest_difference(policy: AnyPolicy, exported: AnyPolicy, trials: list[Trial], probe: Probe) -> tuple[float, str]:
+def largest_difference(
+    policy: AnyPolicy, exported: AnyPolicy, trajectories: list[Trajectory], run: Runner
+) -> tuple[float, str]:
     """The largest difference, at batch 1 and larger, as a share of its output's scale, and that output's name.
 
-    `exported` is `policy` as the target holds it, which gives the units of what `probe` returns.
+    `exported` is `policy` as the target holds it, which gives the units of what `run` returns.
     """
     team = targets.members(policy)
     models = [member.model for member in targets.members(exported)]
     found = [(0.0, "action")]
     for rows in (slice(1), slice(None)):
         memories: list[np.ndarray | None] = [None] * len(team)
-        for step in zip(*jax.tree.map(operator.itemgetter(rows), trials), strict=True):
-            # The export runs on its own memory where it gives one, so that a drift adds up as it would in use.
+        for step in zip(*jax.tree.map(operator.itemgetter(rows), trajectories), strict=True):
+            # The export is fed its own recurrent state, so that errors accumulate as they would in use.
             inputs = [
                 given if memory is None else given._replace(memory=memory)
                 for (given, _), memory in zip(step, memories, strict=True)
             ]
-            outputs = jax.tree.map(np.asarray, probe(inputs))
+            outputs = jax.tree.map(np.asarray, run(inputs))
             for member, model, (given, expected), actual in zip(team, models, step, outputs, strict=True):
                 found += _differences(member.model, model, given.mask, expected, actual)
             memories = [actual.memory for actual in outputs]
@@ -108,7 +110,7 @@ def largest_difference(policy: AnyPolicy, exported: AnyPolicy, trials: list[Tria
 
 
 def in_env_units(model: Model, output: ArrayLike, action_range: float | None) -> np.ndarray:
-    """What the env makes of a continuous `output` [B, C] that a target leaves for it to scale and clip."""
+    """The env's action for a continuous `output` [B, C] of a target that leaves scaling and clipping to the env."""
     center, scale, _, _ = encoding.action_scaling(model.action_space, action_range)
     _, _, low, high = encoding.action_scaling(model.action_space, None)
     return np.clip(center + scale * np.asarray(output), low, high)
@@ -135,7 +137,7 @@ def draw(leaf: spaces.Leaf, normalizer: Normalizer | None, rows: int, random: np
         values: np.ndarray = random.integers(0, leaf.sizes, shape) + leaf.start
     else:
         low, high = (bound.astype(np.float64) for bound in leaf.bounds())
-        narrow = high - low <= 1e3  # Wider bounds say nothing about what is usual.
+        narrow = high - low <= 1e3  # Wider bounds are no guide to typical values.
         spread = np.where(narrow, low, 0) + np.where(narrow, high - low, 0) * random.random(shape)
         values = np.where(narrow, spread, np.clip(0, low, high) + random.standard_normal(shape))
         if normalizer is not None:
@@ -171,10 +173,10 @@ def _checked_batch(space: spaces.Space, obs: Observation) -> list[np.ndarray]:
     return arrays
 
 
-def _trial(
+def _trajectory(
     policy: Policy, given: list[np.ndarray] | None, steps: int, masked: bool, random: np.random.Generator
-) -> Trial:
-    model, trial = policy.model, []
+) -> Trajectory:
+    model, trajectory = policy.model, []
     rows = BATCH + (0 if given is None else len(given[0]))
     memory = np.zeros((rows, model.network.memory_size), np.float32) if model.network.memory_size else None
     for _ in range(steps):
@@ -187,9 +189,9 @@ def _trial(
             mask = np.concatenate([(x > 0.4) | (x == x.max(-1, keepdims=True)) for x in scores], -1)
         with jax.default_matmul_precision("highest"):
             features, expected = jax.tree.map(np.array, _reference(policy, obs, memory))
-        trial.append((Inputs(obs, list(features), mask, memory), expected))
+        trajectory.append((Inputs(obs, list(features), mask, memory), expected))
         memory = expected.memory
-    return trial
+    return trajectory
 
 
 @jax.jit

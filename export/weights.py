@@ -1,6 +1,6 @@
 """Our parameters in PyTorch's layout and back, in NumPy alone.
 
-A target writes one function that arranges parameters under its keys. `gather` derives the way back from it.
+A target has one function from our parameters to its state_dict. `gather` inverts that function.
 """
 
 import functools
@@ -21,10 +21,10 @@ from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.spaces import encoding
 
-State = dict[str, np.ndarray]
+StateDict = dict[str, np.ndarray]
 """A state_dict of NumPy arrays."""
 
-Statistics = Sequence[State | None]
+Statistics = Sequence[StateDict | None]
 """For each leaf of the observation, the state_dict of its normaliser."""
 
 _RESNET_CONVOLUTIONS = [
@@ -34,35 +34,35 @@ _RESNET_CONVOLUTIONS = [
 ]
 
 
-def under(prefix: str, state: State) -> State:
-    """`state` as the part of a larger one whose keys start with `prefix`."""
+def prefixed(prefix: str, state: StateDict) -> StateDict:
+    """`state` as the state_dict of the submodule `prefix`."""
     return {f"{prefix}.{key}": array for key, array in state.items()}
 
 
-def section(state: State, prefix: str) -> State:
-    """The inverse of `under`."""
+def unprefixed(state: StateDict, prefix: str) -> StateDict:
+    """The entries of the submodule `prefix`: the inverse of `prefixed`."""
     return {key[len(prefix) + 1 :]: array for key, array in state.items() if key.startswith(f"{prefix}.")}
 
 
-def without(state: State, *prefixes: str) -> State:
+def without(state: StateDict, *prefixes: str) -> StateDict:
     """`state` without the keys that start with one of `prefixes`."""
     return {key: array for key, array in state.items() if not key.startswith(prefixes)}
 
 
-def dense(prefix: str, layer: Params, columns: slice = slice(None)) -> State:
+def dense(prefix: str, layer: Params, columns: slice = slice(None)) -> StateDict:
     """Some `columns` of a layer whose kernel is [in, out]."""
     return {f"{prefix}.weight": layer["kernel"].T[columns], f"{prefix}.bias": layer["bias"][columns]}
 
 
-def branches(prefix: str, layer: Params, sizes: Sequence[int]) -> State:
+def branches(prefix: str, layer: Params, sizes: Sequence[int]) -> StateDict:
     """A layer of joined logits as one layer for each branch."""
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return merge(*(dense(f"{prefix}.{k}", layer, slice(*edge)) for k, edge in enumerate(edges)))
 
 
-def mlp(prefix: str, body: Params, start: int = 0) -> State:
+def mlp(prefix: str, body: Params, start: int = 0) -> StateDict:
     """The MLP of `body` as a Sequential, from index `start`, of linear layers, layer norms and activations."""
-    state: State = {}
+    state: StateDict = {}
     index = start
     for k in range(sum(name.startswith("dense_") for name in body)):
         state |= dense(f"{prefix}.{index}", body[f"dense_{k}"])
@@ -73,7 +73,7 @@ def mlp(prefix: str, body: Params, start: int = 0) -> State:
     return state
 
 
-def convolution(prefix: str, layer: Params) -> State:
+def convolution(prefix: str, layer: Params) -> StateDict:
     """A layer whose kernel is [H, W, in, out], which PyTorch has as [out, in, H, W]."""
     return {f"{prefix}.weight": layer["kernel"].transpose(3, 2, 0, 1), f"{prefix}.bias": layer["bias"]}
 
@@ -84,17 +84,17 @@ def on_flat_image(layer: Params) -> Params:
     return layer | {"kernel": kernel.transpose(2, 0, 1, 3).reshape(-1, kernel.shape[-1])}
 
 
-def encoder(prefix: str, params: Params) -> State:
+def encoder(prefix: str, params: Params) -> StateDict:
     """An image encoder under ML-Agents' names."""
     flat, count = on_flat_image(params["dense"]), len(params) - 1
     is_resnet = count == len(_RESNET_CONVOLUTIONS)
     names = _RESNET_CONVOLUTIONS if is_resnet else [f"conv_layers.{2 * k}" for k in range(count)]
     convolutions = merge(*(convolution(name, params[f"conv_{k}"]) for k, name in enumerate(names)))
     # Adam's state is stored by position, so the order matters.
-    return under(prefix, dense("dense", flat) | convolutions if is_resnet else convolutions | dense("dense.0", flat))
+    return prefixed(prefix, dense("dense", flat) | convolutions if is_resnet else convolutions | dense("dense.0", flat))
 
 
-def lstm(prefix: str, body: Params) -> State:
+def lstm(prefix: str, body: Params) -> StateDict:
     """The LSTM of `body`, if it has one, under the names of `torch.nn.LSTM`."""
     if "lstm" not in body:
         return {}
@@ -112,25 +112,25 @@ def batches_tracked(normalizer: Normalizer) -> np.ndarray:
     return np.array(min(int(normalizer.count), 2**63 - 1))
 
 
-def merge(*states: State) -> State:
+def merge(*states: StateDict) -> StateDict:
     return {key: array for state in states for key, array in state.items()}
 
 
-def entry(state: State, key: str) -> np.ndarray:
+def entry(state: StateDict, key: str) -> np.ndarray:
     if key not in state:
         raise UsageError(f"the key {key!r} is missing")
     return state[key]
 
 
-def shape_of(state: State, key: str, rank: int) -> tuple[int, ...]:
+def shape_of(state: StateDict, key: str, rank: int) -> tuple[int, ...]:
     """The shape of an entry from which a size is read."""
     if len(shape := entry(state, key).shape) != rank or 0 in shape:
         raise UsageError(f"{key!r} has shape {shape}, but it needs {rank} axes, none of them empty")
     return shape
 
 
-def blank(*shape: int) -> jax.ShapeDtypeStruct:
-    """A place for float32 numbers in a template of `gather`."""
+def placeholder(*shape: int) -> jax.ShapeDtypeStruct:
+    """The shape of a float32 array in a template of `gather`."""
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
@@ -153,7 +153,7 @@ def param_shapes(model: Model) -> Params:
     return jax.eval_shape(lambda: model.init(jax.random.key(0)))
 
 
-def gather(arrange: Callable[[PyTree], State], template: PyTree, state: State) -> PyTree:
+def gather(arrange: Callable[[PyTree], StateDict], template: PyTree, state: StateDict) -> PyTree:
     """The tree, with the shapes and dtypes of `template`, that `arrange` turns into `state`.
 
     `arrange` may only move numbers, so arranging their positions says where each entry of `state` belongs. A key

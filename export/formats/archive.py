@@ -6,16 +6,16 @@ from pathlib import Path
 
 from jaxrl._base.errors import UsageError
 
-MOST_BYTES = 2**30
+MAX_BYTES = 2**30
 """Of a file, of what it unpacks to, and of the arrays that it declares."""
-MOST_ENTRIES = 20_000
-MOST_DEPTH = 32
+MAX_ENTRIES = 20_000
+MAX_DEPTH = 32
 
 
 def read_bytes(path: Path) -> bytes:
     try:
-        if (size := path.stat().st_size) > MOST_BYTES:
-            raise UsageError(f"it has {size:,} bytes, and the limit is {MOST_BYTES:,}")
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise UsageError(f"it has {size:,} bytes, and the limit is {MAX_BYTES:,}")
         return path.read_bytes()
     except OSError as error:
         raise UsageError(f"it cannot be read ({error.strerror})") from error
@@ -32,10 +32,10 @@ def open_zip(data: bytes) -> zipfile.ZipFile:
     except zipfile.BadZipFile as error:
         raise UsageError("it is truncated or damaged, as its archive has no table of contents") from error
     entries = archive.infolist()
-    if len(entries) > MOST_ENTRIES:
-        raise UsageError(f"it has {len(entries):,} entries, and the limit is {MOST_ENTRIES:,}")
-    if (size := sum(entry.file_size for entry in entries)) > MOST_BYTES:
-        raise UsageError(f"it unpacks to {size:,} bytes, and the limit is {MOST_BYTES:,}")
+    if len(entries) > MAX_ENTRIES:
+        raise UsageError(f"it has {len(entries):,} entries, and the limit is {MAX_ENTRIES:,}")
+    if (size := sum(entry.file_size for entry in entries)) > MAX_BYTES:
+        raise UsageError(f"it unpacks to {size:,} bytes, and the limit is {MAX_BYTES:,}")
     # Python unpacks bzip2 and LZMA in full, whatever size an entry declares.
     if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
         raise UsageError("it is damaged, or compressed in a way that PyTorch never uses")

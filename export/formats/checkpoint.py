@@ -15,13 +15,13 @@ from jaxrl._base.errors import UsageError
 from jaxrl._base.types import PyTree
 
 from .. import description, layers
-from ..weights import State
+from ..weights import StateDict
 from . import archive
 
 Contents = Mapping[str, object]
 """What a checkpoint holds, with NumPy arrays for tensors."""
 
-_MOST_VALUES = 200_000
+_MAX_VALUES = 200_000
 _MAKES_BYTES = re.compile(rb"\nbytearray\n|_codecs\nencode\n")
 """`weights_only` allows these calls, with which a few bytes of pickle make gigabytes."""
 
@@ -64,7 +64,7 @@ def read(data: bytes, pickled: bytes) -> tuple[Contents, str | None]:
     return _with_arrays(contents, 0, collections.Counter()), text
 
 
-def state_dict(tree: object, name: str) -> State:
+def state_dict(tree: object, name: str) -> StateDict:
     """`tree`, which is called `name` in the file, once it is known to map keys to arrays."""
     if not isinstance(tree, dict):
         raise UsageError(f"the entry {name!r} is missing or is not a state_dict")
@@ -76,8 +76,8 @@ def state_dict(tree: object, name: str) -> State:
 
 def _with_arrays(tree: object, depth: int, seen: collections.Counter[str]) -> PyTree:
     seen["values"] += 1
-    if depth > archive.MOST_DEPTH or seen["values"] > _MOST_VALUES:
-        raise UsageError(f"it is nested more than {archive.MOST_DEPTH} deep or has over {_MOST_VALUES:,} values")
+    if depth > archive.MAX_DEPTH or seen["values"] > _MAX_VALUES:
+        raise UsageError(f"it is nested more than {archive.MAX_DEPTH} deep or has over {_MAX_VALUES:,} values")
     if isinstance(tree, Mapping):
         return {key: _with_arrays(value, depth + 1, seen) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
@@ -85,8 +85,8 @@ def _with_arrays(tree: object, depth: int, seen: collections.Counter[str]) -> Py
     if not isinstance(tree, torch.Tensor):
         return tree
     seen["bytes"] += tree.numel() * max(tree.element_size(), 4)
-    if seen["bytes"] > archive.MOST_BYTES:
-        raise UsageError(f"it declares tensors of more than {archive.MOST_BYTES:,} bytes, which is the limit")
+    if seen["bytes"] > archive.MAX_BYTES:
+        raise UsageError(f"it declares tensors of more than {archive.MAX_BYTES:,} bytes, which is the limit")
     if tree.is_complex():
         raise UsageError("it holds complex numbers")
     return (tree.float() if tree.dtype == torch.bfloat16 else tree).detach().numpy()

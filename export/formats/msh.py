@@ -10,20 +10,20 @@ from jaxrl._base.errors import UsageError
 
 from .. import description
 from . import archive, checkpoint, pickles
-from .pickles import Foreign
+from .pickles import Global
 
 ROOT = "mushroom_rl"
 """The key under which `read` returns the saved object."""
 
 
-class Saved(NamedTuple):
+class Serializable(NamedTuple):
     """An object of the class `name`. For `write`, each attribute is a pair of its method of saving and its value."""
 
     name: str
     attributes: dict[str, Any]
 
 
-def write(root: Saved, text: str) -> bytes:
+def write(root: Serializable, text: str) -> bytes:
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as zipped:
         zipped.writestr(zipfile.ZipInfo(description.FILE), text)
@@ -38,12 +38,12 @@ def is_msh(file: zipfile.ZipFile) -> bool:
 def read(file: zipfile.ZipFile) -> tuple[checkpoint.Contents, bytes | None]:
     """The objects, with stand-ins for all classes, and the description if there is one."""
     text = file.read(description.FILE) if description.FILE in file.namelist() else None
-    return {ROOT: _read(file, set(file.namelist()), "", [archive.MOST_BYTES])}, text
+    return {ROOT: _read(file, set(file.namelist()), "", [archive.MAX_BYTES])}, text
 
 
-def _write(file: zipfile.ZipFile, folder: str, saved: Saved | list[Saved]) -> None:
+def _write(file: zipfile.ZipFile, folder: str, saved: Serializable | list[Serializable]) -> None:
     def config(name: str, methods: dict[str, str], primitives: dict[str, object]) -> None:
-        entries = {"type": Foreign(name), "save_attributes": methods, "primitive_dictionary": primitives}
+        entries = {"type": Global(name), "save_attributes": methods, "primitive_dictionary": primitives}
         file.writestr(zipfile.ZipInfo(f"{folder}config"), pickles.dumps(entries))
 
     if isinstance(saved, list):
@@ -68,7 +68,7 @@ def _npy(array: np.ndarray) -> bytes:
 
 
 def _from_npy(data: bytes) -> np.ndarray | None:
-    """Numbers, of which there are as many as the header says. An array of objects would be a pickle, and is None."""
+    """The array, or None unless it is numeric. `np.load` would allocate whatever size the header declares."""
     file = io.BytesIO(data)
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
     header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
@@ -80,8 +80,8 @@ def _from_npy(data: bytes) -> np.ndarray | None:
 
 def _read(file: zipfile.ZipFile, unread: set[str], folder: str, room: list[int]) -> object:
     """An object, a list of them or None. `room` holds the bytes that inner archives may still unpack to."""
-    if folder.count("/") > archive.MOST_DEPTH:
-        raise UsageError(f"it is nested more than {archive.MOST_DEPTH} deep")
+    if folder.count("/") > archive.MAX_DEPTH:
+        raise UsageError(f"it is nested more than {archive.MAX_DEPTH} deep")
     if f"{folder}config" not in unread:
         return None
     unread.remove(f"{folder}config")
@@ -101,6 +101,6 @@ def _read(file: zipfile.ZipFile, unread: set[str], folder: str, room: list[int])
             inner = archive.open_zip(file.read(entry))
             room[0] -= sum(each.file_size for each in inner.infolist())
             if room[0] < 0:
-                raise UsageError(f"it unpacks to more than {archive.MOST_BYTES:,} bytes, which is the limit")
+                raise UsageError(f"it unpacks to more than {archive.MAX_BYTES:,} bytes, which is the limit")
             attributes[name] = pickles.load_torch(inner)
-    return Saved(kind.name, attributes)
+    return Serializable(kind.name, attributes)

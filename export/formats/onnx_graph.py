@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 import jaxrl
 
 from .. import description
-from ..description import Port
+from ..description import Signature, TensorSpec
 
 Value = str
 """The name of a tensor in the graph."""
@@ -21,8 +21,8 @@ Value = str
 Session = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]
 """Runs a file on inputs by name, and gives its outputs by name."""
 
-PROBED = "head/"
-"""Starts the names of the inner tensors that verification reads."""
+HEAD_PREFIX = "head/"
+"""The prefix of the intermediate tensors that verification reads."""
 
 _IR_VERSIONS = {9: 4, 17: 8}
 
@@ -38,15 +38,13 @@ class Graph:
     def __call__(self, operator: str, *inputs: ArrayLike, name: str | None = None, **attributes: object) -> Value:
         return self.node(operator, inputs, [name or f"node_{len(self._nodes)}"], **attributes)[0]
 
-    def node(
-        self, operator: str, inputs: Sequence[ArrayLike], outputs: list[Value], **attributes: object
-    ) -> list[Value]:
+    def node(self, operator: str, inputs: Sequence[ArrayLike], outputs: list[Value], **attributes: Any) -> list[Value]:
         values = [item if isinstance(item, str) else self.constant(item) for item in inputs]
         self._nodes.append(helper.make_node(operator, values, outputs, f"{operator}_{len(self._nodes)}", **attributes))
         return outputs
 
     def constant(self, values: ArrayLike, name: str | None = None) -> Value:
-        """Whole numbers are int64 and all others float32. Under the `name` of an input, it is that one's default."""
+        """Whole numbers are int64 and all others float32. With the `name` of an input, it is that input's default."""
         array = np.asarray(values)
         array = np.asarray(array, np.int64 if array.dtype.kind == "i" else np.float32, order="C")
         self._constants.append(numpy_helper.from_array(array, name or f"constant_{len(self._constants)}"))
@@ -69,13 +67,14 @@ class Graph:
     def clip(self, value: Value, low: float, high: float) -> Value:
         return self._versioned("Clip", value, {"min": float(low), "max": float(high)})
 
-    def serialize(self, inputs: Sequence[Port], outputs: Sequence[Port], values: Sequence[Value], text: str) -> bytes:
-        """The file in which each of `values` leaves by its port of `outputs`."""
-        for port, value in zip(outputs, values, strict=True):
-            self("Identity", value, name=port.name)
+    def serialize(self, signature: Signature, values: Sequence[Value], text: str) -> bytes:
+        """The ONNX file, with `values` as the outputs of `signature`."""
+        inputs, outputs = signature
+        for spec, value in zip(outputs, values, strict=True):
+            self("Identity", value, name=spec.name)
 
-        def declared(ports: Sequence[Port]) -> list[onnx.ValueInfoProto]:
-            return [helper.make_tensor_value_info(port.name, element_type(port.dtype), port.shape) for port in ports]
+        def declared(specs: Sequence[TensorSpec]) -> list[onnx.ValueInfoProto]:
+            return [helper.make_tensor_value_info(spec.name, element_type(spec.dtype), spec.shape) for spec in specs]
 
         model = helper.make_model(
             helper.make_graph(self._nodes, "policy", declared(inputs), declared(outputs), self._constants),
@@ -97,7 +96,7 @@ def reload(data: bytes) -> Session:
     model = onnx.load_from_string(data)
     onnx.checker.check_model(model)
     for node in model.graph.node:
-        if node.output[0].startswith(PROBED):
+        if node.output[0].startswith(HEAD_PREFIX):
             model.graph.output.append(helper.make_empty_tensor_value_info(node.output[0]))
         if node.op_type == "RandomNormalLike":
             node.CopyFrom(helper.make_node("Sub", [node.input[0]] * 2, node.output))

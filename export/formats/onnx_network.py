@@ -13,7 +13,7 @@ from jaxrl.policies.policy import Policy
 
 from .. import weights
 from ..folding import std_of
-from .onnx_graph import PROBED, Graph, Value
+from .onnx_graph import HEAD_PREFIX, Graph, Value
 
 
 class Heads(NamedTuple):
@@ -62,13 +62,13 @@ def network(graph: Graph, policy: Policy, features: Sequence[Value], memory: Val
     if "logits" in action:
         scores = _dense(graph, action["logits"], value)
         heads["scores"] = scores if spec.inverse_temperature == 1 else graph("Mul", scores, spec.inverse_temperature)
-    named = {name: graph("Identity", value, name=f"{PROBED}{agent}/{name}") for name, value in heads.items()}
+    named = {name: graph("Identity", value, name=f"{HEAD_PREFIX}{agent}/{name}") for name, value in heads.items()}
     return Heads(**named, memory=memory or "")
 
 
-def probed(results: Mapping[str, np.ndarray], agent: int = 0) -> dict[str, np.ndarray]:
+def head_outputs(results: Mapping[str, np.ndarray], agent: int = 0) -> dict[str, np.ndarray]:
     """The heads of one agent, among the results of `onnx_graph.reload`."""
-    prefix = f"{PROBED}{agent}/"
+    prefix = f"{HEAD_PREFIX}{agent}/"
     return {name.removeprefix(prefix): array for name, array in results.items() if name.startswith(prefix)}
 
 

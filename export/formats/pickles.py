@@ -1,7 +1,7 @@
 """Pickles that name other libraries' classes, read and written without importing or running any of them.
 
 Only what `_ALLOWED` lists can be called, and all of that is defined here or builds a plain container. Any other class
-becomes an `Instance`, which has a name and the attributes that were stored.
+becomes an `Stub`, which has a name and the attributes that were stored.
 """
 
 import collections
@@ -19,24 +19,24 @@ from jaxrl._base.errors import UsageError
 
 from . import archive
 
-MOST_PICKLE_BYTES = 2**24
+MAX_PICKLE_BYTES = 2**24
 _STORAGES = {
     "Float": "f4", "Double": "f8", "Half": "f2", "Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1", "Byte": "u1",
     "Bool": "?",
 }  # fmt: skip
 
 
-class Instance:
+class Stub:
     """Stands in for an object of the class `name`. A class or function that is only mentioned is a subclass."""
 
     name: ClassVar[str]
     state: Any = None
 
-    def __new__(cls, *_: object, **__: object) -> "Instance":
+    def __new__(cls, *_: object, **__: object) -> "Stub":
         return super().__new__(cls)
 
     def __init__(self, *_: object, **__: object) -> None:
-        # Unpickling an object skips `__init__`, so this is a call.
+        # Unpickling an object skips `__init__`, so it runs only if the pickle calls the class.
         raise UsageError(f"it asks to run {self.name}, and loading never runs code")
 
     def __setstate__(self, state: object) -> None:
@@ -74,8 +74,8 @@ def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: t
     return Array(np.ndarray(shape, storage.dtype, storage, offset * storage.itemsize, steps))
 
 
-def _named(name: str) -> type[Instance]:
-    return type("Instance", (Instance,), {"name": name})
+def _named(name: str) -> type[Stub]:
+    return type("Stub", (Stub,), {"name": name})
 
 
 def _first(value: object, *_: object) -> object:
@@ -115,9 +115,9 @@ class _Unpickler(pickle.Unpickler):
         full = f"{module.replace('__builtin__', 'builtins').replace('numpy._core', 'numpy.core')}.{name}"
         if full not in _ALLOWED:
             return _named(full)
-        return lambda *arguments: _ALLOWED[full](*arguments)  # Its own copy, since a pickle can set attributes.
+        return lambda *arguments: _ALLOWED[full](*arguments)  # A wrapper, since a pickle can set attributes.
 
-    def persistent_load(self, reference: tuple[str, type[Instance], str, str, int]) -> np.ndarray:
+    def persistent_load(self, reference: tuple[str, type[Stub], str, str, int]) -> np.ndarray:
         _, kind, key, *_ = reference
         if key not in self._read:
             self._read[key] = self._storages.read(archive.find(self._storages, f"data/{key}"))
@@ -142,12 +142,12 @@ def main_pickle(file: zipfile.ZipFile) -> bytes:
 
 
 def _read(file: zipfile.ZipFile, entry: str) -> bytes:
-    if (size := file.getinfo(entry).file_size) > MOST_PICKLE_BYTES:
-        raise UsageError(f"it has a pickle of {size:,} bytes, and the limit is {MOST_PICKLE_BYTES:,}")
+    if (size := file.getinfo(entry).file_size) > MAX_PICKLE_BYTES:
+        raise UsageError(f"it has a pickle of {size:,} bytes, and the limit is {MAX_PICKLE_BYTES:,}")
     return file.read(entry)
 
 
-class Foreign(NamedTuple):
+class Global(NamedTuple):
     """For `dumps`: the class or function `name`, or with a `state` an object of that class."""
 
     name: str
@@ -155,15 +155,15 @@ class Foreign(NamedTuple):
 
 
 def dumps(value: object) -> bytes:
-    """A pickle of dicts, plain values, vectors and `Foreign` things, which any NumPy release can read."""
+    """A pickle of dicts, plain values, vectors and `Global` things, which any NumPy release can read."""
 
     def emit(item: object) -> bytes:
-        if isinstance(item, Foreign):
+        if isinstance(item, Global):
             named = pickle.GLOBAL + "\n".join(item.name.rsplit(".", 1)).encode() + b"\n"
             made = b"" if item.state is None else pickle.EMPTY_TUPLE + pickle.NEWOBJ + emit(item.state) + pickle.BUILD
             return named + made
         if isinstance(item, np.ndarray):
-            return emit(Foreign("numpy.array")) + emit(item.tolist()) + pickle.TUPLE1 + pickle.REDUCE
+            return emit(Global("numpy.array")) + emit(item.tolist()) + pickle.TUPLE1 + pickle.REDUCE
         if isinstance(item, dict):
             return pickle.EMPTY_DICT + b"".join(emit(key) + emit(part) + pickle.SETITEM for key, part in item.items())
         return pickle.dumps(item, 2)[2:-1]

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from .. import description
-from ..layers import Exported
+from ..layers import TargetModule
 
 
-def script(module: Exported) -> torch.jit.ScriptModule:
+def script(module: TargetModule) -> torch.jit.ScriptModule:
     """`module` compiled, with its `scripted` methods and those of its `script_source`."""
     source, kind = module.script_source(), type(module)
     hidden = ["scripted", "python_only", *kind.python_only]
@@ -24,28 +24,28 @@ def script(module: Exported) -> torch.jit.ScriptModule:
     # TorchScript keeps one compiled type for each class, and `define` adds to it, so each module gets its own.
     twin = copy.copy(module)
     twin.__class__ = type(kind.__name__, (kind,), members)
-    with _quietly():
+    with _without_deprecation_warnings():
         scripted = torch.jit.script(twin)
         if source is not None:
             scripted.define(source)
     return scripted
 
 
-def write(module: Exported, text: str) -> bytes:
+def write(module: TargetModule, text: str) -> bytes:
     file = io.BytesIO()
-    with _quietly():
+    with _without_deprecation_warnings():
         torch.jit.save(script(module), file, _extra_files={description.FILE: text})
     return file.getvalue()
 
 
 def reload(data: bytes) -> torch.jit.ScriptModule:
     """Only for what `write` has just made: TorchScript is code."""
-    with _quietly():
+    with _without_deprecation_warnings():
         return torch.jit.load(io.BytesIO(data))
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def _without_deprecation_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r".*torch\.jit.*(deprecated|not supported)")
         yield

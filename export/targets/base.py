@@ -10,12 +10,12 @@ from ..description import AnyPolicy, Description, Models, Signature
 from ..formats import checkpoint
 from ..formats.checkpoint import Contents
 from ..formats.onnx_graph import Graph, Session, Value
-from ..layers import Exported
+from ..layers import TargetModule
 from ..verification import Inputs, Outputs
 from .plain import graph as plain_graph
 
 PolicyT = TypeVar("PolicyT", bound=AnyPolicy)
-ModuleT = TypeVar("ModuleT", bound=Exported)
+ModuleT = TypeVar("ModuleT", bound=TargetModule)
 
 
 class Target(Generic[PolicyT, ModuleT]):
@@ -70,7 +70,7 @@ class Target(Generic[PolicyT, ModuleT]):
         return {key: tensor.numpy() for key, tensor in self.module(policy).state_dict().items()}
 
     def onnx_signature(self, policy: PolicyT) -> Signature:
-        return plain_graph.ports(policy)
+        return plain_graph.signature(policy)
 
     def build_onnx(self, graph: Graph, policy: PolicyT) -> list[Value]:
         """Add the nodes, and return the value of each output."""

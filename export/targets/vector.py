@@ -1,4 +1,4 @@
-"""What the targets share whose originals take one vector: ports, choices without a mask, and networks from sizes."""
+"""Helpers for the targets whose observation is one vector: their MLP, their spaces and their unmasked choices."""
 
 import warnings
 
@@ -12,14 +12,15 @@ from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
 
 from .. import layers, weights
+from ..description import Signature, TensorSpec
 from ..verification import Inputs
-from ..weights import State
+from ..weights import StateDict
 
 
 class Perceptron(nn.Module):
     """Any `in_fn`, then `fc1`, ReLU, `fc2`, ReLU and `fc3`, as large as in `state`, which `perceptron` made."""
 
-    def __init__(self, state: State, in_fn: nn.Module | None = None, squash: bool = False) -> None:
+    def __init__(self, state: StateDict, in_fn: nn.Module | None = None, squash: bool = False) -> None:
         super().__init__()
         self.in_fn, self.squash = in_fn, squash
         self.fc1, self.fc2, self.fc3 = (nn.Linear(*state[f"fc{k}.weight"].shape[::-1]) for k in (1, 2, 3))
@@ -31,7 +32,7 @@ class Perceptron(nn.Module):
         return values.tanh() if self.squash else values
 
 
-def perceptron(body: Params, last: Params) -> State:
+def perceptron(body: Params, last: Params) -> StateDict:
     """Two hidden layers and the `last` one, under the names of `Perceptron`."""
     return weights.merge(*map(weights.dense, ("fc1", "fc2", "fc3"), (body["dense_0"], body["dense_1"], last)))
 
@@ -61,12 +62,17 @@ def output_size(model: Model) -> int:
     return model.continuous_size + sum(model.branches)
 
 
+def signature(model: Model, observation: str, output: str, size: int, dtype: str = "float32") -> Signature:
+    """One vector in and one of `size` out, under these names."""
+    return [TensorSpec.batch(observation, observation_size(model))], [TensorSpec.batch(output, size, dtype=dtype)]
+
+
 def observed(inputs: Inputs) -> Tensor:
     return layers.tensor(inputs.features[0])
 
 
 def choices(scores: Tensor, chosen: Tensor, mask: np.ndarray | None) -> np.ndarray:
-    """[B, 1]. These originals take no mask, so where `mask` forbids what was `chosen` [B], the best of the rest."""
+    """`chosen` [B] as [B, 1], or the best allowed choice where `mask` forbids it: these modules take no mask."""
     allowed = np.ones(scores.shape, bool) if mask is None else mask
     best, own = np.where(allowed, scores.numpy(), -np.inf).argmax(-1), chosen.numpy()
     return np.where(allowed[np.arange(len(own)), own], own, best)[:, None]

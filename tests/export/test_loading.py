@@ -259,7 +259,7 @@ def test_what_could_unpack_to_any_size_is_refused(files, theirs, refusal):
 
     stored = entries(files["torch.pth"])
     assert "compressed in a way that PyTorch never uses" in refusal(zipped(stored, zipfile.ZIP_BZIP2))
-    padded = stored | {"archive/data.pkl": stored["archive/data.pkl"] + bytes(pickles.MOST_PICKLE_BYTES)}
+    padded = stored | {"archive/data.pkl": stored["archive/data.pkl"] + bytes(pickles.MAX_PICKLE_BYTES)}
     assert "bytes, and the limit is 16,777,216" in refusal(zipped(padded, zipfile.ZIP_DEFLATED))
     for is_zip in (True, False):
         torch.save(theirs | {"extra": Zeros()}, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
@@ -302,7 +302,7 @@ def oversized(files):
     first_entry = zipfile.ZipFile(files["torch.pth"]).start_dir
     bomb[first_entry + 24 : first_entry + 28] = (2**31).to_bytes(4, "little")  # Its size, unpacked.
     with zipfile.ZipFile(crowded := io.BytesIO(), "w") as zipped:
-        for index in range(archive.MOST_ENTRIES + 1):
+        for index in range(archive.MAX_ENTRIES + 1):
             zipped.writestr(str(index), "")
     many = {"type": "discrete", "sizes": [2] * 10**4, "start": [0] * 10**4, "shape": [10**4]}
     return [
@@ -323,7 +323,7 @@ def test_a_file_past_a_limit_is_refused_with_the_limit(files, refusal, tmp_path)
     for contents, message in oversized(files):
         assert message in refusal(contents)
     with (tmp_path / "large.pt").open("wb") as sparse:
-        sparse.truncate(archive.MOST_BYTES + 1)
+        sparse.truncate(archive.MAX_BYTES + 1)
     with pytest.raises(UsageError, match="it has 1,073,741,825 bytes, and the limit is"):
         export.load(tmp_path / "large.pt")
 

@@ -108,7 +108,7 @@ def test_a_pipe_or_a_device_is_not_replaced_by_a_file(tmp_path):
 
 
 def test_a_checkpoint_that_could_not_be_loaded_is_refused_by_its_own_name_and_leaves_no_folder(tmp_path, monkeypatch):
-    monkeypatch.setitem(description.MOST, "layers", 1)
+    monkeypatch.setitem(description.LIMITS, "layers", 1)
     message = refused(tmp_path, make_policy(), "new/policy.pth")
     assert "policy.pth was not written, since export.load would refuse it: it has 2 layers" in message
 

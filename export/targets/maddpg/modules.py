@@ -11,7 +11,7 @@ from jaxrl._base.errors import UsageError
 from jaxrl.networks.spec import BATCH_NORM_EPSILON, BATCH_NORM_MOMENTUM
 
 from ... import layers
-from ...weights import State
+from ...weights import StateDict
 from ..vector import Perceptron
 
 
@@ -38,7 +38,7 @@ class Agent(nn.Module):
 
     noise: Tensor
 
-    def __init__(self, state: State, discrete: bool) -> None:
+    def __init__(self, state: StateDict, discrete: bool) -> None:
         super().__init__()
         self.discrete_action, self.scale = discrete, 0.1
         self.policy, self.target_policy = (
@@ -67,13 +67,13 @@ class Agent(nn.Module):
         self.noise.zero_()
 
 
-class MADDPG(layers.Exported):
+class MADDPG(layers.TargetModule):
     """All `agents`. It is made ready to act, as after `prep_rollouts`."""
 
     scripted = ("step", "scale_noise", "reset_noise")
     python_only = ("policies", "target_policies")
 
-    def __init__(self, states: Sequence[State], discrete: bool) -> None:
+    def __init__(self, states: Sequence[StateDict], discrete: bool) -> None:
         super().__init__()
         self.nagents, self.discrete_action = len(states), discrete
         self.agents: Any = nn.ModuleList(Agent(state, discrete) for state in states)

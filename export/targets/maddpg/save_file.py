@@ -12,7 +12,7 @@ from jaxrl.policies.policy import Policy
 
 from ... import adam, folding, layers, weights
 from ...formats.checkpoint import Contents
-from ...weights import State
+from ...weights import StateDict
 from .. import vector
 
 COUNT = "in_fn.num_batches_tracked"
@@ -20,7 +20,7 @@ STATISTICS = ("in_fn.running_mean", "in_fn.running_var", COUNT)
 _GAMMA, _TAU, _LEARNING_RATE = 0.95, 0.01, 0.01
 
 
-def identity_norm(size: int) -> State:
+def identity_norm(size: int) -> StateDict:
     """A batch norm that changes nothing. The original's loader needs one in every network."""
     ones, zeros = np.ones(size, np.float32), np.zeros(size, np.float32)
     variance = np.full(size, 1 - BATCH_NORM_EPSILON, np.float32)
@@ -28,15 +28,15 @@ def identity_norm(size: int) -> State:
     return {"in_fn.weight": ones, "in_fn.bias": zeros} | statistics
 
 
-def actor_parameters(params: Params) -> State:
+def actor_parameters(params: Params) -> StateDict:
     return _parameters(params["actor"], weights.head(params))
 
 
-def critic_parameters(params: Params) -> State:
+def critic_parameters(params: Params) -> StateDict:
     return _parameters(params["body"], params["value"])
 
 
-def actor_state(policy: Policy, target: bool = False) -> State:
+def actor_state(policy: Policy, target: bool = False) -> StateDict:
     """Of the policy or of its target network, which has the same statistics."""
     state = _with_norm(actor_parameters(policy.params.get("target", policy.params) if target else policy.params))
     if (normalizer := policy.normalizers[0]) is None:
@@ -49,7 +49,7 @@ def contents(team: Sequence[Policy], parts: TrainingParts) -> Contents:
     """Critics and optimisers that `parts` lacks are new, and target networks that it lacks are copies."""
     settings, parts = _settings(team, parts), vector.with_fitting_critics(parts, "maddpg", batch_norm=True)
 
-    def optimizer(state: State, arrange: Callable[[Params], State], trained: Trained | None) -> Contents:
+    def optimizer(state: StateDict, arrange: Callable[[Params], StateDict], trained: Trained | None) -> Contents:
         parameters = {key: array for key, array in state.items() if key not in STATISTICS}
         return adam.state_dict(parameters, arrange, trained, parts.steps, settings["lr"])
 
@@ -59,7 +59,7 @@ def contents(team: Sequence[Policy], parts: TrainingParts) -> Contents:
         if critic is None:
             critics = [_new_critic(settings["agent_init_params"][index]["num_in_critic"], settings["hidden_dim"])] * 2
         else:
-            critics = list(map(critic_parameters, folding.on_host([critic.params, critic.target or critic.params])))
+            critics = list(map(critic_parameters, folding.to_numpy([critic.params, critic.target or critic.params])))
         state, (critic_state, target_critic) = actor_state(policy), map(_with_norm, critics)
         return {
             "policy": state,
@@ -71,13 +71,12 @@ def contents(team: Sequence[Policy], parts: TrainingParts) -> Contents:
         }
 
     def of_discriminator(trained: Trained) -> Contents:
-        state = critic_parameters(folding.on_host(trained.params))
+        state = critic_parameters(folding.to_numpy(trained.params))
         return {"discriminator": state, "optimizer": optimizer(state, critic_parameters, trained)}
 
     tree = {"init_dict": settings, "agent_params": [of_agent(*pair) for pair in enumerate(team)]}
-    return tree | (
-        {"discriminators": list(map(of_discriminator, parts.discriminators))} if parts.discriminators else {}
-    )
+    discriminators = list(map(of_discriminator, parts.discriminators))
+    return tree | ({"discriminators": discriminators} if discriminators else {})
 
 
 def _settings(team: Sequence[Policy], parts: TrainingParts) -> dict[str, Any]:
@@ -110,17 +109,17 @@ def _settings(team: Sequence[Policy], parts: TrainingParts) -> dict[str, Any]:
     return settings
 
 
-def _parameters(body: Params, last: Params) -> State:
+def _parameters(body: Params, last: Params) -> StateDict:
     norm = {"in_fn.weight": body["input_scale"], "in_fn.bias": body["input_shift"]} if "input_scale" in body else {}
     return norm | vector.perceptron(body, last)
 
 
-def _with_norm(parameters: State) -> State:
+def _with_norm(parameters: StateDict) -> StateDict:
     return identity_norm(parameters["fc1.weight"].shape[1]) | parameters
 
 
-def _new_critic(inputs: int, hidden: int) -> State:
+def _new_critic(inputs: int, hidden: int) -> StateDict:
     shapes = {"fc1.weight": (hidden, inputs), "fc2.weight": (hidden, hidden), "fc3.weight": (1, hidden)}
-    with layers.own_randomness():
+    with layers.fixed_seed():
         critic = vector.Perceptron({key: np.empty(shape) for key, shape in shapes.items()}).float()
     return {key: tensor.numpy() for key, tensor in critic.state_dict().items()}

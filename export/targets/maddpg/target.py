@@ -19,11 +19,11 @@ from jaxrl.networks.spec import BATCH_NORM_EPSILON, Network
 from jaxrl.policies.policy import Policy
 
 from ... import folding, layers, weights
-from ...description import AnyPolicy, Description, Port, Signature, check_counts
+from ...description import AnyPolicy, Description, Signature, TensorSpec, check_limits
 from ...formats import checkpoint
 from ...formats.checkpoint import Contents
 from ...verification import Inputs, Outputs, in_env_units
-from ...weights import State
+from ...weights import StateDict
 from .. import vector
 from ..base import Target
 from . import modules, save_file
@@ -38,23 +38,23 @@ class Maddpg(Target[AnyPolicy, modules.MADDPG]):
     def adapt(self, policy: AnyPolicy, parts: TrainingParts) -> AnyPolicy:
         team = list(map(_adapted, targets.members(policy)))
         if parts.target_policies:
-            pairs = zip(team, map(_adapted, folding.on_host(parts.target_policies)), strict=True)
+            pairs = zip(team, map(_adapted, folding.to_numpy(parts.target_policies)), strict=True)
             team = [own.replace(params=own.params | {"target": target.params}) for own, target in pairs]
         return team[0] if isinstance(policy, Policy) else policy.replace(policies=tuple(team))
 
     def module(self, policy: AnyPolicy) -> modules.MADDPG:
         team = targets.members(policy)
-        state: State = {}
+        state: StateDict = {}
         states = list(map(save_file.actor_state, team))
         for index, member in enumerate(team):
-            state |= weights.under(f"agents.{index}.policy", states[index])
-            state |= weights.under(f"agents.{index}.target_policy", save_file.actor_state(member, target=True))
-        return layers.filled(lambda: modules.MADDPG(states, bool(team[0].model.branches)), state)
+            state |= weights.prefixed(f"agents.{index}.policy", states[index])
+            state |= weights.prefixed(f"agents.{index}.target_policy", save_file.actor_state(member, target=True))
+        return layers.build(lambda: modules.MADDPG(states, bool(team[0].model.branches)), state)
 
     def signature(self, policy: AnyPolicy) -> Signature:
-        models = [member.model for member in targets.members(policy)]
-        inputs = [Port.batch(f"observations.{k}", vector.observation_size(model)) for k, model in enumerate(models)]
-        return inputs, [Port.batch(f"actions.{k}", vector.output_size(model)) for k, model in enumerate(models)]
+        models = list(enumerate(member.model for member in targets.members(policy)))
+        inputs = [TensorSpec.batch(f"observations.{k}", vector.observation_size(model)) for k, model in models]
+        return inputs, [TensorSpec.batch(f"actions.{k}", vector.output_size(model)) for k, model in models]
 
     def run(self, module: modules.MADDPG, policy: AnyPolicy, team: list[Inputs]) -> list[Outputs]:
         def outputs(agent: modules.Agent, member: Policy, inputs: Inputs, action: Tensor) -> Outputs:
@@ -81,7 +81,7 @@ class Maddpg(Target[AnyPolicy, modules.MADDPG]):
             return [checks.count(name, _entry(agent, name, int, "'agent_init_params'")) for name in names]
 
         team = list(map(sizes, _entry(settings, "agent_init_params", list, "'init_dict'")))
-        check_counts({"layers": 2 * len(team), "numbers in its spaces": sum(map(sum, team))})
+        check_limits({"layers": 2 * len(team), "numbers in its spaces": sum(map(sum, team))})
         actions = vector.one_choice if discrete else vector.unit_box
         return {
             f"agent_{index}": Model(spaces.Box((observed,)), actions(outputs), network, ())
@@ -92,11 +92,11 @@ class Maddpg(Target[AnyPolicy, modules.MADDPG]):
         team, states = description.team, _states(contents)
         if len(states) != len(team):
             raise UsageError(f"it is for {len(team)} agents, but 'agent_params' has {len(states)}")
-        return description.joined(list(map(_policy, team, states, range(len(team)))))
+        return description.combine(list(map(_policy, team, states, range(len(team)))))
 
 
 def _adapted(policy: Policy) -> Policy:
-    """With any normaliser as a batch norm, whose scale makes up for its other epsilon."""
+    """With any normaliser as a batch norm, whose scale corrects for the difference between their epsilons."""
     policy = folding.without_temperature(policy.actor_only())
     if (normalizer := policy.normalizers[0]) is None:
         return policy
@@ -113,7 +113,7 @@ def _entry(tree: object, key: str, kind: type[_T], owner: str) -> _T:
     return tree[key]
 
 
-def _states(contents: Contents) -> list[State]:
+def _states(contents: Contents) -> list[StateDict]:
     agents = _entry(contents, "agent_params", list, "the file")
     if not agents:
         raise UsageError("'agent_params' has no agents")
@@ -123,24 +123,25 @@ def _states(contents: Contents) -> list[State]:
     ]
 
 
-def _is_unnormalized(state: State) -> bool:
+def _is_unnormalized(state: StateDict) -> bool:
     """Whether it has no batch norm, or `identity_norm`."""
     norm = {key: array for key, array in state.items() if key.startswith("in_fn.")}
     identity = save_file.identity_norm(norm.get("in_fn.weight", np.zeros(0)).size)
     return not norm or (norm.keys() == identity.keys() and all(np.array_equal(norm[k], identity[k]) for k in norm))
 
 
-def _policy(model: Model, state: State, index: int) -> Policy:
+def _policy(model: Model, state: StateDict, index: int) -> Policy:
     prefix, size = f"agent_params[{index}].policy", vector.observation_size(model)
 
-    def arrange(tree: tuple[Params, list[np.ndarray]]) -> State:
-        return weights.under(prefix, save_file.actor_parameters(tree[0]) | dict(zip(STATISTICS, tree[1], strict=False)))
+    def arrange(tree: tuple[Params, list[np.ndarray]]) -> StateDict:
+        statistics = dict(zip(STATISTICS, tree[1], strict=False))
+        return weights.prefixed(prefix, save_file.actor_parameters(tree[0]) | statistics)
 
     if not model.network.batch_norm and _is_unnormalized(state):
-        state = weights.under(prefix, weights.without(state, "in_fn."))
+        state = weights.prefixed(prefix, weights.without(state, "in_fn."))
         return Policy(model, weights.gather(arrange, (weights.param_shapes(model), []), state)[0], (None,))
     model, state = dataclasses.replace(model, network=dataclasses.replace(model.network, batch_norm=True)), dict(state)
-    count = state.pop(COUNT, 0)  # PyTorch 0.3, which the original was written for, does not count.
-    template = weights.param_shapes(model), [weights.blank(size)] * 2
-    params, (mean, variance) = weights.gather(arrange, template, weights.under(prefix, state))
+    count = state.pop(COUNT, 0)  # PyTorch 0.3, which the original was written for, lacks this key.
+    template = weights.param_shapes(model), [weights.placeholder(size)] * 2
+    params, (mean, variance) = weights.gather(arrange, template, weights.prefixed(prefix, state))
     return Policy(model, params, (weights.normalizer(mean, variance, int(count), BATCH_NORM_EPSILON, math.inf),))

@@ -11,7 +11,7 @@ from jaxrl.policies.policy import Policy
 from ... import layers
 from . import heads, keys, unity
 from .bodies import NetworkBody, ValueHeads
-from .decisions import ActionLogProbs, AgentAction, Deciding, DecisionSteps, to_numpy
+from .decisions import ActionLogProbs, AgentAction, DecisionSteps, PolicyBase, to_numpy
 
 _SCRIPTED_FORWARD = """
 def forward(self, inputs: List[Tensor], masks: Optional[Tensor] = None, memories: Optional[Tensor] = None):
@@ -50,13 +50,15 @@ class ActionModel(nn.Module):
 
     def __call__(self, inputs: Tensor, masks: Tensor | None) -> tuple[AgentAction, ActionLogProbs, Tensor]:
         """A sample, its log-probabilities and the entropy [B]. As `forward`, TorchScript would try to compile it."""
-        return self._scored(inputs, masks, None)
+        return self._sample_or_score(inputs, masks, None)
 
     def evaluate(self, inputs: Tensor, masks: Tensor | None, actions: AgentAction) -> tuple[ActionLogProbs, Tensor]:
         """The log-probabilities of an `AgentAction`, and the entropy [B]."""
-        return self._scored(inputs, masks, actions)[1:]
+        return self._sample_or_score(inputs, masks, actions)[1:]
 
-    def _scored(self, encoding: Tensor, masks: Tensor | None, given: Any) -> tuple[AgentAction, ActionLogProbs, Tensor]:
+    def _sample_or_score(
+        self, encoding: Tensor, masks: Tensor | None, given: Any
+    ) -> tuple[AgentAction, ActionLogProbs, Tensor]:
         gaussian, discrete = self._continuous_distribution, self._discrete_distribution
         numbers = choices = densities = chosen = every = None
         entropy = encoding.new_zeros(len(encoding))
@@ -80,7 +82,7 @@ class ActionModel(nn.Module):
         return AgentAction(numbers, choices), ActionLogProbs(densities, chosen, every), entropy
 
 
-class SimpleActor(Deciding):
+class SimpleActor(PolicyBase):
     """Observations are a list of vectors [B, D] and images [B, C, H, W], masks [B, N] and memories [1, B, M]."""
 
     scripted: ClassVar[tuple[str, ...]] = ("_outputs", "get_action_out", "heads")
@@ -93,7 +95,7 @@ class SimpleActor(Deciding):
     def __init__(self, policy: Policy) -> None:
         self.memory_size = policy.model.network.memory_size
         super().__init__(keys.constants(policy.model), self.memory_size)
-        self.output_names = [port.name for port in unity.ports(policy.model)[1]]
+        self.output_names = [spec.name for spec in unity.signature(policy.model)[1]]
         self.network_body = NetworkBody(policy, "actor")
         self.action_model = ActionModel(policy)
 
@@ -147,7 +149,7 @@ class SimpleActor(Deciding):
     @torch.no_grad()
     def evaluate(self, decision_requests: DecisionSteps, global_agent_ids: Sequence[Hashable]) -> dict[str, Any]:
         """For Unity's `DecisionSteps`: `action`, `env_action`, `log_probs`, `entropy` and any `memory_out`."""
-        action, stats, memories = self.get_action_and_stats(*self._request(decision_requests, global_agent_ids))
+        action, stats, memories = self.get_action_and_stats(*self._inputs_from(decision_requests, global_agent_ids))
         stats |= {"log_probs": stats["log_probs"].to_log_probs_tuple(), "entropy": to_numpy(stats["entropy"])}
         stats["action"] = action.to_action_tuple()
         return stats if memories is None else stats | {"memory_out": to_numpy(memories[0])}

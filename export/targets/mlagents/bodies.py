@@ -76,7 +76,7 @@ def processors(policy: Policy, part: str) -> list[nn.Module]:
 
 
 def check_shapes(inputs: list[Tensor], shapes: list[list[int]]) -> None:
-    """Refuse what would otherwise be joined or flattened in the wrong order."""
+    """Refuse observations of other shapes, which would be concatenated or flattened in the wrong order."""
     given = [list(each.shape[1:]) for each in inputs]
     fits = len(given) == len(shapes)
     for own, needed in zip(given, shapes):  # noqa: B905

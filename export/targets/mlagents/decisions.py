@@ -64,7 +64,7 @@ def _arrays(continuous: Any, discrete: list[Tensor] | None, discrete_dtype: type
     return ActionTuple(to_numpy(numbers).astype(np.float32), to_numpy(columns).astype(discrete_dtype))
 
 
-class Deciding(layers.Exported):
+class PolicyBase(layers.TargetModule):
     """An actor that, like the original's policy object, keeps a memory of `m_size` numbers for each agent."""
 
     python_only = ("memory_dict",)
@@ -91,7 +91,7 @@ class Deciding(layers.Exported):
         for agent in agent_ids:
             self.memory_dict.pop(agent, None)
 
-    def _request(
+    def _inputs_from(
         self, steps: DecisionSteps, agent_ids: Sequence[Hashable]
     ) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
         """The observations, masks and memories as the actor takes them."""

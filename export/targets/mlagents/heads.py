@@ -34,7 +34,7 @@ class Gaussian(nn.Module):
         """[B, C], of the action that `draw` stands for."""
         std, delta = log_std.exp(), self.delta
         density = -((draw - mean) ** 2) / (2 * std**2 + delta) - (std + delta).log() - 0.5 * math.log(2 * math.pi)
-        return density - layers.log_tanh_slope(draw) if self.tanh_squash else density
+        return density - layers.tanh_log_det_jacobian(draw) if self.tanh_squash else density
 
     def entropy(self, variance: Tensor) -> Tensor:
         """[B]: the mean over dimensions, before any squash."""

@@ -12,7 +12,7 @@ from jaxrl.policies.policy import Normalizers, Policy
 
 from ... import weights
 from ...folding import std_of
-from ...weights import State, Statistics
+from ...weights import StateDict, Statistics
 
 VERSION = 3
 CLIP = 5.0
@@ -38,7 +38,7 @@ def observation_shapes(model: Model) -> list[tuple[int, ...]]:
     return [(shape[-1], *shape[:-1]) for shape in weights.feature_shapes(model)]
 
 
-def constants(model: Model) -> State:
+def constants(model: Model) -> StateDict:
     """The six entries with which an actor's state_dict starts."""
     size, branches = model.continuous_size, model.branches
     values = {
@@ -52,24 +52,24 @@ def constants(model: Model) -> State:
     return {key: np.array(value, np.float32) for key, value in values.items()}
 
 
-def actor_state(model: Model, params: Params, statistics: Statistics = ()) -> State:
+def actor_state(model: Model, params: Params, statistics: Statistics = ()) -> StateDict:
     """`SimpleActor`, or `SharedActorCritic` for a shared critic, without the `constants`."""
     state = _body("network_body", model, params["actor"], statistics) | heads(CONTINUOUS, DISCRETE, model, params)
     return state | value_heads(model, params) if model.shared_critic else state
 
 
-def critic_state(model: Model, params: Params, statistics: Statistics = ()) -> State:
+def critic_state(model: Model, params: Params, statistics: Statistics = ()) -> StateDict:
     """`ValueNetwork`, for a critic with its own body."""
     return _body("network_body", model, params["critic"], statistics) | value_heads(model, params)
 
 
-def curiosity_state(model: Model, params: Params, statistics: Statistics = ()) -> State:
+def curiosity_state(model: Model, params: Params, statistics: Statistics = ()) -> StateDict:
     """`CuriosityNetwork`, for the parameters of an `ICM`."""
     layers = (weights.dense(key, params[name]) for name, key in _CURIOSITY.items() if name in params)
     return weights.merge(_body("_state_encoder", model, params["encoder"], statistics), *layers)
 
 
-def heads(continuous: str, discrete: str, model: Model, params: Params) -> State:
+def heads(continuous: str, discrete: str, model: Model, params: Params) -> StateDict:
     """The Gaussian head under the prefix `continuous`, and the branches under `discrete`."""
     action, state = params["action"], {}
     if model.continuous_size:
@@ -81,17 +81,17 @@ def heads(continuous: str, discrete: str, model: Model, params: Params) -> State
     return state | weights.branches(f"{discrete}.branches", action.get("logits", {}), model.branches)
 
 
-def value_heads(model: Model, params: Params) -> State:
+def value_heads(model: Model, params: Params) -> StateDict:
     streams = enumerate(model.streams)
     return weights.merge(
         *(weights.dense(f"{VALUE_HEADS}.{name}", params["value"], slice(k, k + 1)) for k, name in streams)
     )
 
 
-def statistics_of(normalizers: Normalizers) -> list[State | None]:
+def statistics_of(normalizers: Normalizers) -> list[StateDict | None]:
     """The original keeps a count and a sum of squared deviations, and adds no epsilon."""
 
-    def entries(normalizer: Normalizer) -> State:
+    def entries(normalizer: Normalizer) -> StateDict:
         variance = std_of(normalizer) ** 2
         # The count is lowered if the sum would overflow float32.
         count = max(min(int(normalizer.count), int(1e38 / variance.max()), 2**62), 1)
@@ -104,7 +104,7 @@ def statistics_of(normalizers: Normalizers) -> list[State | None]:
     return [None if normalizer is None else entries(normalizer) for normalizer in normalizers]
 
 
-def normalizer_from(entries: State) -> Normalizer:
+def normalizer_from(entries: StateDict) -> Normalizer:
     """The inverse of `statistics_of`, for one observation."""
     count = int(entries["normalization_steps"])
     if count < 1:
@@ -117,40 +117,40 @@ def identity(size: int, count: int) -> Normalizer:
     return weights.normalizer(np.zeros(size), np.ones(size), count, 0, CLIP)
 
 
-def blank_statistics(model: Model, body: str, state: State) -> PyTree:
+def blank_statistics(model: Model, body: str, state: StateDict) -> PyTree:
     """A template of the `Statistics` under `body` in `state`. `normalize` gives every vector a normaliser."""
     normalizes = any(key.startswith(body) and ".normalizer." in key for key in state)
 
     def entries(size: int) -> dict[str, jax.ShapeDtypeStruct]:
-        count, vector = jax.ShapeDtypeStruct((), np.int64), weights.blank(size)
+        count, vector = jax.ShapeDtypeStruct((), np.int64), weights.placeholder(size)
         return {"normalization_steps": count, "running_mean": vector, "running_variance": vector}
 
     return [entries(*shape) if normalizes and len(shape) == 1 else None for shape in weights.feature_shapes(model)]
 
 
-def read_policy(model: Model, actor: State, critic: State | None = None) -> Policy:
+def read_policy(model: Model, actor: StateDict, critic: StateDict | None = None) -> Policy:
     """The policy in the state_dicts of an actor and, unless it is shared or `model` has no streams, of its critic."""
     has_critic = bool(model.streams) and not model.shared_critic
-    state = weights.under("Policy", without_constants(actor, constants(model)))
+    state = weights.prefixed("Policy", without_constants(actor, constants(model)))
     if has_critic:
-        state |= weights.under("Optimizer:critic", critic or {})
+        state |= weights.prefixed("Optimizer:critic", critic or {})
 
-    def arrange(tree: tuple[Params, Statistics]) -> State:
-        own = weights.under("Policy", actor_state(model, *tree))
-        return own | weights.under("Optimizer:critic", critic_state(model, *tree)) if has_critic else own
+    def arrange(tree: tuple[Params, Statistics]) -> StateDict:
+        own = weights.prefixed("Policy", actor_state(model, *tree))
+        return own | weights.prefixed("Optimizer:critic", critic_state(model, *tree)) if has_critic else own
 
     template = weights.param_shapes(model), blank_statistics(model, "network_body", actor)
     params, statistics = weights.gather(arrange, template, state)
     return Policy(model, params, tuple(entries and normalizer_from(entries) for entries in statistics))
 
 
-def read_curiosity(model: Model, template: Params, state: State) -> Params:
+def read_curiosity(model: Model, template: Params, state: StateDict) -> Params:
     """The parameters of an `ICM`, shaped as `template`. The original never updates its normalisers."""
     statistics = blank_statistics(model, "_state_encoder", state)
     return weights.gather(lambda tree: curiosity_state(model, *tree), (template, statistics), state)[0]
 
 
-def without_constants(state: State, expected: State) -> State:
+def without_constants(state: StateDict, expected: StateDict) -> StateDict:
     """The rest of `state`, once its constants are known to agree with its layers."""
     for key, value in expected.items():
         if not np.array_equal(weights.entry(state, key), value):
@@ -158,13 +158,13 @@ def without_constants(state: State, expected: State) -> State:
     return {key: array for key, array in state.items() if key not in expected}
 
 
-def _body(prefix: str, model: Model, body: Params, statistics: Statistics) -> State:
-    processors: State = {}
+def _body(prefix: str, model: Model, body: Params, statistics: Statistics) -> StateDict:
+    processors: StateDict = {}
     for index in range(len(spaces.leaves(model.observation_space))):
         if f"encoder_{index}" in body:
             processors |= weights.encoder(str(index), body[f"encoder_{index}"])
         elif statistics and (entries := statistics[index]):
-            processors |= weights.under(f"{index}.normalizer", entries)
-    aliases = (weights.under(path, processors) for path in PROCESSORS)
+            processors |= weights.prefixed(f"{index}.normalizer", entries)
+    aliases = (weights.prefixed(path, processors) for path in PROCESSORS)
     state = weights.merge(*aliases, weights.mlp("_body_endoder.seq_layers", body), weights.lstm("lstm.lstm", body))
-    return weights.under(prefix, state)
+    return weights.prefixed(prefix, state)

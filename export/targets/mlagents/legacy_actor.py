@@ -11,7 +11,7 @@ from jaxrl.policies.policy import Policy
 
 from ... import weights
 from . import bodies, heads, legacy_keys
-from .decisions import Deciding, DecisionSteps, to_numpy
+from .decisions import DecisionSteps, PolicyBase, to_numpy
 
 
 class NetworkBody(nn.Module):
@@ -62,7 +62,7 @@ class ValueNetwork(nn.Module):
         return self.value_heads.forward(encoding), memories
 
 
-class SeparateActorCritic(Deciding):
+class SeparateActorCritic(PolicyBase):
     """`forward` takes the actor's memory [1, B, M]. The policy's methods take [1, B, 2M], the critic's half last."""
 
     scripted = ("get_action_out", "heads", "sample_actions")
@@ -95,7 +95,7 @@ class SeparateActorCritic(Deciding):
     def get_action_out(
         self, inputs: Tensor, masks: Tensor | None = None
     ) -> tuple[Tensor | None, Tensor | None, Tensor]:
-        """For an encoding: a sample [B, C] or None, log-probabilities [B, N] or None, and the one of them anew."""
+        """For an encoding: a sample [B, C] or None, log-probabilities [B, N] or None, and the same drawn again."""
         first, second = self._action_out(inputs, masks), self._action_out(inputs, masks)
         if hasattr(self.distribution, "mu"):
             return first, None, second
@@ -139,7 +139,7 @@ class SeparateActorCritic(Deciding):
             entropy = self.distribution.entropy(log_std.exp())  # This release has σ where the variance belongs.
         else:
             branches = self._probabilities(encoding, masks)
-            # From before δ is added, which would give a forbidden choice a chance.
+            # Sample before δ is added, since δ would give a masked choice a nonzero probability.
             choices = [branch.multinomial(1) for branch in self.distribution.forward(encoding, masks)]
             if not all_log_probs:
                 kept = [branch.gather(1, choices[k]) for k, branch in enumerate(branches)]
@@ -154,7 +154,7 @@ class SeparateActorCritic(Deciding):
         self, decision_requests: DecisionSteps, global_agent_ids: Sequence[Hashable]
     ) -> dict[str, np.ndarray | float]:
         """For `DecisionSteps`: `pre_action`, `action`, `log_probs`, `entropy`, `learning_rate` and any `memory_out`."""
-        obs, masks, memories = self._request(decision_requests, global_agent_ids)
+        obs, masks, memories = self._inputs_from(decision_requests, global_agent_ids)
         vectors, images = ([each for each in obs if each.ndim == rank] for rank in (2, 4))
         *stats, memories = self.sample_actions([torch.cat(vectors, 1)] if vectors else [], images, masks, memories)
         names = ("pre_action", "action", "log_probs", "entropy")
@@ -169,5 +169,5 @@ class SeparateActorCritic(Deciding):
             return self.distribution.log(torch.cat(self._probabilities(encoding, masks), 1))
 
     def _probabilities(self, encoding: Tensor, masks: Tensor | None) -> list[Tensor]:
-        """This release takes the logarithm, with its δ, and the softmax once more."""
+        """This release computes softmax(log(p + δ)) of the probabilities p."""
         return [self.distribution.log(branch).softmax(1) for branch in self.distribution.forward(encoding, masks)]

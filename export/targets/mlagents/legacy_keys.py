@@ -12,20 +12,20 @@ from jaxrl.policies.policy import Policy
 
 from ... import weights
 from ...folding import std_of
-from ...weights import State
+from ...weights import StateDict
 from . import keys
 
 VERSION = 2
 
 
-def constants(model: Model) -> State:
+def constants(model: Model) -> StateDict:
     """The entries with which the state_dict starts."""
     named = output_constants(model)
     own = {"is_continuous_int": named["is_continuous_control"], "act_size_vector": named["action_output_shape"]}
     return {"version_number": named["version_number"]} | own
 
 
-def output_constants(model: Model) -> State:
+def output_constants(model: Model) -> StateDict:
     """What `forward` returns after the action."""
     values = {
         "version_number": VERSION,
@@ -36,28 +36,28 @@ def output_constants(model: Model) -> State:
     return {key: np.array([value], np.float32) for key, value in values.items()}
 
 
-def state(model: Model, params: Params, statistics: weights.Statistics) -> State:
+def state(model: Model, params: Params, statistics: weights.Statistics) -> StateDict:
     """`SeparateActorCritic` without the `constants`, for a `joined` model."""
 
-    def body(part: Params) -> State:
+    def body(part: Params) -> StateDict:
         encoders = (part[f"encoder_{k}"] for k in range(len(statistics)) if f"encoder_{k}" in part)
         inner = [weights.encoder(f"visual_processors.{k}", encoder) for k, encoder in enumerate(encoders)]
         layers = weights.mlp("linear_encoder.seq_layers", part) | weights.lstm("lstm.lstm", part)
-        normalizer = weights.under("vector_processors.0.normalizer", statistics[0] or {})
-        return weights.under("network_body", weights.merge(*inner, normalizer, layers))
+        normalizer = weights.prefixed("vector_processors.0.normalizer", statistics[0] or {})
+        return weights.prefixed("network_body", weights.merge(*inner, normalizer, layers))
 
     actor = body(params["actor"]) | keys.heads("distribution", "distribution", model, params)
     if not model.streams:
         return actor
-    return actor | weights.under("critic", body(params["critic"]) | keys.value_heads(model, params))
+    return actor | weights.prefixed("critic", body(params["critic"]) | keys.value_heads(model, params))
 
 
-def read_policy(model: Model, given: State) -> Policy:
+def read_policy(model: Model, given: StateDict) -> Policy:
     """The policy, with the spaces of `model`, in a state_dict."""
     inner = joined_model(model)
-    blank = keys.blank_statistics(inner, "network_body", given)
+    template = weights.param_shapes(inner), keys.blank_statistics(inner, "network_body", given)
     rest = keys.without_constants(given, constants(model))
-    params, statistics = weights.gather(lambda tree: state(inner, *tree), (weights.param_shapes(inner), blank), rest)
+    params, statistics = weights.gather(lambda tree: state(inner, *tree), template, rest)
 
     normalizers: list[Normalizer | None] = []
     start = 0

@@ -1,6 +1,5 @@
 """The targets `mlagents` and `mlagents-legacy`."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -19,25 +18,25 @@ from ...formats import checkpoint, onnx_network
 from ...formats.checkpoint import Contents
 from ...formats.onnx_graph import Graph, Session, Value
 from ...verification import Inputs, Outputs, in_env_units
-from ...weights import State
+from ...weights import StateDict
 from ..base import ModuleT, Target
-from . import actor, keys, legacy_actor, legacy_keys, recognition, training, unity
+from . import actor, architecture, keys, legacy_actor, legacy_keys, training, unity
 
 
-class _Release(Target[Policy, ModuleT]):
+class _MLAgents(Target[Policy, ModuleT]):
     """What both releases share."""
 
     hints = ("observation_shapes", "action_squashing", "reward_strength")
     opset = unity.OPSET
-    layout: ClassVar[recognition.Layout]
+    layout: ClassVar[architecture.Layout]
 
     def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
-        policy = training.with_known_streams(policy, parts, separate=self.layout is recognition.LEGACY)
+        policy = training.with_reward_streams(policy, parts, separate=self.layout is architecture.LEGACY)
         policy = folding.without_temperature(folding.in_units(policy, keys.ACTION_RANGE))
         policy = folding.without_input_layers(policy, keys.CLIP)
         if not (counts := [int(each.count) for each in policy.normalizers if each is not None]):
             return policy
-        # The original normalises every vector or none. Those without statistics are one-hot, and pass the clip.
+        # The original normalises every vector or none. Those without statistics are one-hot, so never clipped.
         pairs = zip(weights.feature_shapes(policy.model), policy.normalizers, strict=True)
         normalizers = (
             each or (keys.identity(*shape, max(counts)) if len(shape) == 1 else None) for shape, each in pairs
@@ -57,38 +56,39 @@ class _Release(Target[Policy, ModuleT]):
 
     def infer(self, contents: Contents, hints: Mapping[str, object]) -> Model:
         own, critic = self._state_dicts(contents)
-        squashing = hints.get("action_squashing", "tanh" if "Optimizer:q_network" in contents else None)  # SAC's.
-        streams = recognition.streams_of(own, critic)
-        return recognition.model_of(own, self.layout, streams, hints.get("observation_shapes"), squashing)
+        is_sac = "Optimizer:q_network" in contents
+        squashing = hints.get("action_squashing", "tanh" if is_sac else None)
+        streams = architecture.streams_of(own, critic)
+        return architecture.model_of(own, self.layout, streams, hints.get("observation_shapes"), squashing)
 
     def read(self, contents: Contents, description: Description) -> Policy:
         strength = checks.number("reward_strength", description.details.get("reward_strength", 1.0), above=True)
         return self._read(description.model, *self._state_dicts(contents)).replace(value_scale=1 / strength)
 
-    def _state_dicts(self, contents: Contents) -> tuple[State, State]:
+    def _state_dicts(self, contents: Contents) -> tuple[StateDict, StateDict]:
         """The actor's, and the critic's or an empty one."""
         raise NotImplementedError
 
-    def _read(self, model: Model, own: State, critic: State) -> Policy:
+    def _read(self, model: Model, own: StateDict, critic: StateDict) -> Policy:
         raise NotImplementedError
 
 
-class Current(_Release[actor.SimpleActor]):
-    layout = recognition.CURRENT
+class MLAgents(_MLAgents[actor.SimpleActor]):
+    layout = architecture.CURRENT
     key_prefixes = ("action_model.", "network_body._body_endoder.")
 
     def module(self, policy: Policy) -> actor.SimpleActor:
         kind = actor.SharedActorCritic if policy.model.shared_critic else actor.SimpleActor
-        return layers.filled(functools.partial(kind, policy), _actor_state(policy))
+        return layers.build(lambda: kind(policy), _actor_state(policy))
 
     def run_one(self, module: actor.SimpleActor, policy: Policy, inputs: Inputs) -> Outputs:
-        model, names = policy.model, [port.name for port in unity.ports(policy.model)[1]]
+        model, names = policy.model, [spec.name for spec in unity.signature(policy.model)[1]]
         obs = [layers.tensor(unity.channels_first(each)) for each in inputs.features]
         masks, memories = _masks_and_memories(inputs)
         results = dict(zip(names, module(obs, masks, memories), strict=True))
         critic: Any = module
         if not model.shared_critic:
-            critic = layers.filled(functools.partial(actor.separate_critic, policy), _critic_state(policy))
+            critic = layers.build(lambda: actor.separate_critic(policy), _critic_state(policy))
         value = critic.value_heads(critic.network_body(obs, memories)[0])[EXTRINSIC] * float(policy.value_scale)
         after = None if memories is None else results["recurrent_out"][0]
         return Outputs(*_deterministic(model, results), *module.heads(obs, memories), after, value)
@@ -98,15 +98,15 @@ class Current(_Release[actor.SimpleActor]):
         return list(map(unity.in_pytorch, inputs)), list(map(unity.in_pytorch, outputs))
 
     def onnx_signature(self, policy: Policy) -> Signature:
-        return unity.ports(policy.model)
+        return unity.signature(policy.model)
 
     def build_onnx(self, graph: Graph, policy: Policy) -> list[Value]:
         return unity.build(graph, policy)
 
     def run_onnx(self, session: Session, policy: Policy, team: list[Inputs]) -> list[Outputs]:
-        results = session(unity.feeds(self.onnx_signature(policy)[0], *team[0][1:]))
+        results = session(unity.feeds(self.onnx_signature(policy)[0], team[0]))
         after = results["recurrent_out"][:, 0] if "recurrent_out" in results else None
-        return [Outputs(*_deterministic(policy.model, results), **onnx_network.probed(results), memory=after)]
+        return [Outputs(*_deterministic(policy.model, results), **onnx_network.head_outputs(results), memory=after)]
 
     def contents(self, policy: Policy, parts: TrainingParts, original: Policy) -> Contents:
         curiosity = training.curiosity(policy, parts, original.model)
@@ -117,30 +117,29 @@ class Current(_Release[actor.SimpleActor]):
             "Optimizer:critic": (_actor_state if policy.model.shared_critic else _critic_state)(policy),
         } | ({} if curiosity is None else {"Module:Curiosity": curiosity})
 
-    def _state_dicts(self, contents: Contents) -> tuple[State, State]:
+    def _state_dicts(self, contents: Contents) -> tuple[StateDict, StateDict]:
         own = checkpoint.state_dict(contents.get("Policy", contents), "Policy")
-        if weights.section(own, keys.VALUE_HEADS):
+        if weights.unprefixed(own, keys.VALUE_HEADS):
             return own, own
-        # POCA, whose optimiser has this name, has a critic of the whole team.
+        # Only POCA has "Optimizer:adam". Its critic values a whole team, so it is not read.
         has_critic = "Optimizer:critic" in contents and "Optimizer:adam" not in contents
         return own, checkpoint.state_dict(contents["Optimizer:critic"], "Optimizer:critic") if has_critic else {}
 
-    def _read(self, model: Model, own: State, critic: State) -> Policy:
+    def _read(self, model: Model, own: StateDict, critic: StateDict) -> Policy:
         if not model.streams:
             own = weights.without(own, keys.VALUE_HEADS)
         return keys.read_policy(model, own, critic)
 
 
-class Legacy(_Release[legacy_actor.SeparateActorCritic]):
-    layout = recognition.LEGACY
+class LegacyMLAgents(_MLAgents[legacy_actor.SeparateActorCritic]):
+    layout = architecture.LEGACY
     key_prefixes = ("distribution.", "act_size_vector")
 
     def module(self, policy: Policy) -> legacy_actor.SeparateActorCritic:
-        joined = legacy_keys.joined(policy)
-        state = legacy_keys.state(joined.model, joined.params, keys.statistics_of(joined.normalizers))
-        return layers.filled(
-            lambda: legacy_actor.SeparateActorCritic(joined), legacy_keys.constants(joined.model) | state
-        )
+        policy = legacy_keys.joined(policy)
+        state = legacy_keys.state(policy.model, policy.params, keys.statistics_of(policy.normalizers))
+        state |= legacy_keys.constants(policy.model)
+        return layers.build(lambda: legacy_actor.SeparateActorCritic(policy), state)
 
     def run_one(self, module: legacy_actor.SeparateActorCritic, policy: Policy, inputs: Inputs) -> Outputs:
         model, features = policy.model, list(map(layers.tensor, legacy_keys.join_features(inputs.features)))
@@ -163,32 +162,30 @@ class Legacy(_Release[legacy_actor.SeparateActorCritic]):
         return list(map(unity.in_pytorch, inputs)), [action, *constants]
 
     def onnx_signature(self, policy: Policy) -> Signature:
-        return unity.legacy_ports(legacy_keys.joined_model(policy.model))
+        return unity.legacy_signature(legacy_keys.joined_model(policy.model))
 
     def build_onnx(self, graph: Graph, policy: Policy) -> list[Value]:
         return unity.build_legacy(graph, legacy_keys.joined(policy))
 
     def run_onnx(self, session: Session, policy: Policy, team: list[Inputs]) -> list[Outputs]:
-        ((_, features, mask, memory),) = team
-        results = session(
-            unity.feeds(self.onnx_signature(policy)[0], legacy_keys.join_features(features), mask, memory)
-        )
-        return [Outputs(*_legacy_action(policy.model, results["action"]), **onnx_network.probed(results))]
+        inputs = team[0]._replace(features=legacy_keys.join_features(team[0].features))
+        results = session(unity.feeds(self.onnx_signature(policy)[0], inputs))
+        return [Outputs(*_legacy_action(policy.model, results["action"]), **onnx_network.head_outputs(results))]
 
-    def _state_dicts(self, contents: Contents) -> tuple[State, State]:
+    def _state_dicts(self, contents: Contents) -> tuple[StateDict, StateDict]:
         state = checkpoint.state_dict(contents.get("Policy", contents), "Policy")
-        return weights.without(state, "critic."), weights.section(state, "critic")
+        return weights.without(state, "critic."), weights.unprefixed(state, "critic")
 
-    def _read(self, model: Model, own: State, critic: State) -> Policy:
-        return legacy_keys.read_policy(model, own | weights.under("critic", critic if model.streams else {}))
+    def _read(self, model: Model, own: StateDict, critic: StateDict) -> Policy:
+        return legacy_keys.read_policy(model, own | weights.prefixed("critic", critic if model.streams else {}))
 
 
-def _actor_state(policy: Policy) -> State:
+def _actor_state(policy: Policy) -> StateDict:
     statistics = keys.statistics_of(policy.normalizers)
     return keys.constants(policy.model) | keys.actor_state(policy.model, policy.params, statistics)
 
 
-def _critic_state(policy: Policy) -> State:
+def _critic_state(policy: Policy) -> StateDict:
     return keys.critic_state(policy.model, policy.params, keys.statistics_of(policy.normalizers))
 
 

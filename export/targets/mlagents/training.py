@@ -1,5 +1,6 @@
 """What a run adds to an ML-Agents checkpoint: its reward streams, Adam's moments and the curiosity module."""
 
+import collections
 import dataclasses
 import math
 import warnings
@@ -15,14 +16,14 @@ from jaxrl.networks.model import EXTRINSIC, Model
 from jaxrl.policies.policy import Policy
 
 from ... import adam, folding, weights
-from ...weights import State
+from ...weights import StateDict
 from . import keys
 
 _STREAMS = (EXTRINSIC, "curiosity", "gail", "rnd")
 _LEARNING_RATE = 3e-4
 
 
-def with_known_streams(policy: Policy, parts: TrainingParts, separate: bool) -> Policy:
+def with_reward_streams(policy: Policy, parts: TrainingParts, separate: bool) -> Policy:
     """With a critic for the streams that ML-Agents has names for, in the units that its trainer would learn."""
     strength = float(parts.settings.get("reward_strength", 1.0)) or 1.0
     scale = float(policy.value_scale) * strength
@@ -41,16 +42,16 @@ def optimizer(policy: Policy, parts: TrainingParts, model: Model) -> dict[str, o
     names = _stream_names(model, parts)
     model = dataclasses.replace(model, streams=tuple(names.get(name, f"unknown {name}") for name in model.streams))
 
-    def arrange(params: Params) -> State:
+    def arrange(params: Params) -> StateDict:
         # A group may train only some of the networks. NaN stands for the others, and equals nothing that is written.
         others = jax.tree.map(lambda leaf: np.full(leaf.shape, np.nan), weights.param_shapes(model))
         return _parameters(model, others | params)
 
     groups = [adam.state_dict(written, arrange, x, parts.steps, _LEARNING_RATE) for x in parts.policy_groups or [None]]
-    return groups[0] | {"state": {index: moments for group in groups for index, moments in group["state"].items()}}
+    return groups[0] | {"state": dict(collections.ChainMap(*(group["state"] for group in groups)))}
 
 
-def curiosity(policy: Policy, parts: TrainingParts, model: Model) -> State | None:
+def curiosity(policy: Policy, parts: TrainingParts, model: Model) -> StateDict | None:
     """The state_dict of the `ICM` that was trained with `model`. It reads actions in the units of `policy`."""
     if (name := _curiosity_name(parts)) is None:
         return None
@@ -63,7 +64,7 @@ def curiosity(policy: Policy, parts: TrainingParts, model: Model) -> State | Non
             stacklevel=2,
         )
         return None
-    params = folding.on_host(parts.addon_states[name].params)
+    params = folding.to_numpy(parts.addon_states[name].params)
     if model.continuous_size and not model.network.squash:
         ratio, shift = folding.change_of_units(model, keys.ACTION_RANGE)
         kernel, rows = params["forward_hidden"]["kernel"], slice(icm.feature_size, icm.feature_size + len(ratio))
@@ -86,9 +87,9 @@ def _stream_names(model: Model, parts: TrainingParts) -> dict[str, str]:
     return {stream: known[stream] for stream in model.streams if stream in known}
 
 
-def _parameters(model: Model, params: Params) -> State:
+def _parameters(model: Model, params: Params) -> StateDict:
     """In the optimiser's order: the actor's and then a separate critic's, each of them once."""
     state = keys.actor_state(model, params)
     if not model.shared_critic:
-        state |= weights.under("critic", keys.critic_state(model, params))
+        state |= weights.prefixed("critic", keys.critic_state(model, params))
     return {key: array for key, array in state.items() if f"network_body.{keys.PROCESSORS[1]}." not in key}

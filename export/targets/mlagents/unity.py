@@ -7,35 +7,36 @@ import numpy as np
 from jaxrl.networks.model import Model
 from jaxrl.policies.policy import Policy
 
-from ...description import Port, Signature
+from ...description import Signature, TensorSpec
 from ...formats import onnx_network
 from ...formats.onnx_graph import Graph, Value, element_type
+from ...verification import Inputs
 from . import keys, legacy_keys
 
 OPSET = 9
 _FLOAT32, _INT64 = element_type("float32"), element_type("int64")
 
 
-def ports(model: Model) -> Signature:
+def signature(model: Model) -> Signature:
     """The inputs and the outputs, in the order of the current `forward`."""
     size, branches, memory = model.continuous_size, len(model.branches), model.network.memory_size
-    inputs = [Port.batch(f"obs_{index}", *shape) for index, shape in enumerate(keys.observation_shapes(model))]
+    inputs = [TensorSpec.batch(f"obs_{index}", *shape) for index, shape in enumerate(keys.observation_shapes(model))]
     outputs = [_constant("version_number"), _constant("memory_size")]
     if size:
-        outputs += [Port.batch("continuous_actions", size), _constant("continuous_action_output_shape")]
-        outputs.append(Port.batch("deterministic_continuous_actions", size))
+        outputs += [TensorSpec.batch("continuous_actions", size), _constant("continuous_action_output_shape")]
+        outputs.append(TensorSpec.batch("deterministic_continuous_actions", size))
     if branches:
-        choices = Port.batch("discrete_actions", branches, dtype="int64")
-        outputs += [choices, Port("discrete_action_output_shape", "float32", (1, branches))]
+        choices = TensorSpec.batch("discrete_actions", branches, dtype="int64")
+        outputs += [choices, TensorSpec("discrete_action_output_shape", "float32", (1, branches))]
         outputs.append(choices._replace(name="deterministic_discrete_actions"))
     if memory:
-        outputs.append(Port.batch("recurrent_out", 1, memory))
+        outputs.append(TensorSpec.batch("recurrent_out", 1, memory))
     return inputs + _masks_and_memory(model, "recurrent_in"), outputs
 
 
 def build(graph: Graph, policy: Policy) -> list[Value]:
     model, constants = policy.model, keys.constants(policy.model)
-    heads = _network(graph, policy, ports(model)[0])
+    heads = _network(graph, policy, signature(model)[0])
     values = [graph.constant(constants[name]) for name in ("version_number", "memory_size_vector")]
     if model.continuous_size:
         values += [_sample(graph, model, heads), graph.constant(constants["continuous_act_size_vector"])]
@@ -51,18 +52,18 @@ def build(graph: Graph, policy: Policy) -> list[Value]:
     return values
 
 
-def legacy_ports(model: Model) -> Signature:
+def legacy_signature(model: Model) -> Signature:
     """For a `legacy_keys.joined` model. As in the original, a continuous action declares [B, C] and is [B, C, 1]."""
     shapes = keys.observation_shapes(model)
-    inputs = [Port.batch("vector_observation", *shape) for shape in shapes if len(shape) == 1]
-    inputs += [Port.batch(f"visual_observation_{k}", *shape) for k, shape in enumerate(shapes[len(inputs) :])]
-    action = Port.batch("action", model.continuous_size + sum(model.branches))
+    inputs = [TensorSpec.batch("vector_observation", *shape) for shape in shapes if len(shape) == 1]
+    inputs += [TensorSpec.batch(f"visual_observation_{k}", *shape) for k, shape in enumerate(shapes[len(inputs) :])]
+    action = TensorSpec.batch("action", model.continuous_size + sum(model.branches))
     return inputs + _masks_and_memory(model, "memories"), [action, *map(_constant, legacy_keys.output_constants(model))]
 
 
 def build_legacy(graph: Graph, policy: Policy) -> list[Value]:
     model = policy.model
-    heads = _network(graph, policy, legacy_ports(model)[0])
+    heads = _network(graph, policy, legacy_signature(model)[0])
 
     def log(probabilities: Value) -> Value:
         return graph("Log", graph("Add", probabilities, keys.DELTA))
@@ -74,37 +75,36 @@ def build_legacy(graph: Graph, policy: Policy) -> list[Value]:
     return [action, *map(graph.constant, legacy_keys.output_constants(model).values())]
 
 
-def in_pytorch(port: Port) -> Port:
-    """There a memory has its batch second, and a legacy image its channels last."""
-    if port.name.startswith("visual"):
-        return port._replace(shape=("batch", *port.shape[2:], port.shape[1]))
-    return port._replace(shape=(1, "batch", port.shape[2])) if len(port.shape) == 3 else port
+def in_pytorch(spec: TensorSpec) -> TensorSpec:
+    """`spec` as the module has it: a memory has its batch axis second, and a legacy image its channels last."""
+    if spec.name.startswith("visual"):
+        return spec._replace(shape=("batch", *spec.shape[2:], spec.shape[1]))
+    return spec._replace(shape=(1, "batch", spec.shape[2])) if len(spec.shape) == 3 else spec
 
 
-def feeds(
-    inputs: Sequence[Port], observations: list[np.ndarray], mask: np.ndarray | None, memory: np.ndarray | None
-) -> dict[str, np.ndarray]:
-    """Images [B, H, W, C], a mask [B, N] and a memory [B, M] as either graph takes them."""
-    arrays = [*map(channels_first, observations), mask, None if memory is None else memory[:, None]]
+def feeds(specs: Sequence[TensorSpec], inputs: Inputs) -> dict[str, np.ndarray]:
+    """One step as either graph takes it."""
+    memory = None if inputs.memory is None else inputs.memory[:, None]
+    arrays = [*map(channels_first, inputs.features), inputs.mask, memory]
     given = (np.ascontiguousarray(array, np.float32) for array in arrays if array is not None)
-    return {port.name: array for port, array in zip(inputs, given, strict=True)}
+    return {spec.name: array for spec, array in zip(specs, given, strict=True)}
 
 
 def channels_first(features: np.ndarray) -> np.ndarray:
     return np.moveaxis(features, -1, 1)
 
 
-def _constant(name: str) -> Port:
-    return Port(name, "float32", (1,))
+def _constant(name: str) -> TensorSpec:
+    return TensorSpec(name, "float32", (1,))
 
 
-def _masks_and_memory(model: Model, memory_name: str) -> list[Port]:
-    both = [Port.batch("action_masks", sum(model.branches)), Port.batch(memory_name, 1, model.network.memory_size)]
-    return [port for port in both if port.shape[-1]]
+def _masks_and_memory(model: Model, memory_name: str) -> list[TensorSpec]:
+    shapes = {"action_masks": [sum(model.branches)], memory_name: [1, model.network.memory_size]}
+    return [TensorSpec.batch(name, *shape) for name, shape in shapes.items() if shape[-1]]
 
 
-def _network(graph: Graph, policy: Policy, inputs: list[Port]) -> onnx_network.Heads:
-    names = [port.name for port in inputs]
+def _network(graph: Graph, policy: Policy, inputs: list[TensorSpec]) -> onnx_network.Heads:
+    names = [spec.name for spec in inputs]
     return onnx_network.network(graph, policy, names, names[-1] if policy.model.network.memory_size else None)
 
 

@@ -25,7 +25,7 @@ def mlp(body: Params, last: Params, activation: str) -> nn.Sequential:
     return layers.mlp(body, activation).append(layers.linear(last))
 
 
-class TorchPolicy(layers.Exported):
+class TorchPolicy(layers.TargetModule):
     """`network` gives the mean or the logits, and `critic` the value. Both take what any `normalizer` gives."""
 
     scripted: ClassVar[tuple[str, ...]] = ("draw_action_t", "log_prob_t", "entropy_t", "value_t", "_output")

@@ -12,8 +12,8 @@ from jaxrl.normalizer import Normalizer
 
 from ... import description, layers, weights
 from ...formats import archive
-from ...formats.pickles import Array, Instance
-from ...weights import State
+from ...formats.pickles import Array, Stub
+from ...weights import StateDict
 
 _ACTIVATIONS = {kind.__name__: name for name, kind in layers.ACTIVATIONS.items()}
 _SETTINGS = {"negative_slope": 0.01, "alpha": 1.0, "approximate": "none"}
@@ -30,7 +30,7 @@ class Mlp(NamedTuple):
         in_sequence: whether it is a Sequential. Any other class has a `forward` that the file does not hold.
     """
 
-    state: State
+    state: StateDict
     sizes: list[int]
     layer_norm: bool
     activations: set[str]
@@ -52,12 +52,12 @@ class _Layer(NamedTuple):
 
 def read(module: object, name: str) -> Mlp:
     """A class of the user's own is taken to run its linear layers in the order in which it made them."""
-    if not isinstance(module, Instance):
+    if not isinstance(module, Stub):
         raise UsageError(f"its {name} has no network")
     found = []
     for layer in _walk(module, name, 0):
         found.append(layer)
-        description.check_counts({"layers": len(found)})
+        description.check_limits({"layers": len(found)})
     in_sequence = _kind(module) == "Sequential" and all(x.kind == "Sequential" for x in found if x.state["_modules"])
     # The file says where the activations come only if they are in a Sequential.
     sequences = {layer.path for layer in found if layer.kind == "Sequential"}
@@ -68,8 +68,8 @@ def read(module: object, name: str) -> Mlp:
         _check_layer(layer)
     activations = {_ACTIVATIONS[layer.kind] for layer in found if layer.kind in _ACTIVATIONS}
     linear, norms = ([layer for layer in found if layer.kind == kind] for kind in ("Linear", "LayerNorm"))
-    if 4 * sum(layer.array("weight").size for layer in linear) > archive.MOST_BYTES:  # Layers can share one tensor.
-        raise UsageError(f"its {name} has weights of more than {archive.MOST_BYTES:,} bytes, which is the limit")
+    if 4 * sum(layer.array("weight").size for layer in linear) > archive.MAX_BYTES:  # Layers can share one tensor.
+        raise UsageError(f"its {name} has weights of more than {archive.MAX_BYTES:,} bytes, which is the limit")
 
     # Layer norms follow all hidden layers but the last, and "" stands for an activation.
     hidden = len(linear) - 1
@@ -79,7 +79,7 @@ def read(module: object, name: str) -> Mlp:
     if [kind for kind in kinds if kind or ordered] != [kind for kind in wanted if kind or ordered]:
         raise UsageError(f"its {name} has the layers {', '.join(x.kind for x in found)[:200]}, as no jaxrl.Network has")
 
-    state: State = {}
+    state: StateDict = {}
     sizes: list[int] = []
     places = (place for place, kind in enumerate(wanted) if kind)
     for place, layer in zip(places, (x for x in found if x.kind not in _ACTIVATIONS), strict=True):
@@ -91,18 +91,18 @@ def read(module: object, name: str) -> Mlp:
             sizes += [outputs] if sizes else [inputs, outputs]
         unbiased = layer.state["_parameters"].get("bias", True) is None
         bias = np.zeros(len(weight), np.float32) if unbiased else layer.array("bias")
-        state |= weights.under(f"network.{place}", {"weight": weight, "bias": bias})
+        state |= weights.prefixed(f"network.{place}", {"weight": weight, "bias": bias})
     return Mlp(state, sizes, bool(norms), activations, in_sequence, normalizer)
 
 
-def _kind(module: Instance) -> str:
+def _kind(module: Stub) -> str:
     """The short name of a stock layer, and the whole name of any other."""
     return module.name.rpartition(".")[2] if module.name.startswith("torch.nn.modules.") else module.name
 
 
-def _walk(module: Instance, path: str, depth: int) -> Iterator[_Layer]:
-    if depth > archive.MOST_DEPTH:
-        raise UsageError(f"it is nested more than {archive.MOST_DEPTH} deep")
+def _walk(module: Stub, path: str, depth: int) -> Iterator[_Layer]:
+    if depth > archive.MAX_DEPTH:
+        raise UsageError(f"it is nested more than {archive.MAX_DEPTH} deep")
     state = module.state
     if state["_modules"] and (own := [*state["_parameters"], *state["_buffers"]]):
         raise UsageError(f"'{path}.{own[0]}' belongs to no layer, so the file does not say what it is for")

@@ -15,9 +15,9 @@ from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Policy
 
 from ... import weights
-from ...formats.msh import Saved
+from ...formats.msh import Serializable
 from ...formats.pickles import Array
-from ...weights import State
+from ...weights import StateDict
 from .. import vector
 from ..base import missing_hint
 from . import networks
@@ -25,7 +25,7 @@ from .networks import Mlp
 from .writing import actor_state, critic_state
 
 
-def infer(root: Saved, hint: object) -> Model:
+def infer(root: Serializable, hint: object) -> Model:
     policy = _policy(root)
     actor, size = _actor(policy), policy.attributes["_action_dim"]
     network = Network(
@@ -48,18 +48,18 @@ def infer(root: Saved, hint: object) -> Model:
         return model
 
 
-def read(root: Saved, model: Model) -> Policy:
+def read(root: Serializable, model: Model) -> Policy:
     policy = _policy(root)
     actor = _actor(policy)
-    state = weights.under("policy", actor.state)
+    state = weights.prefixed("policy", actor.state)
     if isinstance(log_sigma := policy.attributes.get("_log_sigma"), Array):
         state["policy._log_sigma"] = log_sigma.values
     if model.streams:
-        state |= weights.under("critic", _network(root.attributes["_V"], "critic").state)
+        state |= weights.prefixed("critic", _network(root.attributes["_V"], "critic").state)
 
-    def arrange(params: Params) -> State:
+    def arrange(params: Params) -> StateDict:
         critic = critic_state(params) if model.streams else {}
-        return weights.under("policy", actor_state(params)) | weights.under("critic", critic)
+        return weights.prefixed("policy", actor_state(params)) | weights.prefixed("critic", critic)
 
     normalizers = [each for each in (*map(_preprocessor, _preprocessors(root)), actor.normalizer) if each is not None]
     if len(normalizers) > 1:
@@ -74,12 +74,12 @@ def read(root: Saved, model: Model) -> Policy:
 
 def _kind(saved: object) -> str:
     """The short name of one of MushroomRL's own classes, and the whole name of any other."""
-    if not isinstance(saved, Saved):
+    if not isinstance(saved, Serializable):
         raise UsageError("one of its objects is missing")
     return saved.name.rpartition(".")[2] if saved.name.startswith("mushroom_rl.") else saved.name
 
 
-def _policy(root: Saved) -> Saved:
+def _policy(root: Serializable) -> Serializable:
     policy = root.attributes.get("policy", root)
     if _kind(policy) not in ("GaussianTorchPolicy", "BoltzmannTorchPolicy"):
         raise UsageError(f"it has a {_kind(policy)}, and only a GaussianTorchPolicy or BoltzmannTorchPolicy is read")
@@ -88,11 +88,11 @@ def _policy(root: Saved) -> Saved:
     return policy
 
 
-def _actor(policy: Saved) -> Mlp:
+def _actor(policy: Serializable) -> Mlp:
     return _network(policy.attributes["_logits" if "_beta" in policy.attributes else "_mu"], "policy")
 
 
-def _network(regressor: Saved, name: str) -> Mlp:
+def _network(regressor: Serializable, name: str) -> Mlp:
     for kind, attribute in [("Regressor", "_impl"), ("GenericRegressor", "model"), ("TorchApproximator", "network")]:
         if _kind(regressor) != kind:
             raise UsageError(f"its {name} has a {_kind(regressor)} in place of a {kind}")
@@ -135,7 +135,7 @@ def _statistics(mlp: Mlp) -> object:
     return own and (own.mean.tolist(), own.variance.tolist(), own.epsilon, own.clip)
 
 
-def _bounds(root: Saved, size: int) -> spaces.Box:
+def _bounds(root: Serializable, size: int) -> spaces.Box:
     """The action space. It is unbounded for a policy that was saved without its agent."""
     if "mdp_info" not in root.attributes:
         return spaces.Box((size,))
@@ -148,7 +148,7 @@ def _bounds(root: Saved, size: int) -> spaces.Box:
     return box
 
 
-def _current_value(parameter: Saved) -> float:
+def _current_value(parameter: Serializable) -> float:
     """The value of a constant, or that of a schedule at its present step."""
     kind, own = _kind(parameter), parameter.attributes
     counts = own["_n_updates"].attributes["table"]
@@ -161,14 +161,14 @@ def _current_value(parameter: Saved) -> float:
     return min(max(value, -np.inf if low is None else low), np.inf if high is None else high)
 
 
-def _preprocessors(root: Saved) -> list[Saved]:
+def _preprocessors(root: Serializable) -> list[Serializable]:
     found = root.attributes.get("_preprocessors", [])
     if found is None:
         raise UsageError("its list of preprocessors is missing")
     return found
 
 
-def _preprocessor(saved: Saved) -> Normalizer:
+def _preprocessor(saved: Serializable) -> Normalizer:
     """The stored statistics, frozen. The original would go on updating them."""
     kind, own = _kind(saved), saved.attributes
     if kind not in ("StandardizationPreprocessor", "MinMaxPreprocessor"):

@@ -9,7 +9,7 @@ from jaxrl.networks.model import Model
 from jaxrl.policies.policy import Policy
 
 from ... import folding, layers, weights
-from ...description import Description, Port, Signature
+from ...description import Description, Signature
 from ...formats import msh
 from ...formats.checkpoint import Contents
 from ...verification import Inputs, Outputs, in_env_units
@@ -32,17 +32,16 @@ class Mushroom(Target[Policy, TorchPolicy]):
         return {"activation": policy.model.network.activation}
 
     def module(self, policy: Policy) -> TorchPolicy:
-        critic = weights.section(writing.critic_state(policy.params), "network")
-        state = writing.actor_state(policy.params) | weights.under("critic", critic)
+        critic = weights.unprefixed(writing.critic_state(policy.params), "network")
+        state = writing.actor_state(policy.params) | weights.prefixed("critic", critic)
         if (normalizer := policy.normalizers[0]) is not None:
             state |= {f"normalizer.{name}": getattr(normalizer, name) for name in ("mean", "variance")}
         kind = BoltzmannTorchPolicy if policy.model.branches else GaussianTorchPolicy
-        return layers.filled(lambda: kind(policy), state)
+        return layers.build(lambda: kind(policy), state)
 
     def signature(self, policy: Policy) -> Signature:
         model = policy.model
-        output = Port.batch("logits" if model.branches else "mean", vector.output_size(model))
-        return [Port.batch("state", vector.observation_size(model))], [output]
+        return vector.signature(model, "state", "logits" if model.branches else "mean", vector.output_size(model))
 
     def run_one(self, module: TorchPolicy, policy: Policy, inputs: Inputs) -> Outputs:
         state = vector.observed(inputs)
@@ -62,7 +61,7 @@ class Mushroom(Target[Policy, TorchPolicy]):
         return reading.read(_root(contents), description.model)
 
 
-def _root(contents: Contents) -> msh.Saved:
-    if not isinstance(root := contents.get(msh.ROOT), msh.Saved):
+def _root(contents: Contents) -> msh.Serializable:
+    if not isinstance(root := contents.get(msh.ROOT), msh.Serializable):
         raise UsageError("it is not an object that MushroomRL has saved")
     return root

@@ -17,9 +17,9 @@ from jaxrl.policies.policy import Policy
 
 from ... import adam, layers, weights
 from ...formats import checkpoint
-from ...formats.msh import Saved
-from ...formats.pickles import Foreign
-from ...weights import State
+from ...formats.msh import Serializable
+from ...formats.pickles import Global
+from ...weights import StateDict
 from .. import vector
 from . import modules
 
@@ -27,16 +27,16 @@ _DEFAULTS = {"_n_epochs_policy": 4, "_batch_size": 64, "_eps_ppo": 0.2, "_ent_co
 _LEARNING_RATE, _GAMMA, _CRITIC_EPOCHS = 3e-4, 0.99, 10
 
 
-def actor_state(params: Params) -> State:
+def actor_state(params: Params) -> StateDict:
     state = _sequential(params["actor"], weights.head(params))
     return state | ({"_log_sigma": params["action"]["log_std"]} if "log_std" in params["action"] else {})
 
 
-def critic_state(params: Params) -> State:
+def critic_state(params: Params) -> StateDict:
     return _sequential(params["critic" if "critic" in params else "actor"], params["value"])
 
 
-def agent(policy: Policy, parts: TrainingParts) -> Saved:
+def agent(policy: Policy, parts: TrainingParts) -> Serializable:
     """Without an on-policy run, the optimisers are new and the settings are the defaults of `ppo.mushroom`."""
     model, params = policy.model, policy.params
     actor = _network(policy, params["actor"], weights.head(params))
@@ -60,29 +60,29 @@ def agent(policy: Policy, parts: TrainingParts) -> Saved:
         "_V": ("mushroom", _regressor(model, critic, critic_adam, batch_size)),
         "_iter": ("primitive", parts.updates + 1 if parts.policy_groups else 1),
         "mdp_info": ("pickle", _mdp_info(model, parts)),
-        "policy": ("mushroom", Saved(f"mushroom_rl.policy.torch_policy.{kind}TorchPolicy", common | own)),
+        "policy": ("mushroom", Serializable(f"mushroom_rl.policy.torch_policy.{kind}TorchPolicy", common | own)),
         "phi": ("pickle", None),
         "next_action": ("numpy", None),
         "_preprocessors": ("mushroom", []),
         "_logger": ("none", None),
     }
-    return Saved("mushroom_rl.algorithms.actor_critic.deep_actor_critic.ppo.PPO", attributes)
+    return Serializable("mushroom_rl.algorithms.actor_critic.deep_actor_critic.ppo.PPO", attributes)
 
 
-def _sequential(body: Params, last: Params) -> State:
+def _sequential(body: Params, last: Params) -> StateDict:
     """The state_dict of `modules.mlp` under the name "network"."""
     places = sum(2 if name.startswith("dense_") else 1 for name in body if name.startswith(("dense_", "norm_")))
     return weights.mlp("network", body) | weights.dense(f"network.{places}", last)
 
 
 def _network(policy: Policy, body: Params, last: Params) -> nn.Sequential:
-    state = weights.section(_sequential(body, last), "network")
-    mlp = layers.filled(lambda: modules.mlp(body, last, policy.model.network.activation), state)
+    state = weights.unprefixed(_sequential(body, last), "network")
+    mlp = layers.build(lambda: modules.mlp(body, last, policy.model.network.activation), state)
     normalizer = policy.normalizers[0]
-    return mlp if normalizer is None else nn.Sequential(*_fixed_statistics(normalizer), *mlp).eval()
+    return mlp if normalizer is None else nn.Sequential(*_normalizer_layers(normalizer), *mlp).eval()
 
 
-def _fixed_statistics(normalizer: Normalizer) -> list[nn.Module]:
+def _normalizer_layers(normalizer: Normalizer) -> list[nn.Module]:
     """The normaliser as layers, since MushroomRL's preprocessors never stop learning and only its run loop calls them.
 
     One batch norm would compute x/σ − μ/σ, which is inexact where σ is tiny. So the first only subtracts.
@@ -95,7 +95,7 @@ def _fixed_statistics(normalizer: Normalizer) -> list[nn.Module]:
             "running_var": np.broadcast_to(np.asarray(variance, np.float32), size),
             "num_batches_tracked": weights.batches_tracked(normalizer),
         }
-        return layers.filled(lambda: nn.BatchNorm1d(size, epsilon, momentum=0.0, affine=False), state)
+        return layers.build(lambda: nn.BatchNorm1d(size, epsilon, momentum=0.0, affine=False), state)
 
     stages = [batch_norm(normalizer.mean, 0.75, 0.25), batch_norm(0, normalizer.variance, normalizer.epsilon or 1e-30)]
     return stages + ([] if math.isinf(normalizer.clip) else [nn.Hardtanh(-normalizer.clip, normalizer.clip)])
@@ -103,24 +103,29 @@ def _fixed_statistics(normalizer: Normalizer) -> list[nn.Module]:
 
 def _regressor(
     model: Model, network: nn.Sequential, optimizer: torch.optim.Adam | None = None, batch_size: int = 0
-) -> Saved:
+) -> Serializable:
     flags = {"_reinitialize": False, "_use_cuda": False, "_dropout": False, "_quiet": True, "_n_fit_targets": 1}
     approximator = _primitives(_batch_size=batch_size, **flags) | {
         "network": ("torch", network),
         "_optimizer": ("torch", optimizer),
-        "_loss": ("pickle", None if optimizer is None else Foreign("torch.nn.functional.mse_loss")),
+        "_loss": ("pickle", None if optimizer is None else Global("torch.nn.functional.mse_loss")),
         "_last_loss": ("none", None),
     }
     package = "mushroom_rl.approximators"
-    inner = {"model": ("mushroom", Saved(f"{package}.parametric.torch_approximator.TorchApproximator", approximator))}
-    generic = Saved(f"{package}._implementations.generic_regressor.GenericRegressor", _primitives(_n_inputs=1) | inner)
+    inner = Serializable(f"{package}.parametric.torch_approximator.TorchApproximator", approximator)
+    attributes = _primitives(_n_inputs=1) | {"model": ("mushroom", inner)}
+    generic = Serializable(f"{package}._implementations.generic_regressor.GenericRegressor", attributes)
     shapes = {"_input_shape": (vector.observation_size(model),), "_output_shape": (network[-1].out_features,)}
     rest = {"_impl": ("mushroom", generic), "_logger": ("none", None)}
-    return Saved(f"{package}.regressor.Regressor", _primitives(**shapes, n_actions=None, _n_models=None) | rest)
+    return Serializable(f"{package}.regressor.Regressor", _primitives(**shapes, n_actions=None, _n_models=None) | rest)
 
 
 def _optimizer(
-    parts: TrainingParts, head: str, arrange: Callable[[Params], State], params: Params, parameters: list[nn.Parameter]
+    parts: TrainingParts,
+    head: str,
+    arrange: Callable[[Params], StateDict],
+    params: Params,
+    parameters: list[nn.Parameter],
 ) -> torch.optim.Adam:
     """The Adam that trains `head`. It is put together as unpickling does, since PyTorch's constructor takes seconds."""
     trained = next((group for group in parts.policy_groups if head in group.params), None)
@@ -132,16 +137,16 @@ def _optimizer(
     return optimizer
 
 
-def _settings(parts: TrainingParts) -> dict[str, Saved]:
+def _settings(parts: TrainingParts) -> dict[str, Serializable]:
     """A schedule that counts as the original's does is written as a schedule, and any other as its present value."""
     if not parts.policy_groups:
         return {name: _parameter(value) for name, value in _DEFAULTS.items()}
 
-    def coefficient(name: str, reads: int) -> Saved:
+    def coefficient(name: str, reads: int) -> Serializable:
         value = parts.settings[name]
         return _parameter(value if name in parts.own_clocks else adam.value_at(value, parts.steps), reads)
 
-    # The original's own schedules give fractions, which it cannot use as sizes.
+    # Sizes are written as constants: MushroomRL's schedules give fractions, which it cannot use as sizes.
     epochs = int(adam.value_at(parts.settings["num_epochs"], parts.updates + 1))
     return {
         "_n_epochs_policy": _parameter(epochs, parts.updates),
@@ -172,7 +177,7 @@ def _critic_settings(parts: TrainingParts) -> tuple[dict[str, float], int]:
     return fit, settings["critic_batch_size"] or 0
 
 
-def _parameter(value: schedules.Coefficient, reads: int = 0) -> Saved:
+def _parameter(value: schedules.Coefficient, reads: int = 0) -> Serializable:
     """A number or a schedule. MushroomRL advances a schedule each time it is read, so `reads` is its step."""
     kind = "Parameter"
     own: dict[str, float | None] = {"_min_value": None, "_max_value": None}
@@ -184,17 +189,17 @@ def _parameter(value: schedules.Coefficient, reads: int = 0) -> Saved:
             bound = {"_max_value" if end >= start else "_min_value": end}
             kind, own = "LinearParameter", own | bound | {"_coeff": (end - start) / float(value.horizon)}
         value = start
-    count = Saved("mushroom_rl.utils.table.Table", {"table": ("numpy", np.array([float(reads)]))})
+    count = Serializable("mushroom_rl.utils.table.Table", {"table": ("numpy", np.array([float(reads)]))})
     value = value if type(value) in (int, float) else adam.value_at(value, 0)
     attributes = _primitives(_initial_value=value, **own) | {"_n_updates": ("mushroom", count)}
-    return Saved(f"mushroom_rl.utils.parameters.{kind}", attributes)
+    return Serializable(f"mushroom_rl.utils.parameters.{kind}", attributes)
 
 
-def _mdp_info(model: Model, parts: TrainingParts) -> Foreign:
-    def stored(name: str, methods: dict[str, str], **state: object) -> Foreign:
-        return Foreign(f"mushroom_rl.{name}", state | {"_save_attributes": methods})
+def _mdp_info(model: Model, parts: TrainingParts) -> Global:
+    def stored(name: str, methods: dict[str, str], **state: object) -> Global:
+        return Global(f"mushroom_rl.{name}", state | {"_save_attributes": methods})
 
-    def space(own: spaces.Space) -> Foreign:
+    def space(own: spaces.Space) -> Global:
         if sizes := spaces.branches(own):
             methods = {"n": "primitive", "values": "numpy"}
             return stored("utils.spaces.Discrete", methods, n=sizes[0], values=np.arange(sizes[0]))

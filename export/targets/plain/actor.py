@@ -12,10 +12,10 @@ from .outputs import Continuous, Discrete, Output
 
 
 class Actor(nn.Module):
-    """Encodings, normalisers, the network and the way to the env's actions. Any leading axes are a batch.
+    """Observation encoding, normalisers, the network and action decoding. Any leading axes are a batch.
 
-    At batch 1, PyTorch's bookkeeping would take longer than this glue does. So its parts are called through `forward`
-    and are `within_reach`, and their `__constants__` let TorchScript drop the branches that are not taken.
+    At batch 1, the overhead of `nn.Module` outweighs the arithmetic. So submodules are cached and called through
+    `forward`, and their `__constants__` let TorchScript drop the branches that are not taken.
     """
 
     __constants__ = ("logits_size",)

@@ -11,37 +11,37 @@ from jaxrl.networks.model import Model
 from jaxrl.policies.policy import Policy
 from jaxrl.spaces import encoding
 
-from ...description import AnyPolicy, Port, Signature
+from ...description import AnyPolicy, Signature, TensorSpec
 from ...formats import onnx_network
 from ...formats.onnx_graph import Graph, Session, Value
 from ...verification import Inputs, Outputs, from_actions
 from .inputs import one_hot_table
 
 
-class _Ports(NamedTuple):
-    """One agent's. The last two are empty or have one entry, and the memory leaves as `next_memory`."""
+class _AgentSpecs(NamedTuple):
+    """One agent's tensors. `memory` and `mask` have at most one entry; the memory's output is `next_memory`."""
 
-    obs: list[Port]
-    action: list[Port]
-    memory: list[Port]
-    mask: list[Port]
+    obs: list[TensorSpec]
+    action: list[TensorSpec]
+    memory: list[TensorSpec]
+    mask: list[TensorSpec]
 
 
-def ports(policy: AnyPolicy) -> Signature:
+def signature(policy: AnyPolicy) -> Signature:
     """Parts of a space are named by their path, as in `obs.position` or `action.0`."""
     inputs, outputs = [], []
-    for own in _ports(policy):
+    for own in _agent_specs(policy):
         inputs += own.obs + own.memory + own.mask
-        outputs += own.action + [port._replace(name="next_memory") for port in own.memory]
+        outputs += own.action + [spec._replace(name="next_memory") for spec in own.memory]
     return inputs, outputs
 
 
 def build(graph: Graph, policy: AnyPolicy) -> list[Value]:
     values: list[Value] = []
-    for agent, (member, own) in enumerate(zip(targets.members(policy), _ports(policy), strict=True)):
+    for agent, (member, own) in enumerate(zip(targets.members(policy), _agent_specs(policy), strict=True)):
         model = member.model
         leaves = spaces.leaves(model.observation_space)
-        features = [_encode(graph, leaf, port.name) for leaf, port in zip(leaves, own.obs, strict=True)]
+        features = [_encode(graph, leaf, spec.name) for leaf, spec in zip(leaves, own.obs, strict=True)]
         heads = onnx_network.network(graph, member, features, own.memory[0].name if own.memory else None, agent)
         choices = ""
         if own.mask:
@@ -56,31 +56,31 @@ def build(graph: Graph, policy: AnyPolicy) -> list[Value]:
 
 
 def run(session: Session, policy: AnyPolicy, team: list[Inputs]) -> list[Outputs]:
-    all_ports = _ports(policy)
+    agents = _agent_specs(policy)
     feeds: dict[str, np.ndarray] = {}
-    for own, inputs in zip(all_ports, team, strict=True):
+    for own, inputs in zip(agents, team, strict=True):
         arrays = [*inputs.obs, *(array for array in (inputs.memory, inputs.mask) if array is not None)]
         pairs = zip(own.obs + own.memory + own.mask, arrays, strict=True)
-        feeds |= {port.name: np.asarray(array, port.dtype) for port, array in pairs}
+        feeds |= {spec.name: np.asarray(array, spec.dtype) for spec, array in pairs}
     results = session(feeds)
     return [
         Outputs(
-            **from_actions(member.model.action_space, [results[port.name] for port in own.action]),
-            **onnx_network.probed(results, agent),
+            **from_actions(member.model.action_space, [results[spec.name] for spec in own.action]),
+            **onnx_network.head_outputs(results, agent),
             memory=results.get("next_memory"),
         )
-        for agent, (member, own) in enumerate(zip(targets.members(policy), all_ports, strict=True))
+        for agent, (member, own) in enumerate(zip(targets.members(policy), agents, strict=True))
     ]
 
 
-def _ports(policy: AnyPolicy) -> list[_Ports]:
-    def of(model: Model, agent: str) -> _Ports:
+def _agent_specs(policy: AnyPolicy) -> list[_AgentSpecs]:
+    def of(model: Model, agent: str) -> _AgentSpecs:
         memory, choices = model.network.memory_size, sum(model.branches)
-        return _Ports(
-            list(_leaf_ports(model.observation_space, f"obs{agent}")),
-            list(_leaf_ports(model.action_space, f"action{agent}")),
-            [Port.batch("memory", memory)] if memory else [],
-            [Port(f"mask{agent}", "float32", ("mask_batch", choices))] if choices else [],
+        return _AgentSpecs(
+            list(_leaf_specs(model.observation_space, f"obs{agent}")),
+            list(_leaf_specs(model.action_space, f"action{agent}")),
+            [TensorSpec.batch("memory", memory)] if memory else [],
+            [TensorSpec(f"mask{agent}", "float32", ("mask_batch", choices))] if choices else [],
         )
 
     if isinstance(policy, Policy):
@@ -88,13 +88,13 @@ def _ports(policy: AnyPolicy) -> list[_Ports]:
     return [of(policy[name].model, _path_part(name)) for name in policy]
 
 
-def _leaf_ports(space: spaces.Space, name: str) -> Iterator[Port]:
+def _leaf_specs(space: spaces.Space, name: str) -> Iterator[TensorSpec]:
     if isinstance(space, spaces.Leaf):
-        yield Port.batch(name, *space.shape, dtype=space.dtype)
+        yield TensorSpec.batch(name, *space.shape, dtype=space.dtype)
         return
     for index, part in enumerate(space.parts):
         key = space.keys[index] if isinstance(space, spaces.Dict) else str(index)
-        yield from _leaf_ports(part, name + _path_part(key))
+        yield from _leaf_specs(part, name + _path_part(key))
 
 
 def _path_part(key: str) -> str:

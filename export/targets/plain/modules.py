@@ -14,11 +14,11 @@ from jaxrl.policies.policy import Policy
 
 from ... import layers
 from ...description import AnyPolicy
-from ...layers import Exported
+from ...layers import TargetModule
 from .actor import Actor
 
 
-class Structured(Exported):
+class StructuredPolicy(TargetModule):
     """Converts between nested observations or actions and flat lists of tensors, in Python and in TorchScript."""
 
     python_only = ("observation_space", "action_space")
@@ -77,7 +77,7 @@ class Structured(Exported):
         return f"self.names[{self.names.index(key)}]"
 
 
-class Single(Structured):
+class SingleAgentPolicy(StructuredPolicy):
     """One agent. `actor` has the weights."""
 
     scripted: ClassVar[tuple[str, ...]] = ("_act", "_heads")
@@ -101,17 +101,17 @@ class Single(Structured):
         return self.actor.heads(obs, memory)
 
     def script_source(self) -> str:
-        remembers = self.memory_size > 0
-        parameters = ", memory: Optional[Tensor]" * remembers + ", mask: Optional[Tensor] = None"
-        ending = ["assert after is not None", "return action, after"] if remembers else ["return action"]
+        recurrent = self.memory_size > 0
+        parameters = ", memory: Optional[Tensor]" * recurrent + ", mask: Optional[Tensor] = None"
+        ending = ["assert after is not None", "return action, after"] if recurrent else ["return action"]
         source = self._method("heads", ", memory: Optional[Tensor] = None", "return self._heads(leaves, memory)")
         for name, draw in [("forward", False), ("sample", True)]:
-            call = f"actions, after = self._act(leaves, {'memory' if remembers else None}, mask, {draw})"
+            call = f"actions, after = self._act(leaves, {'memory' if recurrent else None}, mask, {draw})"
             source += self._method(name, parameters, call, *self._packing(), *ending)
         return source
 
 
-class FeedForwardPolicy(Single):
+class FeedForwardPolicy(SingleAgentPolicy):
     """A policy without memory."""
 
     def forward(self, obs: Observation, mask: Tensor | None = None) -> Action:
@@ -123,10 +123,10 @@ class FeedForwardPolicy(Single):
         return self._join(self.actor.act(self._split(obs), None, mask, True)[0])
 
 
-class RecurrentPolicy(Single):
+class RecurrentPolicy(SingleAgentPolicy):
     """A policy with memory [B, M]. Zeros or None start an episode."""
 
-    scripted = (*Single.scripted, "initial_memory")
+    scripted = (*SingleAgentPolicy.scripted, "initial_memory")
     fixed_zero: Tensor
 
     def __init__(self, policy: Policy) -> None:
@@ -151,7 +151,7 @@ class RecurrentPolicy(Single):
         return self._join(actions), memory
 
 
-class TeamPolicy(Structured):
+class TeamPolicy(StructuredPolicy):
     """Several agents, with observations and actions in dicts by name."""
 
     scripted = ("_act",)

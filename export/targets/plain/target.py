@@ -19,12 +19,12 @@ from ...description import AnyPolicy, Description, Models
 from ...formats import checkpoint
 from ...formats.checkpoint import Contents
 from ...verification import Inputs, Outputs, from_actions
-from ...weights import State, Statistics
+from ...weights import StateDict, Statistics
 from ..base import Target
-from .modules import FeedForwardPolicy, RecurrentPolicy, Structured, TeamPolicy
+from .modules import FeedForwardPolicy, RecurrentPolicy, StructuredPolicy, TeamPolicy
 
 
-class Plain(Target[AnyPolicy, Structured]):
+class Torch(Target[AnyPolicy, StructuredPolicy]):
     suffixes: ClassVar[Mapping[str, str]] = {".pt": "torchscript", ".pt2": "pt2", ".onnx": "onnx", ".pth": "checkpoint"}
 
     def details(self, policy: AnyPolicy) -> Mapping[str, object]:
@@ -34,15 +34,15 @@ class Plain(Target[AnyPolicy, Structured]):
 
         return {"agents": list(map(of, targets.members(policy)))}
 
-    def module(self, policy: AnyPolicy) -> Structured:
-        def make() -> Structured:
+    def module(self, policy: AnyPolicy) -> StructuredPolicy:
+        def make() -> StructuredPolicy:
             if not isinstance(policy, Policy):
                 return TeamPolicy(policy)
             return (RecurrentPolicy if policy.model.network.memory_size else FeedForwardPolicy)(policy)
 
-        return layers.filled(make, _state_dicts(policy)["state_dict"])
+        return layers.build(make, _state_dicts(policy)["state_dict"])
 
-    def run(self, module: Structured, policy: AnyPolicy, team: list[Inputs]) -> list[Outputs]:
+    def run(self, module: StructuredPolicy, policy: AnyPolicy, team: list[Inputs]) -> list[Outputs]:
         given = arguments(policy, team)
         result = module(*given)
         if not isinstance(policy, Policy):
@@ -62,17 +62,18 @@ class Plain(Target[AnyPolicy, Structured]):
     def read(self, contents: Contents, description: Description) -> AnyPolicy:
         team, agents, prefixes = description.team, description.details["agents"], _prefixes(description.models)
 
-        def arrange(trees: list[tuple[Params, Statistics]]) -> State:
+        def arrange(trees: list[tuple[Params, Statistics]]) -> StateDict:
             states = (
-                weights.under(prefix, _actor_state(*tree)) | weights.under(f"critic.{prefix}", _critic_state(tree[0]))
+                weights.prefixed(prefix, _actor_state(*tree))
+                | weights.prefixed(f"critic.{prefix}", _critic_state(tree[0]))
                 for prefix, tree in zip(prefixes, trees, strict=True)
             )
             return weights.merge(*states)
 
         actors, critics = (checkpoint.state_dict(contents.get(name), name) for name in ("state_dict", "critic"))
-        state = actors | weights.under("critic", critics)
+        state = actors | weights.prefixed("critic", critics)
         trees = weights.gather(arrange, list(map(_template, team, agents)), state)
-        return description.joined(list(map(_policy, team, trees, agents)))
+        return description.combine(list(map(_policy, team, trees, agents)))
 
 
 def arguments(policy: AnyPolicy, team: list[Inputs]) -> tuple[PyTree, ...]:
@@ -89,17 +90,17 @@ def _prefixes(policy: AnyPolicy | Models) -> list[str]:
     return ["actor"] if isinstance(policy, Policy | Model) else [f"actors.{k}" for k in range(len(policy))]
 
 
-def _state_dicts(policy: AnyPolicy) -> dict[str, State]:
-    actors: State = {}
-    critics: State = {}
+def _state_dicts(policy: AnyPolicy) -> dict[str, StateDict]:
+    actors: StateDict = {}
+    critics: StateDict = {}
     for prefix, member in zip(_prefixes(policy), targets.members(policy), strict=True):
         statistics: PyTree = [x and {"mean": x.mean, "variance": x.variance} for x in member.normalizers]
-        actors |= weights.under(prefix, _actor_state(member.params, statistics))
-        critics |= weights.under(prefix, _critic_state(member.params))
+        actors |= weights.prefixed(prefix, _actor_state(member.params, statistics))
+        critics |= weights.prefixed(prefix, _critic_state(member.params))
     return {"state_dict": actors, "critic": critics}
 
 
-def _body_state(body: Params) -> State:
+def _body_state(body: Params) -> StateDict:
     encoders = [name for name in body if name.startswith("encoder_")]
     state = weights.merge(*(weights.encoder(f"inputs.{name.split('_')[1]}.encoder", body[name]) for name in encoders))
     if "input_scale" in body:
@@ -107,24 +108,24 @@ def _body_state(body: Params) -> State:
     return state | weights.mlp("mlp", body) | weights.lstm("lstm", body)
 
 
-def _actor_state(params: Params, statistics: Statistics) -> State:
+def _actor_state(params: Params, statistics: Statistics) -> StateDict:
     state = _body_state(params["actor"])
     for index, entries in enumerate(statistics):
-        state |= weights.under(f"inputs.{index}.normalizer", entries or {})
+        state |= weights.prefixed(f"inputs.{index}.normalizer", entries or {})
     layer_names = {"mean": "continuous.mean", "log_std": "continuous.log_std_layer", "logits": "discrete.logits"}
     for name, part in params["action"].items():
         state |= weights.dense(layer_names[name], part) if isinstance(part, dict) else {"continuous.log_std": part}
     return state
 
 
-def _critic_state(params: Params) -> State:
+def _critic_state(params: Params) -> StateDict:
     head = weights.dense("value", params["value"]) if "value" in params else {}
     return _body_state(params.get("critic", {})) | head
 
 
 def _template(model: Model, details: Json) -> PyTree:
     pairs = zip(weights.feature_shapes(model), details["normalizers"], strict=True)
-    statistics = [settings and dict.fromkeys(("mean", "variance"), weights.blank(*shape)) for shape, settings in pairs]
+    statistics = [x and dict.fromkeys(("mean", "variance"), weights.placeholder(*shape)) for shape, x in pairs]
     return weights.param_shapes(model), statistics
 
 

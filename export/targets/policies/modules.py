@@ -11,17 +11,17 @@ from jaxrl.networks.model import Model
 from jaxrl.networks.spec import EPSILONS, LOG_STD_BOUNDS
 
 from ... import layers
-from ...weights import State
+from ...weights import StateDict
 from ..vector import Perceptron
 
 
-class ContinuousPolicy(layers.Exported):
+class ContinuousPolicy(layers.TargetModule):
     """An observation is a tensor [B, O], or in Python a dict that has one under "obs_vec"."""
 
     scripted: ClassVar[tuple[str, ...]] = ("_output",)
     python_only = ("act_space", "device", "optim")
 
-    def __init__(self, model: Model, state: State) -> None:
+    def __init__(self, model: Model, state: StateDict) -> None:
         super().__init__()
         self.act_space = spaces.to_gymnasium(model.action_space)
         self.network = Perceptron(state)
@@ -75,7 +75,7 @@ class GaussianPolicy(ContinuousPolicy):
         "_mean_and_log_std",
     )
 
-    def __init__(self, model: Model, state: State) -> None:
+    def __init__(self, model: Model, state: StateDict) -> None:
         super().__init__(model, state)
         self.action_squashing = "tanh" if model.network.squash else "none"
         self.epsilon, self.bounds = EPSILONS["policies"].std, LOG_STD_BOUNDS
@@ -107,7 +107,7 @@ class GaussianPolicy(ContinuousPolicy):
         """[B, 1], for an `action` [B, A] from before the squash."""
         density = layers.normal_log_density((action - mean) / (log_std.exp() + self.epsilon), log_std)
         if self.action_squashing == "tanh":
-            density = density - layers.log_tanh_slope(action)
+            density = density - layers.tanh_log_det_jacobian(action)
         return density.sum(-1, keepdim=True)
 
     def squash_action(self, action: Tensor) -> Tensor:

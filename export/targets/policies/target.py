@@ -16,11 +16,11 @@ from jaxrl.networks.spec import Network
 from jaxrl.policies.policy import Policy
 
 from ... import folding, layers, weights
-from ...description import Description, Port, Signature
+from ...description import Description, Signature
 from ...formats import checkpoint
 from ...formats.checkpoint import Contents
 from ...verification import Inputs, Outputs, in_env_units
-from ...weights import State
+from ...weights import StateDict
 from .. import vector
 from ..base import Target
 from .modules import ContinuousPolicy, DeterministicContinuousPolicy, GaussianPolicy
@@ -41,12 +41,12 @@ class Policies(Target[Policy, ContinuousPolicy]):
     def module(self, policy: Policy) -> ContinuousPolicy:
         kind = DeterministicContinuousPolicy if policy.model.network.std == "none" else GaussianPolicy
         state = _state(policy.params)
-        return layers.filled(lambda: kind(policy.model, weights.section(state, "network")), state)
+        return layers.build(lambda: kind(policy.model, weights.unprefixed(state, "network")), state)
 
     def signature(self, policy: Policy) -> Signature:
-        model, size = policy.model, policy.model.continuous_size
-        output = Port.batch("action", size) if model.network.std == "none" else Port.batch("logits", 2 * size)
-        return [Port.batch("obs", vector.observation_size(model))], [output]
+        if policy.model.network.std == "none":
+            return vector.signature(policy.model, "obs", "action", policy.model.continuous_size)
+        return vector.signature(policy.model, "obs", "logits", 2 * policy.model.continuous_size)
 
     def run_one(self, module: Any, policy: Policy, inputs: Inputs) -> Outputs:
         obs = vector.observed(inputs)
@@ -86,7 +86,7 @@ class Policies(Target[Policy, ContinuousPolicy]):
         return Policy(model, weights.gather(_state, weights.param_shapes(model), state), (None,))
 
 
-def _state(params: Params) -> State:
+def _state(params: Params) -> StateDict:
     halves = [params["action"][name] for name in ("mean", "log_std") if name in params["action"]]
     last = {name: np.concatenate([half[name] for half in halves], -1) for name in ("kernel", "bias")}
-    return weights.under("network", vector.perceptron(params["actor"], last))
+    return weights.prefixed("network", vector.perceptron(params["actor"], last))

@@ -86,7 +86,7 @@ class SquashedGaussian(Head):
         return parameters["mean"] if deterministic else _sample(parameters)
 
     def score(self, parameters: dict[str, Tensor], draw: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        log_prob = (_log_density(parameters, draw) - layers.log_tanh_slope(draw)).sum(-1, keepdim=True)
+        log_prob = (_log_density(parameters, draw) - layers.tanh_log_det_jacobian(draw)).sum(-1, keepdim=True)
         return log_prob, -log_prob.mean()
 
     def actions(self, draw: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from jaxrl.networks.spec import Network
 from jaxrl.spaces import encoding
 
 from ... import description, weights
-from ...weights import State
+from ...weights import StateDict
 from .. import vector
 
 _DIST = "policy_net.dist"
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     dropout: bool = False
 
     @classmethod
-    def of(cls, state: State) -> "Layout":
+    def of(cls, state: StateDict) -> "Layout":
         layout = cls(any(re.match(r"policy_net\.common_feature_extractor\.|q\d+\.", key) for key in state))
         # After the first linear layer comes a layer norm at 1 or a linear layer at 2, and dropout moves either by one.
         second = list(_indices(state, layout.mlp("policy_net")).items())[1:2]
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
     def mlp(self, owner: str) -> str:
         return f"{owner}.{'common_' * self.off_policy}feature_extractor.feature_extractor"
 
-    def actor(self, params: Params) -> State:
+    def actor(self, params: Params) -> StateDict:
         """The policy, and any state-value critic."""
         action, state = params["action"], self._body("policy_net", params["actor"])
         names = {"logits": "linear", "mean": "mean" if "log_std" in action else "action_output", "log_std": "log_std"}
@@ -48,10 +48,10 @@ class Layout(NamedTuple):
             state |= self.critic("value_net1", {"body": params.get("critic", {}), "value": params["value"]})
         return state
 
-    def critic(self, name: str, params: Params) -> State:
+    def critic(self, name: str, params: Params) -> StateDict:
         return self._body(name, params["body"]) | weights.dense(f"{name}.predictor", params["value"])
 
-    def _body(self, owner: str, body: Params) -> State:
+    def _body(self, owner: str, body: Params) -> StateDict:
         period = 3 if "norm_0" in body else 2
 
         def shifted(index: re.Match[str]) -> str:
@@ -61,14 +61,14 @@ class Layout(NamedTuple):
         return {_INDEX.sub(shifted, key): array for key, array in weights.mlp(self.mlp(owner), body).items()}
 
 
-def bounds(model: Model) -> State:
+def bounds(model: Model) -> StateDict:
     """The buffers that map [−1, 1] to the env's actions. An axis that lacks a bound keeps [−1, 1]."""
     if not model.continuous_size:
         return {}
     _, _, low, high = encoding.action_scaling(model.action_space, None)
     bounded = encoding.is_bounded(low, high)
     sides = {"low": np.where(bounded, low, np.float32(-1)), "high": np.where(bounded, high, np.float32(1))}
-    return weights.under("scale", sides) | weights.under("unscale", sides)
+    return weights.prefixed("scale", sides) | weights.prefixed("unscale", sides)
 
 
 def q_shapes(model: Model) -> Params:
@@ -76,18 +76,18 @@ def q_shapes(model: Model) -> Params:
     inputs = spaces.Box((vector.observation_size(model) + model.continuous_size,))
     shapes = weights.param_shapes(dataclasses.replace(model, observation_space=inputs, streams=()))
     features, outputs = weights.head(shapes)["kernel"].shape[0], sum(model.branches) or 1
-    value = {"kernel": weights.blank(features, outputs), "bias": weights.blank(outputs)}
+    value = {"kernel": weights.placeholder(features, outputs), "bias": weights.placeholder(outputs)}
     return {"body": shapes["actor"], "value": value}
 
 
-def infer(state: State, activation: str) -> Model:
+def infer(state: StateDict, activation: str) -> Model:
     if found := next((key for key in state if re.search(r"memory_net|(obs|act)_feature_extractor", key)), None):
         raise UsageError(f"it has {found!r}, and only actors with one MLP and no memory can be read")
     layout = Layout.of(state)
     prefix = layout.mlp("policy_net")
     found_layers = _indices(state, prefix)
     linear = [weights.shape_of(state, f"{prefix}.{k}.weight", 2) for k, x in found_layers.items() if x.ndim != 1]
-    description.check_counts({"layers": len(linear)})
+    description.check_limits({"layers": len(linear)})
 
     def has(name: str) -> bool:
         return any(key.startswith(name) for key in state)
@@ -115,8 +115,8 @@ def infer(state: State, activation: str) -> Model:
     return Model(observed, actions, network, (EXTRINSIC,) if has("value_net1.") else ())
 
 
-def _indices(state: State, prefix: str) -> dict[int, np.ndarray]:
+def _indices(state: StateDict, prefix: str) -> dict[int, np.ndarray]:
     """The weights in the Sequential `prefix`, by their place in it."""
-    names = {key.partition(".")[0] for key in weights.section(state, prefix)}
+    names = {key.partition(".")[0] for key in weights.unprefixed(state, prefix)}
     places = sorted(map(int, filter(str.isdecimal, names)))
     return {place: weights.entry(state, f"{prefix}.{place}.weight") for place in places}

@@ -61,7 +61,7 @@ class Unscale(Bounds):
         return self.low + (output + 1) * (self.high - self.low) / 2
 
 
-class Actor(layers.Exported):
+class Actor(layers.TargetModule):
     """What both actors share. `actor(obs)`, which the original lacks, is the deterministic clipped action."""
 
     scripted: ClassVar[tuple[str, ...]] = ("actor_initial_states", "_act", "_evaluate")
@@ -75,7 +75,8 @@ class Actor(layers.Exported):
         self.hidden_names = hidden_names
         self.scale = Scale(size) if size else None
         self.unscale = Unscale(size) if size else None
-        self.policy_net: Any = _chain(**{extractor: MLP(policy.params["actor"], model.network.activation)}, dist=head)
+        body = MLP(policy.params["actor"], model.network.activation)
+        self.policy_net: Any = _named_sequential(**{extractor: body}, dist=head)
 
     @property
     def device(self) -> torch.device:
@@ -139,7 +140,7 @@ class OnPolicyActor(Actor):
         super().__init__(policy, "feature_extractor", head, ["policy", "value_net1"])
         self.shared_policy_value_network = "critic" not in params
         extractor = MLP(params.get("critic", {}), policy.model.network.activation)
-        self.value_net1 = _chain(feature_extractor=extractor, predictor=layers.linear(params["value"]))
+        self.value_net1 = _named_sequential(feature_extractor=extractor, predictor=layers.linear(params["value"]))
 
     def get_value(self, obs: Tensor, rhs: Hidden, done: Tensor) -> dict[str, Tensor | Hidden]:
         """The value [B, 1] of `obs`, under "value_net1". It never reuses the features of an earlier call."""
@@ -166,7 +167,7 @@ class OffPolicyActor(Actor):
         super().__init__(policy, "common_feature_extractor", head, ["rhs_act", "rhs_q1", "rhs_q2"])
         self.num_critics = 2
         self.q1, self.q2 = (
-            _chain(
+            _named_sequential(
                 common_feature_extractor=MLP(critic["body"], network.activation),
                 predictor=layers.linear(critic["value"]),
             )
@@ -188,5 +189,5 @@ def get_q_scores(self, obs: Tensor, rhs: Dict[str, Tensor], done: Tensor, action
 """
 
 
-def _chain(**parts: nn.Module) -> nn.Sequential:
+def _named_sequential(**parts: nn.Module) -> nn.Sequential:
     return nn.Sequential(collections.OrderedDict(parts))

@@ -16,11 +16,11 @@ from jaxrl.policies.policy import Policy
 from jaxrl.spaces import encoding
 
 from ... import folding, layers, weights
-from ...description import Description, Port, Signature
+from ...description import Description, Signature
 from ...formats import checkpoint
 from ...formats.checkpoint import Contents
 from ...verification import Inputs, Outputs, in_env_units
-from ...weights import State
+from ...weights import StateDict
 from .. import vector
 from ..base import Target, missing_hint
 from . import keys
@@ -41,7 +41,7 @@ class PyTorchRL(Target[Policy, Actor]):
         policy = folding.with_state_std(policy.actor_only())
         if not (critics := vector.with_fitting_critics(parts, "pytorchrl", batch_norm=False).q_networks):
             return policy
-        critic = _taking_env_units(folding.on_host(critics[0].params), policy.model)
+        critic = _taking_env_units(folding.to_numpy(critics[0].params), policy.model)
         return policy.replace(params=policy.params | {"q": critic})
 
     def details(self, policy: Policy) -> Mapping[str, object]:
@@ -51,17 +51,15 @@ class PyTorchRL(Target[Policy, Actor]):
         model, layout = policy.model, Layout(_is_off_policy(policy.model))
         state = keys.bounds(model) | layout.actor(policy.params)
         if not layout.off_policy:
-            return layers.filled(lambda: OnPolicyActor(policy), state)
+            return layers.build(lambda: OnPolicyActor(policy), state)
         if "q" in policy.params:
             state |= layout.critic("q1", policy.params["q"]) | layout.critic("q2", policy.params["q"])
-        return layers.filled(lambda: OffPolicyActor(policy, keys.q_shapes(model)), state, fresh=("q1.", "q2."))
+        return layers.build(lambda: OffPolicyActor(policy, keys.q_shapes(model)), state, fresh=("q1.", "q2."))
 
     def signature(self, policy: Policy) -> Signature:
-        model = policy.model
-        action = (
-            Port.batch("action", 1, dtype="int64") if model.branches else Port.batch("action", model.continuous_size)
-        )
-        return [Port.batch("obs", vector.observation_size(model))], [action]
+        if policy.model.branches:
+            return vector.signature(policy.model, "obs", "action", 1, "int64")
+        return vector.signature(policy.model, "obs", "action", policy.model.continuous_size)
 
     def run_one(self, module: Any, policy: Policy, inputs: Inputs) -> Outputs:
         obs = vector.observed(inputs)
@@ -84,7 +82,7 @@ class PyTorchRL(Target[Policy, Actor]):
         layout, bounds = Layout.of(state), keys.bounds(model)
         critics = sorted({key.partition(".")[0] for key in state if re.match(r"q\d+\.", key)})
 
-        def arrange(tree: tuple[Params, list[Params], State]) -> State:
+        def arrange(tree: tuple[Params, list[Params], StateDict]) -> StateDict:
             return weights.merge(layout.actor(tree[0]), *map(layout.critic, critics, tree[1]), tree[2])
 
         template = weights.param_shapes(model), [keys.q_shapes(model) for _ in critics], bounds
@@ -103,7 +101,7 @@ def _is_off_policy(model: Model) -> bool:
     return bool(model.continuous_size and model.network.squash)
 
 
-def _state(contents: Contents) -> State:
+def _state(contents: Contents) -> StateDict:
     """Without the networks that RND and the reward predictors keep in an actor, which have no part in acting."""
     return weights.without(checkpoint.state_dict(contents, "the state_dict"), *_AUXILIARY_KEYS)
 
@@ -127,9 +125,8 @@ def _without_last_layer(policy: Policy) -> Policy:
     name = f"dense_{len(network.hidden) - 1}"
     last = {part: params[part][name] for part in ("actor", "critic") if part in params}
     params |= {part: {key: layer for key, layer in params[part].items() if key != name} for part in last}
-    params["action"] = {
-        k: _compose(last["actor"], x) if isinstance(x, dict) else x for k, x in params["action"].items()
-    }
+    heads = params["action"].items()
+    params["action"] = {key: _compose(last["actor"], x) if isinstance(x, dict) else x for key, x in heads}
     if "value" in params:
         params["value"] = _compose(last.get("critic", last["actor"]), params["value"])
     return folding.with_network(policy, params, hidden=network.hidden[:-1])

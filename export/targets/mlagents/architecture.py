@@ -15,7 +15,7 @@ from jaxrl.networks.model import EXTRINSIC, Model
 from jaxrl.networks.spec import CONVOLUTIONS, Network
 
 from ... import description, weights
-from ...weights import State
+from ...weights import StateDict
 from .. import vector
 from ..base import missing_hint
 from . import keys
@@ -43,7 +43,7 @@ CURRENT = Layout("processors", "processors", "_body_endoder", keys.CONTINUOUS, k
 LEGACY = Layout("vector_processors", "visual_processors", "linear_encoder", "distribution", "distribution", False)
 
 
-def model_of(actor: State, layout: Layout, streams: tuple[str, ...], hint: object, squashing: object) -> Model:
+def model_of(actor: StateDict, layout: Layout, streams: tuple[str, ...], hint: object, squashing: object) -> Model:
     """`hint` has the user's observation_shapes and `squashing` their action_squashing, or None."""
     for feature, marks in _UNSUPPORTED.items():
         if key := next((key for key in actor for mark in marks if mark in key), None):
@@ -54,8 +54,8 @@ def model_of(actor: State, layout: Layout, streams: tuple[str, ...], hint: objec
     branches = tuple(_sizes(actor, f"{layout.discrete}.branches", step=1))
     is_continuous = not branches or any(key.startswith(f"{layout.continuous}.mu.") for key in actor)
     size = weights.shape_of(actor, f"{layout.continuous}.mu.weight", 2)[0] if is_continuous else 0
-    remembers = bool(weights.section(actor, "network_body.lstm"))
-    conditional = bool(weights.section(actor, f"{layout.continuous}.log_sigma"))
+    recurrent = bool(weights.unprefixed(actor, "network_body.lstm"))
+    conditional = bool(weights.unprefixed(actor, f"{layout.continuous}.log_sigma"))
     if squashing is None and conditional:
         warnings.warn(
             "This actor has a conditional σ, which ML-Agents' PPO never builds. It is read as unsquashed; if it is "
@@ -63,7 +63,7 @@ def model_of(actor: State, layout: Layout, streams: tuple[str, ...], hint: objec
             stacklevel=2,
         )
 
-    encoders = _encoders(weights.section(actor, f"network_body.{layout.images}"))
+    encoders = _encoders(weights.unprefixed(actor, f"network_body.{layout.images}"))
     if hint is None and encoders:
         order = "channels, height, width" if layout.channels_first else "height, width, channels"
         raise missing_hint("how large its images are", f"observation_shapes=[({order}), (size,), ...]")
@@ -76,9 +76,9 @@ def model_of(actor: State, layout: Layout, streams: tuple[str, ...], hint: objec
     network = Network(
         hidden=(width,) * len(hidden),
         activation="swish",
-        memory_size=2 * weights.shape_of(actor, "network_body.lstm.lstm.weight_hh_l0", 2)[1] if remembers else 0,
+        memory_size=2 * weights.shape_of(actor, "network_body.lstm.lstm.weight_hh_l0", 2)[1] if recurrent else 0,
         encoder=next(iter(encoders), "simple"),
-        shared_critic=bool(streams and weights.section(actor, keys.VALUE_HEADS)),
+        shared_critic=bool(streams and weights.unprefixed(actor, keys.VALUE_HEADS)),
         std="state" if conditional else "free",
         squash=checks.choice("action_squashing", squashing or "none", ("none", "tanh")) == "tanh" and bool(size),
         action_range=keys.ACTION_RANGE,
@@ -91,15 +91,15 @@ def model_of(actor: State, layout: Layout, streams: tuple[str, ...], hint: objec
     actions: list[spaces.Space] = [vector.unit_box(size)] if size else []
     if branches:
         actions.append(spaces.Discrete(branches, (0,) * len(branches), (len(branches),) if len(branches) > 1 else ()))
-    description.check_counts(
+    description.check_limits(
         {"layers": len(hidden), "parts of spaces": len(shapes), "discrete branches": len(branches)}
     )
     return Model(_one_or_tuple(observed), _one_or_tuple(actions), network, streams)
 
 
-def streams_of(actor: State, critic: State) -> tuple[str, ...]:
+def streams_of(actor: StateDict, critic: StateDict) -> tuple[str, ...]:
     """The reward streams of a critic that a policy can keep, the environment's first."""
-    names = dict.fromkeys(key.split(".")[0] for key in weights.section(critic, keys.VALUE_HEADS))
+    names = dict.fromkeys(key.split(".")[0] for key in weights.unprefixed(critic, keys.VALUE_HEADS))
     if critic and not names:
         raise UsageError(f"the key '{keys.VALUE_HEADS}.{EXTRINSIC}.weight' of its critic is missing")
     if EXTRINSIC not in names:
@@ -112,7 +112,7 @@ def streams_of(actor: State, critic: State) -> tuple[str, ...]:
     return (EXTRINSIC, *(name for name in names if name != EXTRINSIC))
 
 
-def _sizes(state: State, prefix: str, step: int) -> Iterator[int]:
+def _sizes(state: StateDict, prefix: str, step: int) -> Iterator[int]:
     """The outputs of numbered layers."""
     for index in itertools.count(0, step):
         if not any(f"{prefix}.{index}.{name}" in state for name in ("weight", "bias")):
@@ -120,23 +120,23 @@ def _sizes(state: State, prefix: str, step: int) -> Iterator[int]:
         yield weights.shape_of(state, f"{prefix}.{index}.weight", 2)[0]
 
 
-def _encoders(processors: State) -> list[str]:
+def _encoders(processors: StateDict) -> list[str]:
     """The kind of each image encoder."""
     by_channels = {layers[0][0]: kind for kind, layers in CONVOLUTIONS.items() if layers and kind != "small"}
     kinds = []
     for index in dict.fromkeys(key.split(".")[0] for key in processors if ".normalizer." not in key):
-        own = weights.section(processors, index)
+        own = weights.unprefixed(processors, index)
         first = own.get("conv_layers.0.weight")
-        if weights.section(own, "sequential"):
+        if weights.unprefixed(own, "sequential"):
             kinds.append("resnet")
-        elif weights.section(own, "conv_layers"):
+        elif weights.unprefixed(own, "conv_layers"):
             kinds.append(by_channels.get(0 if first is None or not first.ndim else len(first), "simple"))
         else:
             kinds.append("fully_connected")
     return kinds
 
 
-def _vector_shapes(actor: State, layout: Layout, inputs: int) -> list[Shape]:
+def _vector_shapes(actor: StateDict, layout: Layout, inputs: int) -> list[Shape]:
     """Normalisers say how the input divides. Without any, one vector does what several side by side would."""
     pattern = re.compile(rf"network_body\.{layout.vectors}\.(\d{{1,4}})\.normalizer\.")
     indices = {int(found[1]) for found in map(pattern.match, actor) if found}

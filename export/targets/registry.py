@@ -2,16 +2,16 @@
 
 from .base import Target
 from .maddpg.target import Maddpg
-from .mlagents.target import Current, Legacy
+from .mlagents.target import LegacyMLAgents, MLAgents
 from .mushroom.target import Mushroom
-from .plain.target import Plain
+from .plain.target import Torch
 from .policies.target import Policies
 from .pytorchrl.target import PyTorchRL
 
 TARGETS: dict[str, Target] = {
-    "torch": Plain(),
-    "mlagents": Current(),
-    "mlagents-legacy": Legacy(),
+    "torch": Torch(),
+    "mlagents": MLAgents(),
+    "mlagents-legacy": LegacyMLAgents(),
     "mushroom": Mushroom(),
     "pytorchrl": PyTorchRL(),
     "policies": Policies(),
