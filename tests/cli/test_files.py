@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from jaxrl import UsageError
-from jaxrl.cli import config
+from jaxrl.cli import config, documents
 from jaxrl.core import builders
 from tests.support.command import SETTINGS, TRAINER, read, refusal
 
@@ -68,6 +68,32 @@ def test_a_variant_gives_the_result_of_the_clean_file(tmp_path, sample, variant)
     folder.mkdir()
     assert saved != text
     assert read(folder / "a b.YML", saved, behavior) == read(tmp_path / "clean.yaml", text, behavior)
+
+
+UNICODE = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "mark"), [("cp1252", ""), *((name, mark) for name in UNICODE for mark in ("", "\ufeff"))]
+)
+def test_a_short_file_gives_its_values_in_any_encoding(tmp_path, encoding, mark):
+    """Detectors that go by statistics take several of these for another encoding, and so change a value."""
+    words = ["x", "é", "ÉÈ", "½", "°C", "×2", "±", "runs/€5/best", "“Zoë”"]
+    words += [] if encoding == "cp1252" else ["привет", "学习率", "→ ≈ ≤", "🙂"]
+    cases = [("", None), ("# coding: cp1252\na: é", {"a": "é"})]
+    for word in words:
+        cases += [(text, {"a": word}) for text in (f"a: {word}", f'{{"a":"{word}"}}')]
+        cases += [(text, {"seed": "1"}) for text in (f"# {word}\nseed: 1", f"seed: 1 # {word}")]
+    for text, expected in cases:
+        for end in ("", "\n"):  # An odd and an even length.
+            (tmp_path / "a.yaml").write_bytes((mark + text + end).encode(encoding))
+            assert documents.read(tmp_path / "a.yaml") == expected, text
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "gbk", "cp1251"])
+def test_a_comment_in_another_code_page_changes_no_value(tmp_path, encoding):
+    (tmp_path / "a.yaml").write_bytes("# “привет”\nseed: 1\n".encode(encoding))
+    assert documents.read(tmp_path / "a.yaml") == {"seed": "1"}
 
 
 def test_each_kind_of_value_is_read(tmp_path):
