@@ -1,22 +1,23 @@
-"""What every export says about itself: its inputs and outputs, its spaces and its network, as JSON."""
+"""The metadata in every exported file: its inputs and outputs, its spaces and its network, as JSON."""
 
 import collections
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jaxrl
 from jaxrl import spaces
 from jaxrl._base import records
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import Json
 from jaxrl.networks.model import Model
 from jaxrl.policies.multiagent import MultiAgentPolicy
 from jaxrl.policies.policy import Policy
 
 FILE = "jaxrl.json"
 FORMAT_VERSION = 1
-MOST = {
+LIMITS = {
     "characters of description": 2**24,
     "levels of nesting": 32,
     "layers": 1024,
@@ -26,16 +27,26 @@ MOST = {
 }
 """What a file may declare, over all its agents. Past these, merely building the network's shapes would be slow."""
 
+AnyPolicy = Policy | MultiAgentPolicy
+
 Models = Model | dict[str, Model]
 """A policy without its arrays: a model, or one for each agent by name."""
 
 
-class Port(NamedTuple):
+class TensorSpec(NamedTuple):
     """An input or an output. The axis "batch" may have any size."""
 
     name: str
     dtype: str
     shape: tuple[int | str, ...]
+
+    @classmethod
+    def batch(cls, name: str, *shape: int, dtype: str = "float32") -> "TensorSpec":
+        return cls(name, dtype, ("batch", *shape))
+
+
+Signature = tuple[list[TensorSpec], list[TensorSpec]]
+"""The inputs and the outputs."""
 
 
 class Description(NamedTuple):
@@ -43,28 +54,35 @@ class Description(NamedTuple):
 
     target: str
     models: Models
-    details: dict[str, Any]
+    details: dict[str, Json]
+
+    @property
+    def model(self) -> Model:
+        """For a target that holds one agent."""
+        if not isinstance(self.models, Model):
+            raise UsageError(f"it describes a team, and a {self.target} checkpoint holds one agent")
+        return self.models
 
     @property
     def team(self) -> list[Model]:
         """Each agent's model, or the only one."""
         return [self.models] if isinstance(self.models, Model) else list(self.models.values())
 
-    def joined(self, policies: Sequence[Policy]) -> Policy | MultiAgentPolicy:
-        """What the file holds, given a policy for each of `team`."""
+    def combine(self, policies: Sequence[Policy]) -> AnyPolicy:
+        """The file's policy, given one for each model of `team`."""
         return policies[0] if isinstance(self.models, Model) else MultiAgentPolicy(tuple(self.models), tuple(policies))
 
 
-def write(target: str, policy: Any, ports: tuple[Sequence[Port], Sequence[Port]], details: Mapping[str, Any]) -> str:
+def write(target: str, policy: AnyPolicy, signature: Signature, details: Mapping[str, object]) -> str:
     models = policy.model if isinstance(policy, Policy) else {name: policy[name].model for name in policy}
-    inputs, outputs = ([port._asdict() for port in side] for side in ports)
+    inputs, outputs = ([spec._asdict() for spec in side] for side in signature)
     head = {"format_version": FORMAT_VERSION, "written_by": f"jaxrl {jaxrl.__version__}", "target": target}
     rest = {"model": records.encode(models, {}, ""), "details": records.encode(details, {}, "")}
     return json.dumps(head | {"inputs": inputs, "outputs": outputs} | rest, allow_nan=False)
 
 
 def read(text: str | bytes) -> Description:
-    check_counts({"characters of description": len(text)})
+    check_limits({"characters of description": len(text)})
     data = json.loads(text)
     if data["format_version"] != FORMAT_VERSION:
         raise UsageError(
@@ -72,7 +90,7 @@ def read(text: str | bytes) -> Description:
         )
     counts: collections.Counter[str] = collections.Counter()
     _count(data, 0, False, counts)
-    check_counts(counts)
+    check_limits(counts)
     described = Description(data["target"], records.decode(data["model"], {}), records.decode(data["details"], {}))
     for model in described.team:
         for space in (model.observation_space, model.action_space):
@@ -80,17 +98,17 @@ def read(text: str | bytes) -> Description:
     return described
 
 
-def check_counts(counts: Mapping[str, int]) -> None:
+def check_limits(counts: Mapping[str, int]) -> None:
     for name, count in counts.items():
-        if count > MOST[name]:
-            raise UsageError(f"it has {count:,} {name}, and the limit is {MOST[name]:,}")
+        if count > LIMITS[name]:
+            raise UsageError(f"it has {count:,} {name}, and the limit is {LIMITS[name]:,}")
 
 
-def _count(data: Any, depth: int, in_actions: bool, counts: collections.Counter[str]) -> None:
+def _count(data: Json, depth: int, in_actions: bool, counts: collections.Counter[str]) -> None:
     """Add up what `data` declares, before anything is built from it."""
     if not isinstance(data, dict | list):
         return
-    check_counts({"levels of nesting": depth})
+    check_limits({"levels of nesting": depth})
     record = data if isinstance(data, dict) else {}
     match record.get("type"):
         case "network":

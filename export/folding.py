@@ -6,7 +6,7 @@ Each function takes and returns a policy of NumPy arrays, and computes in float6
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +22,8 @@ from jaxrl.spaces import encoding
 
 from . import weights
 
+_Tree = TypeVar("_Tree")
+
 
 def with_network(policy: Policy, params: Params | None = None, **fields: Any) -> Policy:
     """`policy` with other `fields` in its network, and other parts in its parameters."""
@@ -32,7 +34,8 @@ def with_network(policy: Policy, params: Params | None = None, **fields: Any) ->
 def with_critic(policy: Policy, separate: bool = False, all_streams: bool = False) -> Policy:
     """With a critic whose first output is in the environment's reward units.
 
-    A `separate` one that was shared gets a copy of the actor's body. So does a missing one, whose values are zero.
+    With `separate`, a shared critic gets a copy of the actor's body. A policy without a critic gets such a copy
+    too, with a value head of zeros.
     """
     model, params = policy.model, dict(policy.params)
     shared = model.shared_critic and bool(model.streams) and not separate
@@ -122,10 +125,7 @@ def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
 
         gain = body.get("input_scale", 1.0)
         scale, shift = gain * joined(scales, 1.0), gain * joined(shifts, 0.0) + body.get("input_shift", 0.0)
-        return lambda layer: {
-            "kernel": (scale[:, None] * layer["kernel"]).astype(np.float32),
-            "bias": (layer["bias"] + shift @ layer["kernel"]).astype(np.float32),
-        }
+        return lambda layer: with_scaled_inputs(layer, scale, shift)
 
     params = dict(policy.params)
     for name in {"actor", "critic"} & set(params):
@@ -148,16 +148,22 @@ def std_of(normalizer: Normalizer) -> np.ndarray:
 
 
 def nonzero(scale: np.ndarray) -> np.ndarray:
-    """An axis whose bounds are equal has no scale of its own; any will do."""
+    """`scale` with 1 for 0, so that an axis whose bounds are equal can be divided by it."""
     return np.where(scale == 0, 1, scale)
 
 
-def on_host(policy: Any) -> Any:
-    """`policy` with NumPy copies of its arrays."""
-    return jax.tree.map(np.array, policy)
+def to_numpy(tree: _Tree) -> _Tree:
+    """`tree` with NumPy copies of its arrays."""
+    return jax.tree.map(np.array, tree)
 
 
-def scaled(layer: Params, scale: Any, shift: Any = 0.0) -> Params:
+def scaled(layer: Params, scale: np.ndarray | float, shift: np.ndarray | float = 0.0) -> Params:
     """The layer that gives scale·output + shift."""
     kernel, bias = (layer[name].astype(np.float64) for name in ("kernel", "bias"))
     return {"kernel": (kernel * scale).astype(np.float32), "bias": (bias * scale + shift).astype(np.float32)}
+
+
+def with_scaled_inputs(layer: Params, scale: np.ndarray, shift: np.ndarray) -> Params:
+    """The layer that gives for x what `layer` gives for scale·x + shift."""
+    kernel, bias = scale[:, None] * layer["kernel"], layer["bias"] + shift @ layer["kernel"]
+    return {"kernel": kernel.astype(np.float32), "bias": bias.astype(np.float32)}

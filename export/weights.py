@@ -1,27 +1,31 @@
 """Our parameters in PyTorch's layout and back, in NumPy alone.
 
-A target writes one function that arranges parameters under its keys. `gather` derives the way back from it.
+A target has one function from our parameters to its state_dict. `gather` inverts that function.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxrl import spaces
 from jaxrl._base.counter import Counter
 from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
+from jaxrl._base.types import Params, PyTree
 from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.spaces import encoding
 
-State = dict[str, np.ndarray]
+StateDict = dict[str, np.ndarray]
 """A state_dict of NumPy arrays."""
+
+Statistics = Sequence[StateDict | None]
+"""For each leaf of the observation, the state_dict of its normaliser."""
 
 _RESNET_CONVOLUTIONS = [
     f"sequential.{4 * stage + offset}{inner}"
@@ -30,30 +34,35 @@ _RESNET_CONVOLUTIONS = [
 ]
 
 
-def under(prefix: str, state: Mapping[str, np.ndarray]) -> State:
-    """`state` as the part of a larger one whose keys start with `prefix`."""
+def prefixed(prefix: str, state: StateDict) -> StateDict:
+    """`state` as the state_dict of the submodule `prefix`."""
     return {f"{prefix}.{key}": array for key, array in state.items()}
 
 
-def section(state: Mapping[str, np.ndarray], prefix: str) -> State:
-    """The inverse of `under`."""
+def unprefixed(state: StateDict, prefix: str) -> StateDict:
+    """The entries of the submodule `prefix`: the inverse of `prefixed`."""
     return {key[len(prefix) + 1 :]: array for key, array in state.items() if key.startswith(f"{prefix}.")}
 
 
-def dense(prefix: str, layer: Params, columns: slice = slice(None)) -> State:
+def without(state: StateDict, *prefixes: str) -> StateDict:
+    """`state` without the keys that start with one of `prefixes`."""
+    return {key: array for key, array in state.items() if not key.startswith(prefixes)}
+
+
+def dense(prefix: str, layer: Params, columns: slice = slice(None)) -> StateDict:
     """Some `columns` of a layer whose kernel is [in, out]."""
     return {f"{prefix}.weight": layer["kernel"].T[columns], f"{prefix}.bias": layer["bias"][columns]}
 
 
-def branches(prefix: str, layer: Params, sizes: Sequence[int]) -> State:
+def branches(prefix: str, layer: Params, sizes: Sequence[int]) -> StateDict:
     """A layer of joined logits as one layer for each branch."""
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return merge(*(dense(f"{prefix}.{k}", layer, slice(*edge)) for k, edge in enumerate(edges)))
 
 
-def mlp(prefix: str, body: Params, start: int = 0) -> State:
+def mlp(prefix: str, body: Params, start: int = 0) -> StateDict:
     """The MLP of `body` as a Sequential, from index `start`, of linear layers, layer norms and activations."""
-    state: State = {}
+    state: StateDict = {}
     index = start
     for k in range(sum(name.startswith("dense_") for name in body)):
         state |= dense(f"{prefix}.{index}", body[f"dense_{k}"])
@@ -64,7 +73,7 @@ def mlp(prefix: str, body: Params, start: int = 0) -> State:
     return state
 
 
-def convolution(prefix: str, layer: Params) -> State:
+def convolution(prefix: str, layer: Params) -> StateDict:
     """A layer whose kernel is [H, W, in, out], which PyTorch has as [out, in, H, W]."""
     return {f"{prefix}.weight": layer["kernel"].transpose(3, 2, 0, 1), f"{prefix}.bias": layer["bias"]}
 
@@ -75,17 +84,17 @@ def on_flat_image(layer: Params) -> Params:
     return layer | {"kernel": kernel.transpose(2, 0, 1, 3).reshape(-1, kernel.shape[-1])}
 
 
-def encoder(prefix: str, params: Params) -> State:
+def encoder(prefix: str, params: Params) -> StateDict:
     """An image encoder under ML-Agents' names."""
     flat, count = on_flat_image(params["dense"]), len(params) - 1
     is_resnet = count == len(_RESNET_CONVOLUTIONS)
     names = _RESNET_CONVOLUTIONS if is_resnet else [f"conv_layers.{2 * k}" for k in range(count)]
     convolutions = merge(*(convolution(name, params[f"conv_{k}"]) for k, name in enumerate(names)))
     # Adam's state is stored by position, so the order matters.
-    return under(prefix, dense("dense", flat) | convolutions if is_resnet else convolutions | dense("dense.0", flat))
+    return prefixed(prefix, dense("dense", flat) | convolutions if is_resnet else convolutions | dense("dense.0", flat))
 
 
-def lstm(prefix: str, body: Params) -> State:
+def lstm(prefix: str, body: Params) -> StateDict:
     """The LSTM of `body`, if it has one, under the names of `torch.nn.LSTM`."""
     if "lstm" not in body:
         return {}
@@ -103,31 +112,36 @@ def batches_tracked(normalizer: Normalizer) -> np.ndarray:
     return np.array(min(int(normalizer.count), 2**63 - 1))
 
 
-def merge(*states: State) -> State:
+def merge(*states: StateDict) -> StateDict:
     return {key: array for state in states for key, array in state.items()}
 
 
-def shape_of(state: Mapping[str, np.ndarray], key: str, rank: int) -> tuple[int, ...]:
-    """The shape of an entry from which a size is read."""
+def entry(state: StateDict, key: str) -> np.ndarray:
     if key not in state:
         raise UsageError(f"the key {key!r} is missing")
-    if state[key].ndim != rank or not state[key].size:
-        raise UsageError(f"{key!r} has shape {state[key].shape}, but it needs {rank} axes, none of them empty")
-    return state[key].shape
+    return state[key]
 
 
-def blank(*shape: int) -> jax.ShapeDtypeStruct:
-    """A place for float32 numbers in a template of `gather`."""
+def shape_of(state: StateDict, key: str, rank: int) -> tuple[int, ...]:
+    """The shape of an entry from which a size is read."""
+    if len(shape := entry(state, key).shape) != rank or 0 in shape:
+        raise UsageError(f"{key!r} has shape {shape}, but it needs {rank} axes, none of them empty")
+    return shape
+
+
+def placeholder(*shape: int) -> jax.ShapeDtypeStruct:
+    """The shape of a float32 array in a template of `gather`."""
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
-def normalizer(mean: Any, variance: Any, count: int, epsilon: float, clip: float) -> Normalizer:
+def normalizer(mean: ArrayLike, variance: ArrayLike, count: int, epsilon: float, clip: float) -> Normalizer:
     """A normaliser with a file's statistics."""
     mean, variance = np.asarray(mean, np.float32), np.asarray(variance, np.float32)
     if not 0 <= count < 2**64 or not (variance + epsilon >= 0).all() or not clip > 0:
         raise UsageError("a normaliser has a negative variance, count or clip")
-    rounding: Any = np.zeros((2, *mean.shape), np.float32)
-    return Normalizer(mean, variance, Counter.of(int(count)), rounding, float(epsilon), float(clip))
+    rounding = np.zeros((2, *mean.shape), np.float32)
+    fields: Any = mean, variance, Counter.of(int(count)), rounding, float(epsilon), float(clip)
+    return Normalizer(*fields)  # It declares JAX arrays, and these stay in NumPy.
 
 
 def feature_shapes(model: Model) -> list[tuple[int, ...]]:
@@ -139,7 +153,7 @@ def param_shapes(model: Model) -> Params:
     return jax.eval_shape(lambda: model.init(jax.random.key(0)))
 
 
-def gather(arrange: Callable[[Any], State], template: Any, state: Mapping[str, np.ndarray]) -> Any:
+def gather(arrange: Callable[[PyTree], StateDict], template: PyTree, state: StateDict) -> PyTree:
     """The tree, with the shapes and dtypes of `template`, that `arrange` turns into `state`.
 
     `arrange` may only move numbers, so arranging their positions says where each entry of `state` belongs. A key
@@ -151,17 +165,14 @@ def gather(arrange: Callable[[Any], State], template: Any, state: Mapping[str, n
     if edges[-1] > 4 * held + 2**22:
         raise UsageError(f"its network needs {edges[-1]:,} numbers, and it holds {held:,}")
 
-    def cut(flat: np.ndarray) -> list[np.ndarray]:
-        return [
-            flat[start:end].reshape(x.shape) for x, (start, end) in zip(leaves, itertools.pairwise(edges), strict=True)
-        ]
+    def unravel(flat: np.ndarray) -> PyTree:
+        pieces = np.split(flat, edges[1:-1])
+        return jax.tree.unflatten(structure, [x.reshape(leaf.shape) for x, leaf in zip(pieces, leaves, strict=True)])
 
-    positions = arrange(jax.tree.unflatten(structure, cut(np.arange(edges[-1], dtype=np.int32))))
+    positions = arrange(unravel(np.arange(edges[-1], dtype=np.int32)))
     flat = np.zeros(edges[-1], np.float64)
     for key, where in positions.items():
-        if key not in state:
-            raise UsageError(f"the key {key!r} is missing")
-        if state[key].shape != where.shape:
+        if entry(state, key).shape != where.shape:
             raise UsageError(f"{key!r} has shape {state[key].shape}, but the other entries need {where.shape}")
         if not (np.abs(state[key]) <= np.finfo(np.float32).max).all():
             raise UsageError(f"{key!r} holds a NaN or an infinity")
@@ -171,6 +182,4 @@ def gather(arrange: Callable[[Any], State], template: Any, state: Mapping[str, n
     for key, where in positions.items():
         if (flat[where] != state[key]).any():
             raise UsageError(f"{key!r} differs from another key that stands for the same numbers")
-    return jax.tree.unflatten(
-        structure, [array.astype(leaf.dtype) for array, leaf in zip(cut(flat), leaves, strict=True)]
-    )
+    return jax.tree.map(lambda array, leaf: array.astype(leaf.dtype), unravel(flat), template)

@@ -12,31 +12,34 @@ import numpy as np
 import torch
 
 from jaxrl._base.errors import UsageError
+from jaxrl._base.types import PyTree
 
 from .. import description, layers
-from ..weights import State
+from ..weights import StateDict
 from . import archive
 
-_MOST_VALUES = 200_000
+Contents = Mapping[str, object]
+"""What a checkpoint holds, with NumPy arrays for tensors."""
+
+_MAX_VALUES = 200_000
 _MAKES_BYTES = re.compile(rb"\nbytearray\n|_codecs\nencode\n")
 """`weights_only` allows these calls, with which a few bytes of pickle make gigabytes."""
 
 
-def write(tree: Mapping[str, Any], text: str) -> bytes:
-    """`tree`, with tensors for its arrays. The description rides where a state_dict's own metadata does, which keeps
-    it out of the keys that the originals read."""
+def write(tree: Contents, text: str) -> bytes:
+    """`tree`, with tensors for its arrays. The description is in `_metadata`, so that it adds no key."""
     contents: Any = collections.OrderedDict(with_tensors(tree))
     contents._metadata = {description.FILE: {"text": text}}
     return dumps(contents)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     file = io.BytesIO()
     torch.save(value, file)
     return file.getvalue()
 
 
-def with_tensors(tree: Any) -> Any:
+def with_tensors(tree: PyTree) -> PyTree:
     if isinstance(tree, Mapping):
         return {key: with_tensors(value) for key, value in tree.items()}
     if isinstance(tree, list):
@@ -44,13 +47,12 @@ def with_tensors(tree: Any) -> Any:
     return layers.tensor(tree) if isinstance(tree, np.ndarray) else tree
 
 
-def read(data: bytes, pickled: bytes) -> tuple[dict[Any, Any], str | None]:
+def read(data: bytes, pickled: bytes) -> tuple[Contents, str | None]:
     """The contents, with NumPy arrays for tensors, and any description. `pickled` is the pickle within `data`."""
     if _MAKES_BYTES.search(pickled):
         raise UsageError("it holds raw bytes or NumPy values, which are not read; save the state_dict alone")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
@@ -62,7 +64,7 @@ def read(data: bytes, pickled: bytes) -> tuple[dict[Any, Any], str | None]:
     return _with_arrays(contents, 0, collections.Counter()), text
 
 
-def state_dict(tree: Any, name: str) -> State:
+def state_dict(tree: object, name: str) -> StateDict:
     """`tree`, which is called `name` in the file, once it is known to map keys to arrays."""
     if not isinstance(tree, dict):
         raise UsageError(f"the entry {name!r} is missing or is not a state_dict")
@@ -72,10 +74,10 @@ def state_dict(tree: Any, name: str) -> State:
     return tree
 
 
-def _with_arrays(tree: Any, depth: int, seen: collections.Counter[str]) -> Any:
+def _with_arrays(tree: object, depth: int, seen: collections.Counter[str]) -> PyTree:
     seen["values"] += 1
-    if depth > archive.MOST_DEPTH or seen["values"] > _MOST_VALUES:
-        raise UsageError(f"it is nested more than {archive.MOST_DEPTH} deep or has over {_MOST_VALUES:,} values")
+    if depth > archive.MAX_DEPTH or seen["values"] > _MAX_VALUES:
+        raise UsageError(f"it is nested more than {archive.MAX_DEPTH} deep or has over {_MAX_VALUES:,} values")
     if isinstance(tree, Mapping):
         return {key: _with_arrays(value, depth + 1, seen) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
@@ -83,8 +85,8 @@ def _with_arrays(tree: Any, depth: int, seen: collections.Counter[str]) -> Any:
     if not isinstance(tree, torch.Tensor):
         return tree
     seen["bytes"] += tree.numel() * max(tree.element_size(), 4)
-    if seen["bytes"] > archive.MOST_BYTES:
-        raise UsageError(f"it declares tensors of more than {archive.MOST_BYTES:,} bytes, which is the limit")
+    if seen["bytes"] > archive.MAX_BYTES:
+        raise UsageError(f"it declares tensors of more than {archive.MAX_BYTES:,} bytes, which is the limit")
     if tree.is_complex():
         raise UsageError("it holds complex numbers")
     return (tree.float() if tree.dtype == torch.bfloat16 else tree).detach().numpy()

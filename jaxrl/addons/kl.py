@@ -165,4 +165,7 @@ class RepulsionKL(_BehaviorKL):
         divergences = self.divergences(policy.model, distribution, prepared, minibatch.valid)
         if self.cap is not None:  # Each on its own: being far from one behaviour does not excuse copying another.
             divergences = jnp.minimum(divergences, self.cap)
-        return -schedules.current(self.coefficient) * (divergences * self._shares() if self.weighted else divergences).sum()
+        return (
+            -schedules.current(self.coefficient)
+            * (divergences * self._shares() if self.weighted else divergences).sum()
+        )

@@ -1,7 +1,5 @@
 """The two kinds of add-on, and how an algorithm calls a loss term."""
 
-import numpy as np
-
 import inspect
 import operator
 import re
@@ -11,6 +9,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl._base import checks, records, settings

@@ -1,13 +1,12 @@
 """Discrete actions: one choice or several, under a mask."""
 
-import numpy as np
-
 import itertools
 from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 

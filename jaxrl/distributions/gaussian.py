@@ -1,7 +1,6 @@
 """Continuous actions: a diagonal Gaussian, plain or squashed by tanh."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp

@@ -8,7 +8,6 @@ from flax import struct
 from jax import Array
 
 from jaxrl._base.types import Action, AnyArray, Observation, PyTree
-from jaxrl.distributions import Sample
 from jaxrl.envs.protocol import EnvSpec
 from jaxrl.experience.rollout import Rollout
 from jaxrl.policies.multiagent import AnyPolicy

@@ -162,7 +162,9 @@ class GASIL(MADDPG):
         pairs = zip(self.discriminators, learners.discriminators, strict=True)
         logits = jnp.stack([network(own.params, batch.obs, batch.action) for network, own in pairs])
         imitation = jnp.where(state.best[0].is_empty, 0.0, REWARD_SHAPES[self.reward_shape](logits))
-        weight = current(self.imitation_weight) * (1 - 1 / (state.best[0].episodes.as_float() + 1) if self.dynamic else 1.0)
+        weight = current(self.imitation_weight) * (
+            1 - 1 / (state.best[0].episodes.as_float() + 1) if self.dynamic else 1.0
+        )
         rewards = current(self.reward_weight) * jnp.stack(batch.reward) + weight * imitation
         return batch._replace(reward=list(rewards)), {"imitation_reward": imitation.mean()}
 

@@ -148,7 +148,9 @@ class MinibatchStep:
         loss = self.output_penalty * jnp.mean(output.raw() ** 2) + output.overshoot() - value.mean()
         return loss + terms, {"actor_loss": loss, **metrics}
 
-    def _terms(self, index: int, policy: Policy, output: Output, for_terms: Sequence[Minibatch]) -> tuple[Array, Metrics]:
+    def _terms(
+        self, index: int, policy: Policy, output: Output, for_terms: Sequence[Minibatch]
+    ) -> tuple[Array, Metrics]:
         """The sum of the loss terms of agent `index`, and their metrics."""
         total, metrics = jnp.zeros(()), dict[str, Array]()
         for name, term in self.loss_terms[index].items():

@@ -1,11 +1,9 @@
 """Several agents' policies as one."""
 
-import jax.numpy as jnp
-
 from collections.abc import Iterator, Mapping
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from flax import struct
 from jax import Array
 

@@ -1,7 +1,5 @@
 """PPO (Schulman et al. 2017, arXiv 1707.06347): the one update that all recipes share."""
 
-from jaxrl.schedules import current
-
 from typing import NamedTuple, Self
 
 import jax
@@ -25,6 +23,7 @@ from jaxrl.ppo.objectives import ADDONS, Objective
 from jaxrl.ppo.phase import Phase, PhaseState, average, run_phase
 from jaxrl.ppo.settings import PPOSettings
 from jaxrl.ppo.state import PPOState
+from jaxrl.schedules import current
 
 
 class ParamGroup(NamedTuple):

@@ -1,7 +1,5 @@
 """From a rollout to the batch that PPO learns from: its rewards, targets and advantages, for each stream."""
 
-from jaxrl.schedules import current
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,6 +16,7 @@ from jaxrl.ppo import estimation
 from jaxrl.ppo.batch import Batch
 from jaxrl.ppo.settings import PPOSettings
 from jaxrl.ppo.state import PPOState
+from jaxrl.schedules import current
 
 
 def with_log_probs(policy: Policy, rollout: Rollout, per_column: bool) -> Rollout:

@@ -11,24 +11,19 @@ from jaxrl._base.errors import UsageError
 from jaxrl.networks.spec import BATCH_NORM_EPSILON, BATCH_NORM_MOMENTUM
 
 from ... import layers
-from ...weights import State
+from ...weights import StateDict
 from ..vector import Perceptron
 
 
-class InputNorm(nn.Module):
+class InputNorm(nn.BatchNorm1d):
     """A batch norm that uses and tracks the batch's statistics only while it is `learning`, whatever `train` says."""
 
-    running_mean: Tensor
-    running_var: Tensor
     num_batches_tracked: Tensor
+    momentum: float
 
     def __init__(self, size: int) -> None:
-        super().__init__()
-        self.learning, self.momentum, self.eps = False, BATCH_NORM_MOMENTUM, BATCH_NORM_EPSILON
-        self.weight, self.bias = nn.Parameter(torch.ones(size)), nn.Parameter(torch.zeros(size))
-        self.register_buffer("running_mean", torch.zeros(size))
-        self.register_buffer("running_var", torch.ones(size))
-        self.register_buffer("num_batches_tracked", torch.zeros((), dtype=torch.int64))
+        super().__init__(size, BATCH_NORM_EPSILON, BATCH_NORM_MOMENTUM)
+        self.learning = False
 
     def forward(self, values: Tensor) -> Tensor:
         if self.learning:
@@ -43,7 +38,7 @@ class Agent(nn.Module):
 
     noise: Tensor
 
-    def __init__(self, state: State, discrete: bool) -> None:
+    def __init__(self, state: StateDict, discrete: bool) -> None:
         super().__init__()
         self.discrete_action, self.scale = discrete, 0.1
         self.policy, self.target_policy = (
@@ -72,13 +67,13 @@ class Agent(nn.Module):
         self.noise.zero_()
 
 
-class MADDPG(layers.Exported):
+class MADDPG(layers.TargetModule):
     """All `agents`. It is made ready to act, as after `prep_rollouts`."""
 
     scripted = ("step", "scale_noise", "reset_noise")
     python_only = ("policies", "target_policies")
 
-    def __init__(self, states: Sequence[State], discrete: bool) -> None:
+    def __init__(self, states: Sequence[StateDict], discrete: bool) -> None:
         super().__init__()
         self.nagents, self.discrete_action = len(states), discrete
         self.agents: Any = nn.ModuleList(Agent(state, discrete) for state in states)

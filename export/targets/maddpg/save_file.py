@@ -1,95 +1,93 @@
 """The save file: the constructor's keywords, and six state_dicts for each agent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxrl.maddpg.core import MADDPG
 
-from jaxrl._base.types import Params
-from jaxrl.maddpg.imitation import GASIL
+from jaxrl._base.types import Params, PyTree
+from jaxrl.core.training_parts import Trained, TrainingParts
 from jaxrl.networks.spec import BATCH_NORM_EPSILON
 from jaxrl.policies.policy import Policy
-from jaxrl.training.run import Run
 
 from ... import adam, folding, layers, weights
-from ...adam import Adam
-from ...weights import State
+from ...formats.checkpoint import Contents
+from ...weights import StateDict
 from .. import vector
 
 COUNT = "in_fn.num_batches_tracked"
 STATISTICS = ("in_fn.running_mean", "in_fn.running_var", COUNT)
-_DEFAULTS = {"gamma": 0.95, "tau": 0.01, "lr": 0.01}
+_GAMMA, _TAU, _LEARNING_RATE = 0.95, 0.01, 0.01
 
 
-def identity_norm(size: int) -> State:
-    """The batch norm that stands for none, since the original's loader insists on one."""
+def identity_norm(size: int) -> StateDict:
+    """A batch norm that changes nothing. The original's loader needs one in every network."""
     ones, zeros = np.ones(size, np.float32), np.zeros(size, np.float32)
     variance = np.full(size, 1 - BATCH_NORM_EPSILON, np.float32)
     statistics = dict(zip(STATISTICS, (zeros, variance, np.array(0)), strict=True))
     return {"in_fn.weight": ones, "in_fn.bias": zeros} | statistics
 
 
-def actor_parameters(params: Params) -> State:
+def actor_parameters(params: Params) -> StateDict:
     return _parameters(params["actor"], weights.head(params))
 
 
-def critic_parameters(params: Params) -> State:
+def critic_parameters(params: Params) -> StateDict:
     return _parameters(params["body"], params["value"])
 
 
-def actor_state(policy: Policy, target: bool = False) -> State:
+def actor_state(policy: Policy, target: bool = False) -> StateDict:
     """Of the policy or of its target network, which has the same statistics."""
     state = _with_norm(actor_parameters(policy.params.get("target", policy.params) if target else policy.params))
     if (normalizer := policy.normalizers[0]) is None:
         return state
-    statistics: Any = normalizer.mean, normalizer.variance, weights.batches_tracked(normalizer)
+    statistics: PyTree = normalizer.mean, normalizer.variance, weights.batches_tracked(normalizer)
     return state | dict(zip(STATISTICS, statistics, strict=True))
 
 
-def contents(team: Sequence[Policy], run: Run | None) -> dict[str, Any]:
-    """Without a MADDPG run, critics and optimisers are new, and target networks are copies."""
-    learners, agent = vector.q_learners(run, "maddpg", batch_norm=True), run.agent if run else None
-    settings = _settings(team, agent, run.steps if run else 0)
+def contents(team: Sequence[Policy], parts: TrainingParts) -> Contents:
+    """Critics and optimisers that `parts` lacks are new, and target networks that it lacks are copies."""
+    settings, parts = _settings(team, parts), vector.with_fitting_critics(parts, "maddpg", batch_norm=True)
 
-    def trained(role: str, index: int) -> tuple[Any, Adam]:
-        """The learner, if the run has one, and its optimiser. A shared one serves every agent."""
-        if not (run and learners and (group := getattr(learners, f"{role}s"))):
-            return None, Adam(settings["lr"])
-        learner, optimizer = folding.on_host(group[index % len(group)]), getattr(agent, f"{role}_optimizer")
-        return learner, Adam.of(optimizer, learner.opt_state, learner.params, run.steps)
+    def optimizer(state: StateDict, arrange: Callable[[Params], StateDict], trained: Trained | None) -> Contents:
+        parameters = {key: array for key, array in state.items() if key not in STATISTICS}
+        return adam.state_dict(parameters, arrange, trained, parts.steps, settings["lr"])
 
-    def of_agent(index: int, policy: Policy) -> dict[str, Any]:
-        (_, actor_adam), (critic, critic_adam) = trained("actor", index), trained("critic", index)
+    def of_agent(index: int, policy: Policy) -> Contents:
+        # A network that the agents share is written once for each of them.
+        actor, critic = (group[index % len(group)] if group else None for group in (parts.actors, parts.q_networks))
         if critic is None:
             critics = [_new_critic(settings["agent_init_params"][index]["num_in_critic"], settings["hidden_dim"])] * 2
         else:
-            critics = [critic_parameters(critic.params), critic_parameters(critic.target)]
+            critics = list(map(critic_parameters, folding.to_numpy([critic.params, critic.target or critic.params])))
         state, (critic_state, target_critic) = actor_state(policy), map(_with_norm, critics)
         return {
             "policy": state,
             "critic": critic_state,
             "target_policy": actor_state(policy, target=True),
             "target_critic": target_critic,
-            "policy_optimizer": actor_adam.state_dict(_learned(state), actor_parameters),
-            "critic_optimizer": critic_adam.state_dict(_learned(critic_state), critic_parameters),
+            "policy_optimizer": optimizer(state, actor_parameters, actor),
+            "critic_optimizer": optimizer(critic_state, critic_parameters, critic),
         }
 
-    def of_discriminator(index: int) -> dict[str, Any]:
-        learner, optimizer = trained("discriminator", index)
-        state = critic_parameters(learner.params)
-        return {"discriminator": state, "optimizer": optimizer.state_dict(state, critic_parameters)}
+    def of_discriminator(trained: Trained) -> Contents:
+        state = critic_parameters(folding.to_numpy(trained.params))
+        return {"discriminator": state, "optimizer": optimizer(state, critic_parameters, trained)}
 
     tree = {"init_dict": settings, "agent_params": [of_agent(*pair) for pair in enumerate(team)]}
-    count = len(learners.discriminators) if learners else 0
-    return tree | ({"discriminators": list(map(of_discriminator, range(count)))} if count else {})
+    discriminators = list(map(of_discriminator, parts.discriminators))
+    return tree | ({"discriminators": discriminators} if discriminators else {})
 
 
-def _settings(team: Sequence[Policy], agent: Any, steps: int) -> dict[str, Any]:
+def _settings(team: Sequence[Policy], parts: TrainingParts) -> dict[str, Any]:
     """The variant's own keywords appear only where they matter, since maddpg-pytorch refuses them."""
     sizes = [(vector.observation_size(each.model), vector.output_size(each.model)) for each in team]
-    centralized = agent.centralized if isinstance(agent, MADDPG) else (True,) * len(team)
-    settings = _DEFAULTS | {
+    ours, steps = parts.settings, parts.steps
+    centralized = [kind == "maddpg" for kind in ours.get("critics", ["maddpg"] * len(team))]
+    settings = {
+        "gamma": adam.value_at(ours.get("gamma", _GAMMA), steps),
+        "tau": adam.value_at(ours.get("tau", _TAU), steps),
+        "lr": adam.learning_rate(parts.actors[0].optimizer.learning_rate, steps) if parts.actors else _LEARNING_RATE,
         "hidden_dim": team[0].model.network.hidden[0],
         "alg_types": ["MADDPG" if sees_all else "DDPG" for sees_all in centralized],
         "agent_init_params": [
@@ -98,37 +96,30 @@ def _settings(team: Sequence[Policy], agent: Any, steps: int) -> dict[str, Any]:
         ],
         "discrete_action": bool(team[0].model.branches),
     }
-    if agent is not None:
-        settings["gamma"] = adam.value_at(agent.gamma, steps)
-    if isinstance(agent, MADDPG):
-        settings |= {"tau": adam.value_at(agent.tau, steps), "lr": adam.learning_rate(agent.learning_rate, steps)}
-        settings |= {"stochastic": True} if agent.stepwise else {}
-    if isinstance(agent, GASIL):
+    if ours.get("stepwise"):
+        settings["stochastic"] = True
+    if parts.discriminators:
         settings |= {
             "gasil": True,
-            "dlr": adam.learning_rate(agent.discriminator_learning_rate, steps),
-            "lambda_disc": adam.value_at(agent.reward_weight, steps),
-            "batch_size_disc": agent.batch_size,
-            "dynamic": agent.dynamic,
+            "dlr": adam.learning_rate(parts.discriminators[0].optimizer.learning_rate, steps),
+            "lambda_disc": adam.value_at(ours["reward_weight"], steps),
+            "batch_size_disc": ours["batch_size"],
+            "dynamic": ours["dynamic"],
         }
     return settings
 
 
-def _parameters(body: Params, last: Params) -> State:
+def _parameters(body: Params, last: Params) -> StateDict:
     norm = {"in_fn.weight": body["input_scale"], "in_fn.bias": body["input_shift"]} if "input_scale" in body else {}
     return norm | vector.perceptron(body, last)
 
 
-def _with_norm(parameters: State) -> State:
+def _with_norm(parameters: StateDict) -> StateDict:
     return identity_norm(parameters["fc1.weight"].shape[1]) | parameters
 
 
-def _learned(state: State) -> State:
-    return {key: array for key, array in state.items() if key not in STATISTICS}
-
-
-def _new_critic(inputs: int, hidden: int) -> State:
+def _new_critic(inputs: int, hidden: int) -> StateDict:
     shapes = {"fc1.weight": (hidden, inputs), "fc2.weight": (hidden, hidden), "fc3.weight": (1, hidden)}
-    with layers.own_randomness():
+    with layers.fixed_seed():
         critic = vector.Perceptron({key: np.empty(shape) for key, shape in shapes.items()}).float()
     return {key: tensor.numpy() for key, tensor in critic.state_dict().items()}

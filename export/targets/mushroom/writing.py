@@ -3,27 +3,23 @@
 import collections
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
-from jaxrl.ppo.core import PPO
 from torch import nn
 
 from jaxrl import schedules, spaces
-from jaxrl._base.types import Params
+from jaxrl._base.types import AnyArray, Params
+from jaxrl.core.training_parts import TrainingParts
 from jaxrl.networks.model import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Policy
-from jaxrl.ppo.mushroom_recipe import MushroomPPO
-from jaxrl.training.run import Run
 
 from ... import adam, layers, weights
-from ...adam import Adam
 from ...formats import checkpoint
-from ...formats.msh import Saved
-from ...formats.pickles import Foreign
-from ...weights import State
+from ...formats.msh import Serializable
+from ...formats.pickles import Global
+from ...weights import StateDict
 from .. import vector
 from . import modules
 
@@ -31,23 +27,23 @@ _DEFAULTS = {"_n_epochs_policy": 4, "_batch_size": 64, "_eps_ppo": 0.2, "_ent_co
 _LEARNING_RATE, _GAMMA, _CRITIC_EPOCHS = 3e-4, 0.99, 10
 
 
-def actor_state(params: Params) -> State:
+def actor_state(params: Params) -> StateDict:
     state = _sequential(params["actor"], weights.head(params))
     return state | ({"_log_sigma": params["action"]["log_std"]} if "log_std" in params["action"] else {})
 
 
-def critic_state(params: Params) -> State:
+def critic_state(params: Params) -> StateDict:
     return _sequential(params["critic" if "critic" in params else "actor"], params["value"])
 
 
-def agent(policy: Policy, run: Run | None) -> Saved:
-    """Without a PPO run, the optimisers are new and the settings are the defaults of `ppo.mushroom`."""
-    model, params, ppo = policy.model, policy.params, run if run and isinstance(run.agent, PPO) else None
+def agent(policy: Policy, parts: TrainingParts) -> Serializable:
+    """Without an on-policy run, the optimisers are new and the settings are the defaults of `ppo.mushroom`."""
+    model, params = policy.model, policy.params
     actor = _network(policy, params["actor"], weights.head(params))
     critic = _network(policy, params["critic"], params["value"])
     parameters, size = list(actor.parameters()), vector.output_size(model)
     common = {"_use_cuda": ("primitive", False), "_action_dim": ("primitive", size), "_predict_params": ("pickle", {})}
-    own: dict[str, Any]
+    own: dict[str, tuple[str, object]]
     if model.branches:
         beta = _parameter(model.network.inverse_temperature)
         kind, own = "Boltzmann", {"_beta": ("mushroom", beta), "_logits": ("mushroom", _regressor(model, actor))}
@@ -55,82 +51,85 @@ def agent(policy: Policy, run: Run | None) -> Saved:
         parameters.append(nn.Parameter(layers.tensor(params["action"]["log_std"])))
         kind, own = "Gaussian", {"_mu": ("mushroom", _regressor(model, actor)), "_log_sigma": ("torch", parameters[-1])}
 
-    fit, batch_size = _critic_settings(ppo)
-    critic_adam = _optimizer(ppo, "value", critic_state, params, list(critic.parameters()))
+    fit, batch_size = _critic_settings(parts)
+    critic_adam = _optimizer(parts, "value", critic_state, params, list(critic.parameters()))
     attributes = {
         "_critic_fit_params": ("pickle", fit),
-        **{name: ("mushroom", value) for name, value in _settings(ppo).items()},
-        "_optimizer": ("torch", _optimizer(ppo, "action", actor_state, params, parameters)),
+        **{name: ("mushroom", value) for name, value in _settings(parts).items()},
+        "_optimizer": ("torch", _optimizer(parts, "action", actor_state, params, parameters)),
         "_V": ("mushroom", _regressor(model, critic, critic_adam, batch_size)),
-        "_iter": ("primitive", int(ppo.state.updates) + 1 if ppo else 1),
-        "mdp_info": ("pickle", _mdp_info(model, run)),
-        "policy": ("mushroom", Saved(f"mushroom_rl.policy.torch_policy.{kind}TorchPolicy", common | own)),
+        "_iter": ("primitive", parts.updates + 1 if parts.policy_groups else 1),
+        "mdp_info": ("pickle", _mdp_info(model, parts)),
+        "policy": ("mushroom", Serializable(f"mushroom_rl.policy.torch_policy.{kind}TorchPolicy", common | own)),
         "phi": ("pickle", None),
         "next_action": ("numpy", None),
         "_preprocessors": ("mushroom", []),
         "_logger": ("none", None),
     }
-    return Saved("mushroom_rl.algorithms.actor_critic.deep_actor_critic.ppo.PPO", attributes)
+    return Serializable("mushroom_rl.algorithms.actor_critic.deep_actor_critic.ppo.PPO", attributes)
 
 
-def _sequential(body: Params, last: Params) -> State:
+def _sequential(body: Params, last: Params) -> StateDict:
     """The state_dict of `modules.mlp` under the name "network"."""
     places = sum(2 if name.startswith("dense_") else 1 for name in body if name.startswith(("dense_", "norm_")))
     return weights.mlp("network", body) | weights.dense(f"network.{places}", last)
 
 
 def _network(policy: Policy, body: Params, last: Params) -> nn.Sequential:
-    state = weights.section(_sequential(body, last), "network")
-    mlp = layers.filled(lambda: modules.mlp(body, last, policy.model.network.activation), state)
+    state = weights.unprefixed(_sequential(body, last), "network")
+    mlp = layers.build(lambda: modules.mlp(body, last, policy.model.network.activation), state)
     normalizer = policy.normalizers[0]
-    return mlp if normalizer is None else nn.Sequential(*_fixed_statistics(normalizer), *mlp).eval()
+    return mlp if normalizer is None else nn.Sequential(*_normalizer_layers(normalizer), *mlp).eval()
 
 
-def _fixed_statistics(normalizer: Normalizer) -> list[nn.Module]:
+def _normalizer_layers(normalizer: Normalizer) -> list[nn.Module]:
     """The normaliser as layers, since MushroomRL's preprocessors never stop learning and only its run loop calls them.
 
     One batch norm would compute x/σ − μ/σ, which is inexact where σ is tiny. So the first only subtracts.
     """
 
-    def batch_norm(mean: Any, variance: Any, epsilon: float) -> nn.Module:
+    def batch_norm(mean: AnyArray | float, variance: AnyArray | float, epsilon: float) -> nn.Module:
         size = len(normalizer.mean)
         state = {
-            "running_mean": np.broadcast_to(np.float32(mean), size),
-            "running_var": np.broadcast_to(np.float32(variance), size),
+            "running_mean": np.broadcast_to(np.asarray(mean, np.float32), size),
+            "running_var": np.broadcast_to(np.asarray(variance, np.float32), size),
             "num_batches_tracked": weights.batches_tracked(normalizer),
         }
-        return layers.filled(lambda: nn.BatchNorm1d(size, epsilon, momentum=0.0, affine=False), state)
+        return layers.build(lambda: nn.BatchNorm1d(size, epsilon, momentum=0.0, affine=False), state)
 
     stages = [batch_norm(normalizer.mean, 0.75, 0.25), batch_norm(0, normalizer.variance, normalizer.epsilon or 1e-30)]
     return stages + ([] if math.isinf(normalizer.clip) else [nn.Hardtanh(-normalizer.clip, normalizer.clip)])
 
 
-def _regressor(model: Model, network: Any, optimizer: Any = None, batch_size: int = 0) -> Saved:
+def _regressor(
+    model: Model, network: nn.Sequential, optimizer: torch.optim.Adam | None = None, batch_size: int = 0
+) -> Serializable:
     flags = {"_reinitialize": False, "_use_cuda": False, "_dropout": False, "_quiet": True, "_n_fit_targets": 1}
     approximator = _primitives(_batch_size=batch_size, **flags) | {
         "network": ("torch", network),
         "_optimizer": ("torch", optimizer),
-        "_loss": ("pickle", None if optimizer is None else Foreign("torch.nn.functional.mse_loss")),
+        "_loss": ("pickle", None if optimizer is None else Global("torch.nn.functional.mse_loss")),
         "_last_loss": ("none", None),
     }
     package = "mushroom_rl.approximators"
-    inner = {"model": ("mushroom", Saved(f"{package}.parametric.torch_approximator.TorchApproximator", approximator))}
-    generic = Saved(f"{package}._implementations.generic_regressor.GenericRegressor", _primitives(_n_inputs=1) | inner)
+    inner = Serializable(f"{package}.parametric.torch_approximator.TorchApproximator", approximator)
+    attributes = _primitives(_n_inputs=1) | {"model": ("mushroom", inner)}
+    generic = Serializable(f"{package}._implementations.generic_regressor.GenericRegressor", attributes)
     shapes = {"_input_shape": (vector.observation_size(model),), "_output_shape": (network[-1].out_features,)}
     rest = {"_impl": ("mushroom", generic), "_logger": ("none", None)}
-    return Saved(f"{package}.regressor.Regressor", _primitives(**shapes, n_actions=None, _n_models=None) | rest)
+    return Serializable(f"{package}.regressor.Regressor", _primitives(**shapes, n_actions=None, _n_models=None) | rest)
 
 
 def _optimizer(
-    run: Run | None, part: str, arrange: Callable[[Params], State], params: Params, parameters: list[nn.Parameter]
+    parts: TrainingParts,
+    head: str,
+    arrange: Callable[[Params], StateDict],
+    params: Params,
+    parameters: list[nn.Parameter],
 ) -> torch.optim.Adam:
-    """The Adam that trains `part`. It is put together as unpickling does, since PyTorch's constructor takes seconds."""
-    source = Adam(_LEARNING_RATE)
-    for name, trainee in run.agent.param_groups().items() if run else ():
-        if run and part in trainee.parts:
-            own = trainee.select(run.state.params)
-            source = Adam.of(trainee.optimizer, run.state.phases[name].opt_state, own, run.steps)
-    stored = checkpoint.with_tensors(source.state_dict(arrange(params), arrange))
+    """The Adam that trains `head`. It is put together as unpickling does, since PyTorch's constructor takes seconds."""
+    trained = next((group for group in parts.policy_groups if head in group.params), None)
+    stored = checkpoint.with_tensors(adam.state_dict(arrange(params), arrange, trained, parts.steps, _LEARNING_RATE))
     defaults = {name: value for name, value in stored["param_groups"][0].items() if name != "params"}
     optimizer = torch.optim.Adam.__new__(torch.optim.Adam)
     optimizer.defaults, optimizer.param_groups = defaults, [defaults | {"params": parameters}]
@@ -138,48 +137,50 @@ def _optimizer(
     return optimizer
 
 
-def _settings(run: Run | None) -> dict[str, Saved]:
-    """`ppo.mushroom` has the original's clocks, so its schedules go on. Others stay at their present value."""
-    if run is None:
+def _settings(parts: TrainingParts) -> dict[str, Serializable]:
+    """A schedule that counts as the original's does is written as a schedule, and any other as its present value."""
+    if not parts.policy_groups:
         return {name: _parameter(value) for name, value in _DEFAULTS.items()}
-    agent, phase, updates = run.agent, run.state.phases["policy"], int(run.state.updates)
-    clocked = {
-        "_eps_ppo": (agent.clip_range, int(phase.steps)),
-        "_ent_coeff": (agent.entropy_coefficient, int(phase.steps)),
-        "_lambda": (agent.gae_lambda, updates),
+
+    def coefficient(name: str, reads: int) -> Serializable:
+        value = parts.settings[name]
+        return _parameter(value if name in parts.own_clocks else adam.value_at(value, parts.steps), reads)
+
+    # Sizes are written as constants: MushroomRL's schedules give fractions, which it cannot use as sizes.
+    epochs = int(adam.value_at(parts.settings["num_epochs"], parts.updates + 1))
+    return {
+        "_n_epochs_policy": _parameter(epochs, parts.updates),
+        "_batch_size": _parameter(_batch_size(parts), parts.epochs),
+        "_eps_ppo": coefficient("clip_range", parts.gradient_steps),
+        "_ent_coeff": coefficient("entropy_coefficient", parts.gradient_steps),
+        "_lambda": coefficient("gae_lambda", parts.updates),
     }
-    if not isinstance(agent, MushroomPPO):
-        clocked = {name: (adam.value_at(value, run.steps), reads) for name, (value, reads) in clocked.items()}
-    # The original's own schedules give fractions, which it cannot use as sizes.
-    epochs, batch_size = int(adam.value_at(agent.num_epochs, updates + 1)), _batch_size(run)
-    sizes = {"_n_epochs_policy": (epochs, updates), "_batch_size": (batch_size, int(phase.epochs))}
-    return {name: _parameter(*pair) for name, pair in (sizes | clocked).items()}
 
 
-def _batch_size(run: Run) -> int:
-    agent = run.agent
-    if agent.num_minibatches is not None:
-        return agent.steps_per_update // agent.num_minibatches
-    return int(adam.value_at(agent.batch_size, int(run.state.phases["policy"].epochs) + 1))
+def _batch_size(parts: TrainingParts) -> int:
+    settings = parts.settings
+    if settings["num_minibatches"] is not None:
+        return settings["num_envs"] * settings["rollout_length"] // settings["num_minibatches"]
+    return int(adam.value_at(settings["batch_size"], parts.epochs + 1))
 
 
-def _critic_settings(run: Run | None) -> tuple[dict[str, Any], int]:
+def _critic_settings(parts: TrainingParts) -> tuple[dict[str, float], int]:
     """The arguments of the critic's `fit`, and its batch size, where 0 is all at once."""
-    if run is None:
+    settings = parts.settings
+    if not parts.policy_groups:
         return {"n_epochs": _CRITIC_EPOCHS}, 0
-    agent = run.agent
-    if not isinstance(agent, MushroomPPO):
-        return {"n_epochs": agent.num_epochs}, _batch_size(run)
-    fit = {"n_epochs": agent.critic_epochs, "validation_split": agent.critic_validation_split}
-    if agent.critic_tolerance is not None:
-        fit |= {"epsilon": adam.value_at(agent.critic_tolerance, 0), "patience": agent.critic_patience}
-    return fit, agent.critic_batch_size or 0
+    if "critic_epochs" not in settings:
+        return {"n_epochs": settings["num_epochs"]}, _batch_size(parts)
+    fit = {"n_epochs": settings["critic_epochs"], "validation_split": settings["critic_validation_split"]}
+    if settings["critic_tolerance"] is not None:
+        fit |= {"epsilon": adam.value_at(settings["critic_tolerance"], 0), "patience": settings["critic_patience"]}
+    return fit, settings["critic_batch_size"] or 0
 
 
-def _parameter(value: Any, reads: int = 0) -> Saved:
-    """A number or a schedule, which has been read so many times."""
+def _parameter(value: schedules.Coefficient, reads: int = 0) -> Serializable:
+    """A number or a schedule. MushroomRL advances a schedule each time it is read, so `reads` is its step."""
     kind = "Parameter"
-    own: dict[str, Any] = {"_min_value": None, "_max_value": None}
+    own: dict[str, float | None] = {"_min_value": None, "_max_value": None}
     if isinstance(value, schedules.Schedule):
         start, end = (adam.value_at(side, 0) for side in (value.start, value.end))
         if isinstance(value, schedules.Power):
@@ -188,17 +189,17 @@ def _parameter(value: Any, reads: int = 0) -> Saved:
             bound = {"_max_value" if end >= start else "_min_value": end}
             kind, own = "LinearParameter", own | bound | {"_coeff": (end - start) / float(value.horizon)}
         value = start
-    count = Saved("mushroom_rl.utils.table.Table", {"table": ("numpy", np.array([float(reads)]))})
+    count = Serializable("mushroom_rl.utils.table.Table", {"table": ("numpy", np.array([float(reads)]))})
     value = value if type(value) in (int, float) else adam.value_at(value, 0)
     attributes = _primitives(_initial_value=value, **own) | {"_n_updates": ("mushroom", count)}
-    return Saved(f"mushroom_rl.utils.parameters.{kind}", attributes)
+    return Serializable(f"mushroom_rl.utils.parameters.{kind}", attributes)
 
 
-def _mdp_info(model: Model, run: Run | None) -> Foreign:
-    def stored(name: str, methods: dict[str, str], **state: Any) -> Foreign:
-        return Foreign(f"mushroom_rl.{name}", state | {"_save_attributes": methods})
+def _mdp_info(model: Model, parts: TrainingParts) -> Global:
+    def stored(name: str, methods: dict[str, str], **state: object) -> Global:
+        return Global(f"mushroom_rl.{name}", state | {"_save_attributes": methods})
 
-    def space(own: spaces.Space) -> Foreign:
+    def space(own: spaces.Space) -> Global:
         if sizes := spaces.branches(own):
             methods = {"n": "primitive", "values": "numpy"}
             return stored("utils.spaces.Discrete", methods, n=sizes[0], values=np.arange(sizes[0]))
@@ -206,15 +207,12 @@ def _mdp_info(model: Model, run: Run | None) -> Foreign:
         return stored("utils.spaces.Box", {"_low": "numpy", "_high": "numpy"}, _low=low, _high=high, _shape=low.shape)
 
     both = {"observation_space": space(model.observation_space), "action_space": space(model.action_space)}
-    limit = getattr(run.agent.env, "max_episode_steps", None) if run else None
-    numbers = {
-        "gamma": adam.value_at(run.agent.gamma, run.steps) if run else _GAMMA,
-        "horizon": int(limit) if limit else math.inf,
-        "dt": 0.1,
-    }
+    limit = getattr(parts.settings.get("env"), "max_episode_steps", None)
+    gamma = adam.value_at(parts.settings.get("gamma", _GAMMA), parts.steps)
+    numbers = {"gamma": gamma, "horizon": int(limit) if limit else math.inf, "dt": 0.1}
     methods = dict.fromkeys(both, "mushroom") | dict.fromkeys(numbers, "primitive")
     return stored("core.environment.MDPInfo", methods, **both, **numbers)
 
 
-def _primitives(**values: Any) -> dict[str, tuple[str, Any]]:
+def _primitives(**values: object) -> dict[str, tuple[str, object]]:
     return {name: ("primitive", value) for name, value in values.items()}

@@ -7,16 +7,15 @@ from jaxrl import spaces
 from jaxrl.policies.policy import Policy
 
 from ... import layers
-from .attributes import within_reach
 from .inputs import Affine, ImageInput, VectorInput
 from .outputs import Continuous, Discrete, Output
 
 
 class Actor(nn.Module):
-    """Encodings, normalisers, the network and the way to the env's actions. Any leading axes are a batch.
+    """Observation encoding, normalisers, the network and action decoding. Any leading axes are a batch.
 
-    At batch 1, PyTorch's bookkeeping would take longer than this glue does. So its parts are called through `forward`
-    and are `within_reach`, and their `__constants__` let TorchScript drop the branches that are not taken.
+    At batch 1, the overhead of `nn.Module` outweighs the arithmetic. So submodules are cached and called through
+    `forward`, and their `__constants__` let TorchScript drop the branches that are not taken.
     """
 
     __constants__ = ("logits_size",)
@@ -44,7 +43,7 @@ class Actor(nn.Module):
         for leaf in spaces.leaves(model.action_space):
             self.outputs.append(Output(leaf, first=used[type(leaf)], alone=leaf.size == totals[type(leaf)]))
             used[type(leaf)] += leaf.size
-        within_reach(self, "inputs", "mlp", "continuous", "discrete", "outputs")
+        layers.cache_submodules(self, "inputs", "mlp", "continuous", "discrete", "outputs")
 
     def embed(self, obs: list[Tensor], memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         parts: list[Tensor] = []

@@ -61,7 +61,7 @@ class Unscale(Bounds):
         return self.low + (output + 1) * (self.high - self.low) / 2
 
 
-class Actor(layers.Exported):
+class Actor(layers.TargetModule):
     """What both actors share. `actor(obs)`, which the original lacks, is the deterministic clipped action."""
 
     scripted: ClassVar[tuple[str, ...]] = ("actor_initial_states", "_act", "_evaluate")
@@ -75,7 +75,8 @@ class Actor(layers.Exported):
         self.hidden_names = hidden_names
         self.scale = Scale(size) if size else None
         self.unscale = Unscale(size) if size else None
-        self.policy_net: Any = _chain(**{extractor: MLP(policy.params["actor"], model.network.activation)}, dist=head)
+        body = MLP(policy.params["actor"], model.network.activation)
+        self.policy_net: Any = _named_sequential(**{extractor: body}, dist=head)
 
     @property
     def device(self) -> torch.device:
@@ -90,7 +91,7 @@ class Actor(layers.Exported):
         rhs = {name: torch.zeros(rows, size, device=obs.device) for name in self.hidden_names}
         return obs, rhs, torch.zeros(rows, 1, device=obs.device)
 
-    def get_action(self, obs: Tensor, rhs: Hidden, done: Tensor, deterministic: bool = False) -> tuple[Any, ...]:
+    def get_action(self, obs: Tensor, rhs: Hidden, done: Tensor, deterministic: bool = False) -> tuple[object, ...]:
         """The env's action, the same clipped, its log-probability [B, 1], `rhs`, the entropy and `dist`."""
         noise = getattr(self.policy_net.dist, "noise", None)
         offset = None if deterministic or noise is None else noise.sample().to(obs.device)
@@ -99,7 +100,9 @@ class Actor(layers.Exported):
             parameters = {"action": (parameters["action"] + offset).clamp(-1, 1)}
         return action, clipped, log_prob, rhs, entropy, self.policy_net.dist.distribution(parameters)
 
-    def evaluate_actions(self, obs: Tensor, rhs: Hidden, done: Tensor, action: Tensor) -> tuple[Any, Any, Any]:
+    def evaluate_actions(
+        self, obs: Tensor, rhs: Hidden, done: Tensor, action: Tensor
+    ) -> tuple[Tensor | None, Tensor | None, heads.Dist]:
         """The log-probability [B, 1] of the env's `action`, the entropy and `dist`.
 
         As in the original, a squashed head scores the action as if it came from before the tanh.
@@ -137,9 +140,9 @@ class OnPolicyActor(Actor):
         super().__init__(policy, "feature_extractor", head, ["policy", "value_net1"])
         self.shared_policy_value_network = "critic" not in params
         extractor = MLP(params.get("critic", {}), policy.model.network.activation)
-        self.value_net1 = _chain(feature_extractor=extractor, predictor=layers.linear(params["value"]))
+        self.value_net1 = _named_sequential(feature_extractor=extractor, predictor=layers.linear(params["value"]))
 
-    def get_value(self, obs: Tensor, rhs: Hidden, done: Tensor) -> dict[str, Any]:
+    def get_value(self, obs: Tensor, rhs: Hidden, done: Tensor) -> dict[str, Tensor | Hidden]:
         """The value [B, 1] of `obs`, under "value_net1". It never reuses the features of an earlier call."""
         return {"value_net1": self._value(obs), "rhs": rhs}
 
@@ -164,14 +167,14 @@ class OffPolicyActor(Actor):
         super().__init__(policy, "common_feature_extractor", head, ["rhs_act", "rhs_q1", "rhs_q2"])
         self.num_critics = 2
         self.q1, self.q2 = (
-            _chain(
+            _named_sequential(
                 common_feature_extractor=MLP(critic["body"], network.activation),
                 predictor=layers.linear(critic["value"]),
             )
             for _ in range(self.num_critics)
         )
 
-    def get_q_scores(self, obs: Tensor, rhs: Hidden, done: Tensor, actions: Tensor) -> dict[str, Any]:
+    def get_q_scores(self, obs: Tensor, rhs: Hidden, done: Tensor, actions: Tensor) -> dict[str, Tensor | Hidden]:
         """The values [B, 1] of `actions` in the env's units, under "q1" and "q2"."""
         return {**self._scores(obs, actions), "rhs": rhs}
 
@@ -186,5 +189,5 @@ def get_q_scores(self, obs: Tensor, rhs: Dict[str, Tensor], done: Tensor, action
 """
 
 
-def _chain(**parts: nn.Module) -> nn.Sequential:
+def _named_sequential(**parts: nn.Module) -> nn.Sequential:
     return nn.Sequential(collections.OrderedDict(parts))
