@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import gymnasium
 import jax
@@ -24,6 +23,7 @@ import jaxrl
 from benchmarks import originals
 from jaxrl import ppo
 from jaxrl.addons import ICM
+from jaxrl.backend import cpu
 from jaxrl.networks import operations
 
 KEY = jax.random.key(0)
@@ -101,7 +101,7 @@ def _sixteen_steps(shape: tuple[int, ...], encoder: str) -> list[Callable[[], An
     state, rollout = jaxrl.collect(agent, jaxrl.init(agent, KEY))
     rollout = rollout.replace(log_prob=np.zeros((*rollout.valid.shape, 1), np.float32))
     batch = jax.jit(lambda *inputs: agent.estimate(*inputs)[1].in_sequences(1))(state, rollout)
-    phase = agent.phases(state, agent.policy(state), batch, agent.rollout_length, KEY)["policy"]
+    phase = agent.phases(state, batch, agent.rollout_length, KEY)["policy"]
     start, minibatches = (state.params, state.phases["policy"].opt_state), np.reshape(phase.order, (16, -1))
 
     def compile_step() -> Any:
@@ -114,8 +114,10 @@ def _sixteen_steps(shape: tuple[int, ...], encoder: str) -> list[Callable[[], An
     def from_python(step: Any) -> Any:
         return functools.reduce(lambda carry, indices: step(carry, batch, indices), minibatches, start)
 
-    inside, outside = jax.jit(lambda state, batch: agent.optimize(state, "policy", phase, batch)[0]), compile_step()
-    with mock.patch.object(operations, "convolve_by_product", operations.convolve_natively):
+    with operations.in_use(cpu.OPERATIONS):
+        inside = jax.jit(lambda *inputs: agent.optimize(inputs[0], "policy", phase, inputs[1])[0]).lower(state, batch)
+        inside, outside = inside.compile(), compile_step()
+    with operations.in_use(cpu.OPERATIONS._replace(convolve=operations.convolve)):
         native = compile_step()
     return [lambda: inside(state, batch), lambda: from_python(outside), lambda: from_python(native)]
 

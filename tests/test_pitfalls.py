@@ -51,7 +51,7 @@ def witnessed():
 def test_curiosity_and_replay_get_the_last_observation_of_a_time_limit():
     agent, _, rollout = witnessed()
     learner = maddpg.standard(StepCount(), num_envs=1, network=LINEAR, buffer_size=12, batch_size=1)
-    replay = jax.jit(type(learner).remember)(learner, zeros(state_shapes(learner)), rollout).replay
+    replay = jax.jit(type(learner).store)(learner, zeros(state_shapes(learner)), rollout).replay
     assert_array_equal(np.ravel(replay.rows.next_obs), [1, 2, 3] * 4)
 
     # With a forward model that predicts 0 and φ(s) = swish(s), the error is ½·swish(s′)².

@@ -1,6 +1,5 @@
 """Settings files as people save them, damaged, and past the limits."""
 
-import inspect
 import json
 import random
 import re
@@ -11,6 +10,7 @@ import pytest
 import yaml
 
 from jaxrl import UsageError
+from jaxrl._base import settings
 from jaxrl.cli import config, documents
 from jaxrl.core import builders
 from tests.support.command import SETTINGS, TRAINER, read, refusal
@@ -172,8 +172,8 @@ def test_a_file_imports_no_module(tmp_path, env_id):
 
 @pytest.mark.parametrize("algorithm", ["ppo", "ppo-mushroom", "ppo-mlagents", "maddpg", "gasil"])
 def test_no_count_with_a_thousands_separator_is_taken_for_a_small_one(tmp_path, algorithm):
-    parameters = inspect.signature(builders.BUILDERS[algorithm]).parameters.values()
-    counts = [each.name for each in parameters if each.annotation in (int, int | None)]
+    cls = builders.class_of(algorithm)
+    counts = [name for name in settings.declared(cls) if cls.__dataclass_fields__[name].type in (int, int | None)]
     assert len(counts) > 4
     for name in counts:
         with pytest.raises(UsageError, match=f"{name}=2.000 .* write it like 2000"):

@@ -6,8 +6,9 @@ import pytest
 
 from jaxrl._base import keys
 from jaxrl.backend import packing, sharding
+from jaxrl.backend.cpu import affine
+from jaxrl.backend.cpu import rational_tanh as tanh
 from jaxrl.core.optimizer import Optimizer
-from jaxrl.networks.operations import affine, tanh
 from tests.support.agents import assert_close, assert_identical
 
 RANDOM = np.random.default_rng(0)

@@ -53,14 +53,14 @@ def agent_for(adapter):
 def trained(adapter):
     """Four episodes of the rewards 10, 1, 1 in each of two envs, in rollouts of two steps that they cross."""
     agent = agent_for(adapter)
-    learner = agent_for("in_process") if agent.on_host else agent  # So that one compiled update serves all host envs.
+    learner = agent if agent.source.is_traceable else agent_for("in_process")  # One update serves all host envs.
     state, rollouts, logs = jaxrl.init(learner, jax.random.key(0)), [], []
     while int(state.steps) < 24:
         state, rollout = jaxrl.collect(agent, state)
         state, metrics = jaxrl.update(learner, state, rollout)
         rollouts.append(rollout.replace(restarted=None))
         logs.append(metrics)
-    if agent.on_host:
+    if not agent.source.is_traceable:
         agent.env.close()
     return state, jax.tree.map(lambda *parts: np.concatenate(parts), *rollouts), jax.device_get(logs)
 

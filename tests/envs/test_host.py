@@ -63,7 +63,7 @@ def test_each_env_is_closed(tmp_path, subprocesses):
     env = envs.make(lambda: Fragile(folder=tmp_path), subprocesses=subprocesses)
     for probe in tmp_path.iterdir():
         probe.unlink()
-    env.live(2)
+    env.running(2)
     env.close()
     assert len(list(tmp_path.iterdir())) == 2 and not workers()
 
@@ -135,7 +135,7 @@ def first_reward(session, count):
 
 def test_training_takes_a_native_vector_env_only_where_it_pays(register):
     env = register(functools.partial(Clock, (5, 5), masked=False))
-    assert [first_reward(env.live(count).session, count) for count in (9, 10)] == [1, 5]
+    assert [first_reward(env.running(count).session, count) for count in (9, 10)] == [1, 5]
     assert first_reward(env.open(10), 10) == 1  # Evaluation seeds each env by itself.
 
 
@@ -143,11 +143,11 @@ def test_a_native_vector_env_with_other_spaces_is_not_taken(register):
     class Wider(Clock):
         observation_space = gymnasium.spaces.Box(0, 200, (1,))
 
-    assert first_reward(register(functools.partial(Wider, (5, 5), masked=False)).live(10).session, 10) == 1
+    assert first_reward(register(functools.partial(Wider, (5, 5), masked=False)).running(10).session, 10) == 1
 
 
 def test_gymnasiums_native_cartpole_keeps_the_options():
-    session = envs.make("gymnasium:CartPole-v1", max_episode_steps=3).live(10).session
+    session = envs.make("gymnasium:CartPole-v1", max_episode_steps=3).running(10).session
     session.reset(0)
     steps = [session.step(np.zeros(10, int)) for _ in range(8)]
     assert [outcome.truncated.all() for _, outcome, _ in steps] == [False, False, True, False] * 2

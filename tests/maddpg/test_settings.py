@@ -1,5 +1,7 @@
 """What the builders take, and what they refuse before anything is compiled or allocated."""
 
+import inspect
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -10,7 +12,6 @@ import jaxrl
 from jaxrl import MultiAgentPolicy, Network, UsageError, maddpg, ppo
 from jaxrl.addons import ICM, AttractionKL, LossTerm
 from jaxrl.cli.train import Request, plan
-from jaxrl.core import builders
 from jaxrl.core.stepping import state_shapes
 from jaxrl.schedules import Linear
 from tests.support.addon_envs import Corridor
@@ -74,7 +75,8 @@ def test_one_agent_gets_the_defaults_of_ddpg():
 
 
 def test_gasil_has_every_setting_of_maddpg_with_the_same_default():
-    assert builders.defaults_of("maddpg").items() <= builders.defaults_of("gasil").items()
+    plain, imitating = (inspect.signature(build).parameters for build in (maddpg.standard, maddpg.gasil))
+    assert plain.items() <= imitating.items()
 
 
 @pytest.mark.parametrize(

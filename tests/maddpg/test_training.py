@@ -8,6 +8,7 @@ import jaxrl
 from jaxrl import Network, Rollout, maddpg
 from jaxrl._base.counter import Counter
 from jaxrl.core.stepping import state_shapes
+from jaxrl.experience import transitions
 from jaxrl.schedules import Linear
 from tests.support.teams import NAMES, Aim, advance, flat, on_clock, started, step, zeros
 
@@ -37,8 +38,9 @@ def test_each_critic_row_holds_one_envs_data_and_flag():
 
     @jax.jit
     def sample(state, rollout):
-        batch = agent.team.batch(agent.remember(state, rollout).replay.sample(jax.random.key(0), 32))
-        return batch, agent.critic(1)._inputs(batch.obs, batch.action)
+        rows = agent.store(state, rollout).replay.sample(jax.random.key(0), 32)
+        batch = transitions.by_agent(agent.env_spec.team, agent.models, rows)
+        return batch, agent.q_networks()[1]._inputs(batch.obs, batch.action)
 
     batch, inputs = jax.device_get(sample(state, rollout.replace(valid=np.ones((5, 2), bool))))
     expected = 10.0 * batch.terminated[1][:, None] + np.arange(3)[None]
@@ -131,7 +133,7 @@ def test_independent_agents_each_keep_their_own_best_episodes():
     obs = dict.fromkeys(NAMES, np.arange(10, dtype=np.float32).reshape(5, 2, 1))
     reward, ended = np.float32(obs["a"] == np.array([[[3, 8, 6]]])), np.ones((5, 2), bool)
     state = zeros(state_shapes(agent))
-    state = jax.jit(type(agent).remember)(agent, state, Rollout(obs, obs, reward, obs, ended, ended, valid=ended))
+    state = jax.jit(type(agent).store)(agent, state, Rollout(obs, obs, reward, obs, ended, ended, valid=ended))
     assert [np.asarray(best.steps[0]["a"])[0, -1, 0] for best in state.best] == [3, 8, 6]
 
 

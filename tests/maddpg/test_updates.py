@@ -11,9 +11,10 @@ import pytest
 from jaxrl import MultiAgentPolicy, Network, Rollout, maddpg
 from jaxrl._base import records
 from jaxrl.addons import AttractionKL, RepulsionKL
-from jaxrl.maddpg import updates
+from jaxrl.core.train_state import TrainState, TrainStates
+from jaxrl.experience import rollout, transitions
 from jaxrl.maddpg.imitation import REWARD_SHAPES
-from jaxrl.maddpg.updates import Draws, TrainState, TrainStates
+from jaxrl.maddpg.updates import Draws
 from tests.support.teams import Aim, Clock, policy_of
 
 LINEAR = {"network": Network(hidden=()), "optimizer": optax.sgd(1.0), "max_grad_norm": None, "output_penalty": 0.0}
@@ -30,8 +31,8 @@ def with_critics(agent, formula):
     """`agent` with `formula(index, obs, actions)` for its critics."""
 
     class Known(type(agent)):
-        def critic(self, index):
-            return lambda params, obs, actions: formula(index, obs, actions)
+        def q_networks(self):
+            return [lambda _, *inputs, k=k: formula(k, *inputs) for k in range(len(self.critics))]
 
     return Known(**records.fields(agent))
 
@@ -39,26 +40,27 @@ def with_critics(agent, formula):
 @jax.jit
 def one_step(agent, biases, rows):
     """How far each actor's bias moves, and the metrics, in one plain gradient step of size 1."""
-    blank = agent.team.by_agent(policy_of(agent.replace(shared=False)))[0]
+    blank = agent.env_spec.team.split(policy_of(agent.replace(shared=False)))[0]
     head, size = next(iter(blank.params["action"])), biases.shape[1]
     params = [{"actor": {}, "action": {head: {"kernel": jnp.zeros((1, size)), "bias": bias}}} for bias in biases]
     actors = tuple(TrainState(own, own, agent.actor_optimizer.init(own), (None,)) for own in params)
     critics = (TrainState(jnp.zeros(1), jnp.zeros(1), agent.critic_optimizer.init(jnp.zeros(1))),) * len(actors)
     draws = Draws(None, [jnp.zeros((len(rows.reward), sum(model.branches))) for model in agent.models])
-    batch, steps = agent.team.batch(rows), agent.team.sequences(rows)
-    after, metrics = updates.gradient_step(agent, TrainStates(actors, critics), batch, draws, steps)
+    arguments = agent.env_spec.team, agent.models, rows
+    batch, steps = transitions.by_agent(*arguments), transitions.minibatches(*arguments)
+    after, metrics = agent.minibatch_step()(TrainStates(actors, critics), batch, draws, steps)
     return jnp.stack([actor.params["action"][head]["bias"] for actor in after.actors]) - biases, metrics
 
 
 def rows_for(agent, count=1, **fields):
-    blank = jax.eval_shape(agent.team.blank_transition)
+    blank = jax.eval_shape(lambda: rollout.blank(agent.env_spec))
     return jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape), leaf.dtype), blank).replace(**fields)
 
 
 def test_an_actor_answers_its_team_mates_current_policy_and_sends_it_no_gradient():
     agent = maddpg.standard(Clock(count=2), **LINEAR)
     agent = with_critics(agent, lambda index, obs, actions: (index == 0) * (actions[0] * actions[1])[:, 0])
-    stored = dict.fromkeys(agent.names, np.float32([[-0.5]]))
+    stored = dict.fromkeys(agent.env_spec.team.names, np.float32([[-0.5]]))
     moves, _ = one_step(agent, np.float32([[0.3], [np.arctanh(0.5)]]), rows_for(agent, action=stored))
     np.testing.assert_allclose(moves, [[0.5 / np.cosh(0.3) ** 2], [0]], atol=1e-6)
 
@@ -79,7 +81,7 @@ def test_an_unsquashed_actor_is_drawn_back_inside_the_bounds():
 
 def test_a_ddpg_critic_sees_only_its_own_agent():
     agent = maddpg.standard("simple_tag", critics={"agent": "ddpg", "adversary_1": "ddpg"})
-    shapes = [jax.eval_shape(agent.critic(k).init, jax.random.key(0)) for k in range(4)]
+    shapes = [jax.eval_shape(agent.q_networks()[k].init, jax.random.key(0)) for k in range(4)]
     assert [own["body"]["dense_0"]["kernel"].shape[0] for own in shapes] == [82, 16 + 5, 82, 14 + 5]
 
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
+from jaxrl.backend.cpu import convolve_by_product
 from jaxrl.networks.encoders import _max_pool
 from jaxrl.networks.layers import ACTIVATE
 from jaxrl.networks.memory import LSTM
-from jaxrl.networks.operations import convolve_by_product, convolve_natively
+from jaxrl.networks.operations import convolve
 from jaxrl.networks.spec import ACTIVATIONS, CONVOLUTIONS
 
 WINDOWS = sorted({(size, stride) for layers in CONVOLUTIONS.values() for _, size, stride in layers})
@@ -29,9 +30,7 @@ def test_the_product_convolution_equals_the_native_one_with_its_gradients(size, 
         output, pull_back = jax.vjp(lambda *arrays: convolve(*arrays, stride), images, kernel)
         return output, *pull_back(normal(*output.shape))
 
-    for ours, native in zip(
-        *jax.jit(lambda: [results(convolve_by_product), results(convolve_natively)])(), strict=True
-    ):
+    for ours, native in zip(*jax.jit(lambda: [results(convolve_by_product), results(convolve)])(), strict=True):
         assert_allclose(ours, native, rtol=1e-5, atol=1e-5)
 
 

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 import jaxrl
 from jaxrl import ppo
 from jaxrl.addons import ICM
-from jaxrl.ppo import objectives
 from jaxrl.ppo.batch import Batch
 from tests.support.addon_envs import HostPictureRecall, PictureRecall
 
@@ -61,7 +60,11 @@ def test_replayed_log_probabilities_equal_the_stored_ones_across_episode_ends(wh
     @jax.jit
     def stored_and_replayed(policy, rollout):
         stored = policy.distribution(rollout.obs, rollout.mask, rollout.memory)[0]
-        embedding = objectives.embed(policy, "actor", Batch(rollout, None, None, None, None))
+        embedding = (
+            agent.objective(state)
+            ._replace(policy=policy)
+            .embed(policy.params, "actor", Batch(rollout, None, None, None, None))
+        )
         replayed = policy.model.distribution(policy.params, embedding, rollout.mask)
         return stored.log_prob(rollout.sample), replayed.log_prob(rollout.sample)
 

@@ -30,14 +30,12 @@ def build(**settings):
 )
 def test_scheduled_epochs_count_updates_and_a_scheduled_batch_size_counts_epochs(updates, epochs, expected):
     agent = build(num_epochs=Linear(4, 1, 3), batch_size=Linear(16, 6, 5))
-    state = jax.eval_shape(jaxrl.init, agent, KEY)
+    state = jaxrl.init(agent, KEY)
     phases = {"policy": state.phases["policy"].replace(epochs=Counter.of(epochs))}
     batch = Batch(None, None, None, None, np.zeros((1, ROWS)))
     order = jax.jit(
         lambda: (
-            agent.phases(state.replace(updates=Counter.of(updates), phases=phases), None, batch, ROWS, KEY)[
-                "policy"
-            ].order
+            agent.phases(state.replace(updates=Counter.of(updates), phases=phases), batch, ROWS, KEY)["policy"].order
         )
     )()
     order = np.asarray(order)

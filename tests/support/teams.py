@@ -101,4 +101,4 @@ def policy_of(agent, seed=0):
     """A policy for the agent's env, with random weights."""
     shapes = jax.eval_shape(agent.first_policies, jax.random.key(0))
     policies = tuple(own.replace(value_scale=1.0) for own in filled(shapes, seed))
-    return jaxrl.MultiAgentPolicy(agent.names, policies) if agent.env_spec.agents else policies[0]
+    return jaxrl.MultiAgentPolicy(agent.env_spec.team.names, policies) if agent.env_spec.agents else policies[0]

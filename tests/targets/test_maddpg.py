@@ -68,7 +68,7 @@ def test_a_run_brings_its_critic_its_targets_and_its_optimisers(tmp_path):
         expected = run.policy.replace(params=getattr(actor, field)).act(obs)[0]
         assert_close(2 * theirs[f"{prefix}policy"](torch.tensor(obs)).tanh(), expected)
         assert_close(2 * getattr(export.to_torch(run, "maddpg"), f"{prefix}policies")[0](torch.tensor(obs)), expected)
-        value = run.agent.critic(0)(getattr(critic, field), [(obs,)], [action])
+        value = run.agent.q_networks()[0](getattr(critic, field), [(obs,)], [action])
         assert_close(theirs[f"{prefix}critic"](torch.tensor(np.hstack([obs, action])))[:, 0], value)
     assert not torch.equal(theirs["policy"].fc1.weight, theirs["target_policy"].fc1.weight)
     check_next_step(run.agent.actor_optimizer, actor, theirs["policy_optimizer"], theirs["policy"])
@@ -83,7 +83,7 @@ def test_a_shared_gasil_run_gives_every_agent_the_trained_networks_and_keeps_the
     assert file["init_dict"]["gasil"] and len(agents) == 3
     obs = [observe(run.policy[name], seed=k) for k, name in enumerate(run.policy)]
     actions = [np.eye(5, dtype=np.float32)[(np.arange(7) + k) % 5] for k in range(3)]
-    value = run.agent.critic(0)(critic.params, [(each,) for each in obs], actions)
+    value = run.agent.q_networks()[0](critic.params, [(each,) for each in obs], actions)
     for name, own, theirs in zip(run.policy, obs, agents, strict=True):
         scores = run.policy[name].distribution(own)[0].discrete.branches[0].scores
         assert_close(theirs["policy"](torch.tensor(own)), scores)

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces as gym
-from jaxrl.ppo.starting import first_policy
 from mushroom_rl.algorithms.actor_critic import PPO
 from mushroom_rl.core import Agent, Core, MDPInfo
 from mushroom_rl.environments import InvertedPendulum
@@ -220,7 +219,7 @@ def test_an_agent_trained_there_acts_here_guides_and_starts_a_run(tmp_path):
     check_same(agent, policy, STATES)
     assert policy.model.network.critic_hidden == (5, 6) and policy.model.action_space.high == (2.0,)
     ours = ppo.mushroom("Pendulum-v1", init_from=policy, addons={"prior": AttractionKL([policy])})
-    assert_close(jax.jit(first_policy)(ours, jax.random.key(0)).params, policy.params, tolerance=0)
+    assert_close(jax.jit(type(ours).first_policy)(ours, jax.random.key(0)).params, policy.params, tolerance=0)
     with pytest.raises(UsageError, match="init_from has"):
         ppo.mushroom("Pendulum-v1", init_from=policy, network=Network(hidden=(3,)))
 

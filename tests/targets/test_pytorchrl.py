@@ -10,7 +10,6 @@ import pytest
 import pytorchrl as prl
 import torch
 from gymnasium import spaces
-from jaxrl.ppo.starting import first_policy
 from pytorchrl.agent.actors import OffPolicyActor, OnPolicyActor
 from pytorchrl.agent.actors.feature_extractors import MLP
 from pytorchrl.agent.actors.memory_networks import GruNet
@@ -113,7 +112,7 @@ def test_a_ddpg_run_brings_its_critic_which_there_takes_actions_in_the_envs_unit
     run, obs, action = runs.ddpg(), OBS[:, :3].clone(), 2 * OBS[:, 3:4].tanh()
     actor, _ = through_file(run, tmp_path, "TD3")
     check_same(actor, run.policy, obs)
-    expected = run.agent.critic(0)(run.state.learners.critics[0].params, [(obs.numpy(),)], [action.numpy() / 2])
+    expected = run.agent.q_networks()[0](run.state.learners.critics[0].params, [(obs.numpy(),)], [action.numpy() / 2])
     scores = actor.get_q_scores(*actor.actor_initial_states(obs), action)
     assert_close([scores["q1"][:, 0], scores["q2"][:, 0]], [expected, expected])
     take_step("TD3", actor, obs)
@@ -198,7 +197,8 @@ def test_an_import_starts_a_run_here(tmp_path):
         imported(perturbed(their_actor(name, observed, actions)), tmp_path, activation="relu")
         for name in ("PPO", "TD3")
     )
-    started = jax.jit(first_policy)(ppo.standard("Pendulum-v1", init_from=on_policy), jax.random.key(0))
+    agent = ppo.standard("Pendulum-v1", init_from=on_policy)
+    started = jax.jit(type(agent).first_policy)(agent, jax.random.key(0))
     assert_close(started.params, on_policy.params, tolerance=0)
     (started,) = maddpg.standard("Pendulum-v1", init_from=off_policy).first_policies(jax.random.key(0))
     assert_close(started.params, off_policy.params, tolerance=0)
