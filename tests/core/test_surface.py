@@ -2,13 +2,15 @@
 
 import inspect
 import json
+import re
 from pathlib import Path
 
 import export
 import jaxrl
 from docs.make_api import methods, public
 
-PROMISED = Path(__file__).with_name("surface.json")
+PROMISED = json.loads(Path(__file__).with_name("surface.json").read_text("utf-8"))
+RELEASED = json.loads(Path(__file__).with_name("surface_0.1.0.json").read_text("utf-8"))
 
 
 def arguments(item):
@@ -17,7 +19,8 @@ def arguments(item):
         return []
     given = inspect.signature(item.__init__ if inspect.isclass(item) and "__init__" in vars(item) else item).parameters
     shown = (each.replace(annotation=each.empty) for name, each in given.items() if name != "self")
-    return [("" if each.kind is each.KEYWORD_ONLY else "@") + str(each) for each in shown]
+    listed = [("" if each.kind is each.KEYWORD_ONLY else "@") + str(each) for each in shown]
+    return [re.sub(r"<function (\w+) at \w+>", r"\1", text) for text in listed]
 
 
 def surface():
@@ -28,4 +31,13 @@ def surface():
 
 
 def test_the_public_names_and_their_arguments_are_those_that_were_promised():
-    assert surface() == json.loads(PROMISED.read_text("utf-8"))
+    assert surface() == PROMISED
+
+
+def test_every_released_call_still_binds_with_the_same_defaults():
+    for name, before in RELEASED.items():
+        now = PROMISED[name]
+        old_order, order = ([each for each in side if each.startswith("@")] for side in (before, now))
+        assert order[: len(old_order)] == old_order, name
+        assert set(before) <= set(now), name
+        assert all("=" in each for each in set(now) - set(before)), name

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,8 @@ from gymnasium.spaces import Box, Discrete
 
 import jaxrl
 from jaxrl import maddpg, ppo
-from jaxrl.addons import ICM, AttractionKL
+from jaxrl.addons import ICM, AttractionKL, LossTerm
+from jaxrl.losses import masked_mean
 from jaxrl.schedules import Linear
 
 TINY = jaxrl.Network(hidden=(8,))
@@ -34,6 +36,28 @@ class Drift(jaxrl.Env):
         time += 1
         obs = jnp.stack([time + jnp.where(time == self.at, self.in_obs, 0.0), jax.random.normal(key)])
         return time, obs, action + jnp.where(time == self.at, self.in_reward, 0.0), False, False
+
+
+def worst_half_loss(log_prob, old_log_prob, advantages, clip_range, mask):
+    """The mean surrogate over the worse half of a minibatch, which cannot be put together from its parts."""
+    return -jnp.sort((jnp.exp(log_prob - old_log_prob) * advantages).ravel())[: mask.size // 2].mean()
+
+
+def one_step_advantages(rewards, values, next_values, terminated, truncated, gamma, gae_lambda):
+    """TD errors. The targets are centred over the whole rollout, so they cannot be worked out env by env."""
+    targets = rewards + gamma * (1 - terminated) * next_values
+    return targets - values, targets - targets.mean()
+
+
+class ReturnHead(LossTerm):
+    """An auxiliary head that predicts the return from the actor's features."""
+
+    def init(self, key, model, num_envs):
+        return nn.Dense(1).init(key, jnp.zeros(model.embedding_size))
+
+    def loss(self, policy, minibatch, distribution, prepared, params):
+        errors = nn.Dense(1).apply(params, minibatch.embedding)[..., 0] - minibatch.returns
+        return masked_mean(errors**2, minibatch.valid)
 
 
 def drifting(env=None, **settings):

@@ -52,6 +52,29 @@ def loss_term_gradients():
     compare(toys.every_algorithm()["ppo-mushroom"].replace(optimizer=optax.sgd, learning_rate=0.01))
 
 
+def own_loss_gradients():
+    own = {"policy_loss": toys.worst_half_loss, "advantage_estimator": toys.one_step_advantages}
+    compare(cartpole(num_epochs=1, **DESCENT, **own))
+
+
+def own_parts_with_memory_gradients():
+    own = {"policy_loss": toys.worst_half_loss, "advantage_estimator": toys.one_step_advantages}
+    own |= {"network": jaxrl.Network(hidden=(8,), memory_size=4), "addons": {"head": toys.ReturnHead()}}
+    compare(cartpole(num_epochs=1, sequence_length=4, **DESCENT, **own))
+
+
+def empty_arrays():
+    rows = {"full": np.float32(np.arange(8).reshape(2, 4)), "empty": np.zeros((2, 4, 0), np.int32)}
+
+    def count(_, rows):
+        assert rows["empty"].shape == (2, 2, 0)
+        return rows
+
+    with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()), (sharding.ENVS,))):
+        mapped = jax.jit(lambda rows: sharding.map_steps(count, np.zeros(0), rows))
+        toys.assert_identical(mapped(rows), rows)
+
+
 def maddpg_gradients():
     sizes = {"num_envs": 2, "rollout_length": 8, "buffer_size": 64, "batch_size": 16, "update_period": 16}
     compare(maddpg.standard("simple_speaker_listener", **sizes, **DESCENT, network=toys.TINY))
