@@ -274,7 +274,7 @@ def test_an_array_of_objects_in_an_msh_is_never_unpickled(files, tmp_path):
 
 @pytest.mark.parametrize("where", ["outer", "inner", "together"])
 def test_an_msh_that_unpacks_past_the_limit_is_refused(where, files, tmp_path, monkeypatch):
-    monkeypatch.setattr(archive, "MOST_BYTES", 10**6)
+    monkeypatch.setattr(archive, "MAX_BYTES", 10**6)
     stored = entries(files["mushroom"][0])
     padding = {"archive/padding": bytes(600_000 if where == "together" else 2_000_000)}
     for name in {"outer": [], "inner": [NETWORK], "together": [NETWORK, "_optimizer.torch"]}[where]:
