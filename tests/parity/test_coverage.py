@@ -60,7 +60,7 @@ def test_another_recording_is_read_from_where_the_variable_points(tmp_path):
     folder.mkdir()
     np.savez(folder / "same.npz", **case.arrays)
     np.savez(folder / "changed.npz", **case.arrays | {"linear": case["linear"] + 0.01})
-    entries = [case.entry | {"name": name, "file": f"{name}.npz"} for name in ("same", "changed")]
+    entries = [case.record | {"name": name, "file": f"{name}.npz"} for name in ("same", "changed")]
     entries.append({"name": "later", "kind": "unheard_of", "file": "same.npz"})
     (folder / "index.json").write_text(json.dumps(case.index | {"cases": entries}))
     result = subprocess.run(

@@ -97,13 +97,29 @@ def first_agents_reward(batch):
 
 def run_update(case):
     config = case.config
-    count, index, shared = config["n_agents"], config["agent"], "permutations" in config
+    count, index, shared = config["n_agents"], config["agent"], layout.is_shared(case)
     settings = {"critics": config["alg_type"], "gamma": config["gamma"], "shared": shared}
+    config.ignore("tau", "dlr", "batch_size_disc", because="neither targets nor the discriminator are stepped")
+    if shared:
+        config.require(agent=0)  # The original discards any other agent's update.
+    else:
+        config.require(commonCritic=False, stochastic=False, gasil=False)
     if "orders" in case:
+        config.require(permutations=len(case["orders"]))
         settings |= {"permutations": len(case["orders"]), "stepwise": config.get("stochastic", False)}
+    elif shared:
+        config.require(alg_type="DDPG")
+        config.ignore("permutations", "stochastic", because="a DDPG critic takes one step, without orders")
     if config.get("gasil"):
-        settings |= {"builder": maddpg.gasil, "reward_weight": config["lambda_disc"], "imitation_weight": 1.0}
-        settings |= {"reward_shape": SHAPES[config["rew_shape"]], "dynamic": config["dynamic"], "independent": False}
+        settings |= {"builder": maddpg.gasil, "reward_weight": config.get("lambda_disc", 0.5), "imitation_weight": 1.0}
+        settings |= {"reward_shape": SHAPES[min(config.get("rew_shape", 0), 2)], "independent": False}
+        if config.get("dynamic"):
+            assert "D3" in case.entry["source"], "config.dynamic needs a source whose weight is repaired"
+            # With `dynamic` the original leaves the env's reward unweighted.
+            settings |= {"dynamic": True, "reward_weight": 1.0}
+    else:
+        config.ignore(*layout.GASIL_SETTINGS, because="there is no imitation reward")
+    episode = config["episode"] if settings.get("dynamic") else config.get("episode", 1)
     sizes = config["obs_dims"], config["act_dims"], config["discrete"], config["hidden"], config["norm_in"]
     real = layout.build(*sizes, learning_rate=config["lr"], **settings)
     agent, head = real.replace(optimizer=SCRIPTED, max_grad_norm=None), "logits" if config["discrete"] else "mean"
@@ -136,18 +152,21 @@ def run_update(case):
     def update(before, batch, draws):
         if config.get("gasil"):
             judged = before._replace(discriminators=(TrainState(layout.params(case, "discriminator"), None, ()),))
-            batch, _ = agent.reshape_rewards(after_episodes(1), judged, first_agents_reward(batch))
+            batch, _ = agent.reshape_rewards(after_episodes(episode), judged, first_agents_reward(batch))
         return updates.gradient_step(agent, before, batch, draws)
 
     return real, before, *jax.device_get(update(before, layout.batch(case), draws))
+
+
+def averages_orders(case):
+    return "orders" in case and len(case["orders"]) > 1 and not case.config.get("stochastic")
 
 
 def shows_defects(case):
     """The unrepaired shared original differentiates only the last order's loss, and never reads `done`."""
     if case.entry["source"] != "shared original":
         return False
-    averages = case.config["permutations"] > 1 and not case.config.get("stochastic")
-    return averages or any(done.any() for done in layout.by_agent(case, "done"))
+    return averages_orders(case) or any(done.any() for done in layout.by_agent(case, "done"))
 
 
 @each("maddpg", "update", where=lambda case: not shows_defects(case))
@@ -168,25 +187,33 @@ def test_an_update_has_the_recorded_losses_gradients_and_weights(case):
 @each("maddpg", "update", where=shows_defects)
 def test_terminations_stop_the_bootstrap_and_every_order_counts(case):
     _, _, after, metrics = run_update(case)
-    values, targets = metrics["q_value"][0][..., None], metrics["q_target"][0][..., None]
+    values, targets = (metrics[name][0].reshape(case["q"].shape) for name in ("q_value", "q_target"))
     case.check(values, "q")
-    in_first_slot = case["orders"][:, case.config["agent"]]
+    in_first_slot = case["orders"][:, 0] if "orders" in case else [0]
     done, reward = (np.stack(layout.by_agent(case, name))[in_first_slot, :, None] for name in ("done", "reward"))
+    if done.any():
+        case.config.require(gasil=False)  # The recording does not have the reshaped reward by itself.
     case.check(targets, np.where(done, reward, case["td_target"]))
-    assert not case.matches(targets, "td_target")
+    assert case.matches(targets, "td_target") == (not done.any())
+    in_first_step = slice(None if averages_orders(case) else 1)
     bias_gradient = after.critics[0].opt_state[2]["value"]["bias"][0]
-    case.check(bias_gradient, 2 * (values - targets).mean((0, 1)), gradient=True)
+    case.check(bias_gradient, 2 * (values - targets)[in_first_step].mean((0, 1)), gradient=True)
     assert not case.matches(bias_gradient, "step0/grad/fc3.bias", gradient=True)
 
 
 def gasil_for(case, **settings):
     observed, acted = ([array.shape[1] for array in layout.by_agent(case, name)] for name in ("obs", "action"))
-    sizes = observed, acted, False, case.config["hidden"]
+    case.config.require(obs_dims=observed, act_dims=acted, gasil=True)
+    case.config.ignore(*layout.CRITIC_SETTINGS, "tau", "norm_in", because="only the discriminator is run")
+    case.config.ignore("batch_size_disc", because="the original only stores it")
+    sizes = observed, acted, case.config.get("discrete", False), case.config["hidden"]
     return layout.build(*sizes, builder=maddpg.gasil, independent=False, **settings)
 
 
 @each("maddpg", "discriminator")
 def test_the_discriminator_takes_the_recorded_step_for_each_order(case):
+    case.config.require(permutations=len(case["orders"]))
+    case.config.ignore("lambda_disc", "dynamic", because="no reward is computed")
     real = gasil_for(case, discriminator_learning_rate=case.config["dlr"], permutations=len(case["orders"]))
     agent = real.replace(optimizer=SCRIPTED, max_grad_norm=None)
     before = scripted(case, "discriminator", layout.params(case, "discriminator"))
@@ -201,6 +228,8 @@ def test_the_discriminator_takes_the_recorded_step_for_each_order(case):
 def test_each_reward_shape_is_weighted_as_recorded(case):
     learners = TrainStates((), (), (TrainState(layout.params(case, "discriminator"), None, ()),))
     batch = first_agents_reward(Batch(*layout.pairs(case), layout.by_agent(case, "reward"), (), ()))
+    case.config.ignore("dlr", because="the discriminator is not stepped")
+    case.config.ignore("rew_shape", "dynamic", because="every shape is recorded, with each weighting")
     base = gasil_for(case, imitation_weight=1.0)
 
     def reward(**settings):
@@ -219,10 +248,15 @@ def test_each_reward_shape_is_weighted_as_recorded(case):
 @each("maddpg", "targets")
 def test_targets_move_as_recorded(case):
     targets = {name.split("/")[1] for name in case.arrays if name.startswith("after/") and "target_" in name}
-    assert targets
+    config, agents = case.config, range(case.config["n_agents"])
+    critics = ["common_target_critic"] if config.get("commonCritic") else [f"target_critic{k}" for k in agents]
+    assert targets == {*critics, *(f"target_policy{k}" for k in agents)}
+    layers = "obs_dims", "act_dims", "hidden", "discrete", "norm_in", "alg_type"
+    config.ignore(*layers, because="each recorded parameter moves by the same rule")
+    config.ignore("gamma", "lr", "stochastic", *layout.GASIL_SETTINGS, because="no gradient step is taken")
     for target in sorted(targets):
         source = target.replace("target_", "")
-        source = "policy0" if "policy" in source and case.entry["source"].startswith("shared") else source
+        source = "policy0" if "policy" in source and layout.is_shared(case) else source
         learner = TrainState(layout.params(case, source), layout.params(case, target), ())
         moved = learner.with_target_moved(case.config["tau"])
         layout.check_tree(case, moved.target, layout.params(case, f"after/{target}"), target)
@@ -234,6 +268,7 @@ def test_targets_move_as_recorded(case):
 def test_a_policy_with_batch_norm_trains_acts_and_explores_as_recorded(case):
     discrete, obs = case.config["discrete"], case["obs"]
     (rows, size), hidden = case["eval_output"].shape, len(case["policy/fc1.bias"])
+    case.config.require(obs_dims=[obs.shape[1]], act_dims=[size], hidden=hidden, norm_in=True)
     (model,) = layout.build([obs.shape[1]], [size], discrete, hidden, batch_norm=True).models
     policy = Policy(model, layout.params(case, "policy", "logits" if discrete else "mean"), statistics(case, "policy"))
     case.check(networks.Output.in_training(policy, (obs,)).raw(), "train_output")
@@ -241,7 +276,7 @@ def test_a_policy_with_batch_norm_trains_acts_and_explores_as_recorded(case):
     case.check(networks.Output(model, policy.distribution(obs)[0]).raw(), "eval_output")
     case.check(encode_action(model, policy.act(obs)[0]), "greedy_action")
 
-    explorer, nothing = NoisyActor((), (policy,), case.config.get("noise_scale", 1.0)), jnp.zeros((rows, 0))
+    explorer, nothing = NoisyActor((), (policy,), case.config.get("noise_scale", 0.1)), jnp.zeros((rows, 0))
     if discrete:
         action, _, _ = explorer.explore(obs, None, None, (nothing, case["gumbel"]))
         case.check(encode_action(model, action), "explore_action")

@@ -11,15 +11,61 @@ import torch
 import export
 from tests.support.parity import mlagents_cases as recorded
 from tests.support.parity.cases import each
+from tests.support.parity.settings import inside
+
+HYPERPARAMETERS = (
+    *("batch_size", "num_epoch", "lambd", "learning_rate", "beta", "epsilon"),
+    *("learning_rate_schedule", "beta_schedule", "epsilon_schedule"),
+)
+CURIOSITY_SETTINGS = ("learning_rate", "encoding_size", *inside("network_settings", recorded.NETWORK_SETTINGS))
 
 
 def imported(case, folder):
     """The recorded weights, read as a user's file is."""
     path, hints = folder / "recorded.pt", {"observation_shapes": case.config["obs_shapes"]}
     if case.kind == "checkpoint":
-        return export.load(case.path("checkpoint"), **hints)
-    torch.save({key: torch.tensor(array) for key, array in case.under("w").items()}, path)
-    return export.load(path, action_squashing="tanh" if case.config.get("tanh_squash") else "none", **hints)
+        policy = export.load(case.path("checkpoint"), **hints)
+        check_trainer(case, policy.model)
+    else:
+        torch.save({key: torch.tensor(array) for key, array in case.under("w").items()}, path)
+        policy = export.load(path, action_squashing="tanh" if case.config.get("tanh_squash") else "none", **hints)
+    check_network(case, policy)
+    return policy
+
+
+def check_network(case, policy):
+    """The file has no configuration, so what was inferred from it must be what the case says."""
+    config, model = case.config, policy.model
+    expected = recorded.network_of(config)
+    config.require(continuous_size=model.continuous_size, discrete_branches=model.branches)
+    config.require(batch=len(case["in/obs/0"]))
+    names = [
+        "hidden",
+        "memory_size",
+        *["encoder"] * bool(model.images),
+        *["std", "squash"] * bool(model.continuous_size),
+    ]
+    for name in names:
+        assert getattr(model.network, name) == getattr(expected, name), name
+    assert any(each is not None for each in policy.normalizers) == recorded.normalizes(config)
+    if case.kind != "legacy_actor":
+        assert model.network.shared_critic == recorded.shares_critic(config)
+    if "streams" in config:
+        assert set(model.streams) == set(config["streams"])
+
+
+def check_trainer(case, model):
+    """Of all that the trainer was told, a checkpoint's policy shows only the network and the reward streams."""
+    signals, reason = (
+        recorded.signals_of(case.config),
+        "the weights are compared as they are, however they were trained",
+    )
+    assert set(model.streams) == signals.keys(), "config.trainer.reward_signals"
+    case.config.ignore("trajectories", because=reason)
+    case.config["trainer"].ignore("max_steps", *inside("hyperparameters", HYPERPARAMETERS), because=reason)
+    for name, signal in signals.items():
+        signal.ignore("gamma", "strength", *(CURIOSITY_SETTINGS if name == "curiosity" else ()), because=reason)
+    case.entry.ignore("step", because="a policy has no step count")
 
 
 def tensor(case, name):
@@ -86,6 +132,7 @@ def run_onnx(path, arrays):
 
 @each("mlagents", "actor", "checkpoint")
 def test_the_exported_actor_has_the_recorded_keys_and_outputs(case, tmp_path):
+    case.entry.ignore("modules", *recorded.ONNX_ENTRIES, because="no file is written")
     module = export.to_torch(imported(case, tmp_path), "mlagents")
     if case.kind == "actor":
         check_state(case, module.state_dict(), case.under("w"))
@@ -121,6 +168,7 @@ def test_the_exported_actor_has_the_recorded_keys_and_outputs(case, tmp_path):
 
 @each("mlagents", "checkpoint")
 def test_the_originals_checkpoint_acts_here_and_is_written_back_the_same(case, tmp_path):
+    case.entry.ignore("forward_order", *recorded.ONNX_ENTRIES, because="no exported network is run")
     policy = imported(case, tmp_path)
     obs, mask = recorded.observations(case, "in/obs"), recorded.mask_of(case, "in")
     obs, memory = obs if len(obs) > 1 else obs[0], case["in/memories"][0] if "in/memories" in case else None
@@ -145,6 +193,7 @@ def test_the_originals_checkpoint_acts_here_and_is_written_back_the_same(case, t
 
 @each("mlagents", "checkpoint")
 def test_unity_onnx_has_the_recorded_interface_constants_and_outputs(case, tmp_path):
+    case.entry.ignore("modules", "forward_order", because="they describe the PyTorch side")
     path = export.save(imported(case, tmp_path), tmp_path / "model.onnx", "mlagents", tolerance=1e-5).path
     check_interface(case, path)
     memory = case["in/memories"].swapaxes(0, 1) if "in/memories" in case else None
@@ -168,6 +217,7 @@ def legacy_inputs(case):
 
 @each("mlagents", "legacy_actor")
 def test_the_legacy_actor_has_the_recorded_keys_and_outputs(case, tmp_path):
+    case.entry.ignore(*recorded.ONNX_ENTRIES, because="no file is written")
     module = export.to_torch(imported(case, tmp_path), "mlagents-legacy")
     check_state(case, module.state_dict(), case.under("w"))
     agents = range(case.config["batch"])
@@ -201,7 +251,8 @@ def test_a_legacy_state_dict_acts_here_and_exports_the_recorded_onnx(case, tmp_p
     mask, memory = (None if x is None else x.numpy() for x in (masks, memories))
     action, _ = policy.act(obs if len(obs) > 1 else obs[0], mask=mask, memory=None if memory is None else memory[0])
     if case.config["continuous_size"]:
-        case.check(action, np.clip(case["out/mean"], -3, 3) / 3)
+        mean = case["out/mean"]
+        case.check(action, np.tanh(mean) if case.config.get("tanh_squash") else np.clip(mean, -3, 3) / 3)
     else:
         branches = np.split(case["out/forward/action"], np.cumsum(case.config["discrete_branches"])[:-1], 1)
         case.check(action.reshape(len(mask), -1), np.stack([branch.argmax(1) for branch in branches], 1))

@@ -19,6 +19,12 @@ from tests.support.parity.cases import each
 from tests.support.parity.harness import StandIn, watched
 
 KEY = jax.random.key(0)
+SCHEDULED = {
+    "learning_rate": ("learning_rate", 3e-4),
+    "epsilon": ("clip_range", 0.2),
+    "beta": ("entropy_coefficient", 5e-3),
+}
+"""Our name and the original's default for each setting that has a schedule."""
 
 
 @each("mlagents", "icm")
@@ -29,6 +35,7 @@ def test_curiosity(case):
     )
     obs, next_obs = (recorded.observations(case, f"in/{name}") for name in ("obs", "next_obs"))
     valid = case["in/loss_masks"] == 1
+    case.config.require(batch=len(valid))
     steps = jaxrl.Rollout(obs, None, None, next_obs, None, None, recorded.sample_of(case, "in"), valid=valid)
     shapes = jax.eval_shape(lambda: icm.init(KEY, model, 1))
     state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
@@ -64,33 +71,53 @@ def test_curiosity(case):
         recorded.check_gradients(case, keys.curiosity_state(model, tree), prefix)
 
 
-def build(case, **changes):
+def coefficients_of(given):
+    """What the hyperparameters leave at a linear schedule from the default is left to our default."""
+    coefficients, usual = {}, given.get("learning_rate_schedule", "linear")
+    for theirs, (ours, default) in SCHEDULED.items():
+        if given.one_of(f"{theirs}_schedule", ("linear", "constant"), usual) == "constant":
+            coefficients[ours] = given.get(theirs, default)
+        elif theirs in given:
+            coefficients[ours] = schedules.Linear(given[theirs], FLOORS[ours])
+    return coefficients
+
+
+def build(case):
     """The agent of the case's trainer, for one env whose rollout is the whole buffer."""
-    config, trainer = case.config, case.config["trainer"]
-    given, signals = trainer["hyperparameters"], trainer["reward_signals"]
-    names = {"learning_rate": "learning_rate", "epsilon": "clip_range", "beta": "entropy_coefficient"}
-    settings = {
-        ours: schedules.Linear(given[theirs], FLOORS[ours]) for theirs, ours in names.items() if theirs in given
-    }
+    config, trainer, signals = case.config, recorded.trainer_of(case.config), recorded.signals_of(case.config)
+    config.require(conditional_sigma=False, tanh_squash=False)  # The original's PPO has neither.
+    given, extrinsic = trainer.section("hyperparameters"), {"reward_strength": 0.0}
+    if "extrinsic" in signals:
+        extrinsic = signals["extrinsic"].renamed(gamma="gamma", reward_strength="strength")
     agent = ppo.mlagents(
         StandIn(*recorded.spaces_of(config)),
         num_envs=1,
         rollout_length=len(case["out/buffer/advantages"]),
-        num_epochs=given["num_epoch"],
-        batch_size=given["batch_size"],
-        gamma=signals["extrinsic"]["gamma"],
-        reward_strength=signals["extrinsic"]["strength"],
+        time_horizon=max(length for length, _ in config["trajectories"]),
         sequence_length=recorded.sequence_length(config),
-        normalize_observations=config["network_settings"]["normalize"],
-        network=recorded.network_of(config),
-        addons={name: recorded.curiosity_of(signal) for name, signal in signals.items() if name != "extrinsic"},
-        **settings | ({"gae_lambda": given["lambd"]} if "lambd" in given else {}) | changes,
+        normalize_observations=recorded.body_of(config).normalize,
+        network=recorded.network_of(config, recorded.shares_critic(config)),
+        addons={name: recorded.curiosity_of(signal) for name, signal in signals.items() if name == "curiosity"},
+        **given.renamed(num_epochs="num_epoch", batch_size="batch_size", gae_lambda="lambd"),
+        **coefficients_of(given) | extrinsic,
     )
-    return agent.with_horizon(trainer["max_steps"])
+    return agent.with_horizon(trainer.get("max_steps", 500_000))
+
+
+def unused_head(case, model):
+    """Zeros for the value head of the env's reward, which we keep even where the original has no such stream."""
+    if "extrinsic" in recorded.signals_of(case.config):
+        return {}
+    width = model.network.memory_size // 2 or model.network.hidden[-1]
+    shapes = {"weight": (1, width), "bias": (1,)}
+    return {f"{keys.VALUE_HEADS}.extrinsic.{name}": np.zeros(shape, np.float32) for name, shape in shapes.items()}
 
 
 def first_state(case, agent):
-    policy = keys.read_policy(agent.model, case.under("w/Policy"), case.under("w/Optimizer:critic"))
+    actor, critic = case.under("w/Policy"), case.under("w/Optimizer:critic")
+    (actor if agent.model.shared_critic else critic).update(unused_head(case, agent.model))
+    policy = keys.read_policy(agent.model, actor, critic)
+    assert any(each is not None for each in policy.normalizers) == recorded.normalizes(case.config)
     state = jaxrl.init(agent, KEY)
     addons = {
         name: own.replace(
@@ -105,6 +132,7 @@ def first_state(case, agent):
 def trajectories(case, model):
     """Each recorded trajectory as a rollout [T, 1]."""
     for index, (length, ending) in enumerate(case.config["trajectories"]):
+        assert ending in ("horizon", "terminal", "interrupted"), f"config.trajectories has the ending {ending!r}"
         obs, sample = recorded.observations(case, f"in/{index}/obs"), recorded.sample_of(case, f"in/{index}")
         is_last = np.arange(length) == length - 1
         rows = jaxrl.Rollout(
@@ -128,15 +156,16 @@ def check_result(case, agent, state, by_step, metrics):
     case.check(by_step["value_loss"].ravel(), "out/stats/Losses/Value Loss", after_adam=True)
     model, state = agent.model, jax.device_get(state)
     arguments = model, state.params, keys.statistics_of(state.normalizers)
-    modules = {
-        "Policy": keys.constants(model) | keys.actor_state(*arguments),
-        "Optimizer:critic": keys.critic_state(*arguments),
-    }
+    actor = keys.constants(model) | keys.actor_state(*arguments)
+    modules = {"Policy": actor, "Optimizer:critic": actor if model.shared_critic else keys.critic_state(*arguments)}
+    if model.shared_critic and not case.under("w/Optimizer:critic"):  # It is the actor under another name.
+        del modules["Optimizer:critic"]
     for name in state.addons:
         for loss in ("Forward", "Inverse"):
             expected = case[f"out/stats/Losses/Curiosity {loss} Loss"].mean()
             case.check(metrics[f"{name}/{loss.lower()}_loss"], expected, label=loss, after_adam=True)
-    ours = {f"{module}/{name}": array for module, arrays in modules.items() for name, array in arrays.items()}
+    unused = unused_head(case, model)
+    ours = {f"{module}/{name}": own[name] for module, own in modules.items() for name in own if name not in unused}
     assert ours.keys() == case.under("w_after").keys()
     for name, array in ours.items():
         case.check(array, f"w_after/{name}", after_adam=True)
@@ -150,6 +179,8 @@ def test_ragged_trajectories_through_the_parts_of_an_update(case):
     def take_in(agent, state, steps):
         steps = rollout.checked(steps, agent.env_spec, 1)
         moved = update_normalizers(state.normalizers, agent.env_spec.observation_space, steps.obs, steps.valid)
+        if agent.model.shared_critic:  # The original updates them for the actor and again for the critic.
+            moved = update_normalizers(moved, agent.env_spec.observation_space, steps.obs, steps.valid)
         state = state.replace(normalizers=moved, steps=state.steps.add(steps.valid.sum()))
         state, batch, _ = agent.replace(normalize_advantages=False).estimate(state, steps)
         return state, batch.in_sequences(length)
@@ -179,7 +210,8 @@ def test_ragged_trajectories_through_the_parts_of_an_update(case):
     assert int(state.steps) == case["out/step"]
     case.check(valid, "out/buffer/loss_masks")
     case.check(buffer.advantages, "out/buffer/advantages")
-    for column, stream in enumerate(agent.model.streams):
+    for stream in recorded.signals_of(case.config):
+        column = agent.model.streams.index(stream)
         values = np.concatenate([case[f"out/{index}/values/{stream}"] for index in range(len(pieces))])
         case.check(buffer.old_values[valid, column], values, label="values")
         case.check(buffer.returns[:, column], f"out/buffer/returns/{stream}")
@@ -190,9 +222,14 @@ def test_ragged_trajectories_through_the_parts_of_an_update(case):
     state, metrics, by_step, grads, advantages, coefficients = jax.device_get(learn(agent, state, batch))
     case.check(advantages.T.ravel(), "out/normalized_advantages")
     for name, value in coefficients.items():
-        case.check(value / case[f"out/stats/Policy/{name}"][0], 1.0, label=name)
+        expected = case[f"out/stats/Policy/{name}"][0]
+        unit = expected or 1.0  # Or the absolute tolerance would swallow a learning rate.
+        case.check(value / unit, expected / unit, label=name)
     recorded.check_gradients(case, keys.actor_state(agent.model, grads), "grad/Policy")
-    recorded.check_gradients(case, keys.critic_state(agent.model, grads), "grad/Optimizer:critic")
+    if not agent.model.shared_critic:
+        recorded.check_gradients(case, keys.critic_state(agent.model, grads), "grad/Optimizer:critic")
+    elif case.under("grad/Optimizer:critic"):  # A recording may list the shared parameters only once.
+        recorded.check_gradients(case, keys.actor_state(agent.model, grads), "grad/Optimizer:critic")
     check_result(case, agent, state, by_step, metrics)
 
 
@@ -200,13 +237,13 @@ def fits_one_rollout(case):
     """No padding, no statistics that move between trajectories, and a single time horizon."""
     cut = {length for length, ending in case.config["trajectories"] if ending == "horizon"}
     longest = max(length for length, _ in case.config["trajectories"])
-    settings = case.config["network_settings"]
-    return not settings["normalize"] and "memory" not in settings and cut <= {longest}
+    body = recorded.body_of(case.config)
+    return not body.normalize and not body.memory_size and cut <= {longest}
 
 
 @each("mlagents", "ppo", where=fits_one_rollout)
 def test_trajectories_end_to_end_are_one_call_of_update(case):
-    agent, seen = watched(build(case, time_horizon=max(length for length, _ in case.config["trajectories"])), {})
+    agent, seen = watched(build(case), {})
     steps = jax.tree.map(lambda *arrays: np.concatenate(arrays), *trajectories(case, agent.model))
     state, metrics = jaxrl.update(agent, first_state(case, agent), steps)
     jax.effects_barrier()

@@ -19,7 +19,9 @@ RECIPE = MLAgentsPPO.recipe
 
 @each("mlagents", "masked_mean")
 def test_masked_mean(case):
-    for tag in case.config["shapes"]:
+    shapes = case.config["shapes"]
+    for tag in shapes:
+        shapes.require(**{tag: case[f"in/{tag}/tensor"].shape})
         value, grad = jax.jit(jax.value_and_grad(losses.masked_mean))(case[f"in/{tag}/tensor"], case[f"in/{tag}/masks"])
         case.check(value, f"out/{tag}")
         case.check(grad, f"grad/{tag}", gradient=True)
@@ -27,6 +29,7 @@ def test_masked_mean(case):
 
 @each("mlagents", "policy_loss", "legacy_policy_loss")
 def test_policy_loss(case):
+    case.config.require(shape=case["in/log_probs"].shape)
     inputs = [case[f"in/{name}"] for name in ("log_probs", "old_log_probs", "advantages")]
     loss = jax.jit(jax.value_and_grad(losses.clipped_policy_loss))
     value, grad = loss(*inputs, case.config["epsilon"], case["in/loss_masks"])
@@ -39,6 +42,8 @@ def test_value_loss(case):
     def by_stream(prefix):
         return np.stack([case[f"{prefix}/{stream}"] for stream in case.config["streams"]], -1)
 
+    case.config.require(batch=len(case["in/loss_masks"]))
+    case.config.ignore("on_clip_boundary", because="it tells how the inputs were chosen")
     inputs = [by_stream(f"in/{name}") for name in ("values", "old_values", "returns")]
     loss = jax.jit(jax.value_and_grad(losses.clipped_value_loss))
     value, grad = loss(*inputs, case.config["epsilon"], case["in/loss_masks"])
@@ -49,6 +54,7 @@ def test_value_loss(case):
 @each("mlagents", "normalizer")
 def test_normalizer(case):
     normalizer = Normalizer.create((case.config["size"],), **RECIPE.normalizer)
+    case.config.require(batches=[len(rows) for rows in case.under("in/update").values()])
     for index in range(len(case.config["batches"]) + 1):
         if index:
             normalizer = jax.jit(Normalizer.update)(normalizer, case[f"in/update/{index}"])
@@ -68,6 +74,8 @@ def gaussian_params(case, prefix):
 @each("mlagents", "gaussian")
 def test_gaussian_head(case):
     config, params = case.config, gaussian_params(case, "w")
+    config.require(batch=len(case["in/encoding"]), hidden_size=case["in/encoding"].shape[1])
+    config.ignore("extreme_sigma", because="it tells how the weights were chosen")
     network = jaxrl.Network(std="state" if config["conditional_sigma"] else "free", squash=config["tanh_squash"])
     head = ActionHead(network.with_defaults(**RECIPE.network), config["num_outputs"], ())
 
@@ -104,6 +112,8 @@ def with_gradients(outputs, params):
 
 @each("mlagents", "gaussian", where=lambda case: "in/inverse_tanh" in case)
 def test_the_inverse_of_tanh_agrees_inside_and_is_finite_and_odd_at_the_ends(case):
+    head = "batch", "hidden_size", "num_outputs", "conditional_sigma", "tanh_squash", "extreme_sigma"
+    case.config.ignore(*head, because="the inverse is a function of its argument alone")
     values = case["in/inverse_tanh"]
     inside = abs(values) < 0.9995
     case.check(unsquash(values)[inside], case["out/inverse_tanh"][inside])
@@ -113,6 +123,8 @@ def test_the_inverse_of_tanh_agrees_inside_and_is_finite_and_odd_at_the_ends(cas
 
 @each("mlagents", "categorical")
 def test_categorical(case):
+    case.config.require(shape=case["in/logits"].shape)
+
     def outputs(logits):
         distribution = Categorical(logits, epsilons=EPSILONS[RECIPE.network["epsilons"]])
         return {
@@ -132,6 +144,7 @@ def test_categorical(case):
 
 @each("mlagents", "multi_categorical")
 def test_masked_branches(case):
+    case.config.require(batch=len(case["in/encoding"]), hidden_size=case["in/encoding"].shape[1])
     sizes = tuple(case.config["discrete_branches"])
     head = ActionHead(jaxrl.Network(**RECIPE.network), 0, sizes)
 
@@ -160,7 +173,9 @@ def test_masked_branches(case):
 @each("mlagents", "schedule")
 def test_linear_schedules(case):
     ours = {"learning_rate": "learning_rate", "epsilon": "clip_range", "beta": "entropy_coefficient"}
-    for name, (start, floor) in case.config["start_and_floor"].items():
+    given = case.config["start_and_floor"]
+    for name in sorted(ours.keys() & given):
+        start, floor = given[name]
         assert FLOORS[ours[name]] == floor
         schedule = schedules.fill_horizons(schedules.Linear(start, floor), case.config["max_steps"])
         # In units of the start, or the absolute tolerance would swallow a learning rate.

@@ -41,8 +41,11 @@ def actor_outputs(policy, obs, mask, memory, sample):
 
 @each("mlagents", "actor")
 def test_actor_outputs_and_gradients(case):
-    model = recorded.model_of(case.config, shared_critic="streams" in case.config)
+    model = recorded.model_of(case.config, recorded.shares_critic(case.config))
     policy, length = keys.read_policy(model, case.under("w")), recorded.sequence_length(case.config)
+    assert any(each is not None for each in policy.normalizers) == recorded.normalizes(case.config)
+    case.config.require(batch=len(case["in/obs/0"]))
+    case.entry.ignore("parameter_order", "forward_order", because="they describe the PyTorch module")
     obs, mask, sample = (
         recorded.observations(case, "in/obs"),
         recorded.mask_of(case, "in"),
@@ -87,7 +90,8 @@ def test_actor_outputs_and_gradients(case):
 def test_critic_values(case):
     model, length = recorded.model_of(case.config), recorded.sequence_length(case.config)
     blank = keys.blank_statistics(model, "network_body", case.under("w"))
-    assert any(blank) == case.config["network_settings"]["normalize"]
+    assert any(blank) == recorded.normalizes(case.config)
+    case.config.require(batch=len(case["in/obs/0"]))
     shapes = {part: weights.param_shapes(model)[part] for part in ("critic", "value")}
     params, statistics = weights.gather(lambda tree: keys.critic_state(model, *tree), (shapes, blank), case.under("w"))
     policy = jaxrl.Policy(model, params, tuple(entries and keys.normalizer_from(entries) for entries in statistics))
@@ -109,6 +113,7 @@ def test_critic_values(case):
 
 @each("mlagents", "initial_weights")
 def test_starting_weights_come_from_the_same_distributions(case):
+    case.config.ignore("batch", because="nothing is evaluated")
     model = recorded.model_of(case.config, shared_critic=True)
     ours = keys.actor_state(model, jax.device_get(jax.jit(model.init)(jax.random.key(0))))
     assert case.under("out").keys() == {name for name in ours if not name.startswith("network_body.processors")}

@@ -8,15 +8,16 @@ from jaxrl import Network, Policy, UsageError, spaces
 from jaxrl.networks import Model
 from tests.support.parity.cases import each
 from tests.support.parity.harness import dense
+from tests.support.parity.mushroom_cases import FIT_SETTINGS, is_gaussian, network_settings
 from tests.support.parity.torch_side import tensor
 
 
 def recorded_policy(case):
     config, arrays = case.config, case.under("policy")
     (first, second, last), size = (dense(arrays, f"_h{k}") for k in (1, 2, 3)), config["act_dim"]
-    gaussian = config["policy"] == "gaussian"
+    gaussian = is_gaussian(case)
     head = {"mean": last, "log_std": arrays["_log_sigma"]} if gaussian else {"logits": last}
-    network = Network((config["hidden"],) * 2, "relu", inverse_temperature=config.get("beta", 1.0))
+    network = Network(activation="relu", **network_settings(case))
     actions = spaces.Box((size,)) if gaussian else spaces.Discrete((size,), (0,))
     model = Model(spaces.Box((config["obs_dim"],)), actions, network, ())
     return Policy(model, {"actor": {"dense_0": first, "dense_1": second}, "action": head}, (None,))
@@ -43,11 +44,16 @@ def test_the_policys_methods(case):
 
 @each("mushroom", "checkpoint")
 def test_a_saved_agent_acts_and_values_as_recorded(case, tmp_path):
+    case.config.ignore(*FIT_SETTINGS, because="the weights are compared as they are, however they were trained")
     with pytest.raises(UsageError, match="activation="):
         export.load(case.path("checkpoint"))
     imported, state = export.load(case.path("checkpoint"), activation="relu"), case["state"]
     export.save(imported, tmp_path / "ours.msh", target="mushroom")
     for policy in (imported, export.load(tmp_path / "ours.msh")):
+        model, expected = policy.model, network_settings(case)
+        assert {name: getattr(model.network, name) for name in expected} == expected
+        assert bool(model.continuous_size) == is_gaussian(case)
+        case.config.require(obs_dim=model.observation_space.size, act_dim=model.continuous_size or sum(model.branches))
         distribution, _ = policy.distribution(state)
         case.check(policy.value(state)[:, None], "value")
         if "probs" in case:

@@ -10,28 +10,19 @@ from jaxrl.ppo import objectives
 from jaxrl.ppo.batch import Batch
 from tests.support.parity.cases import each
 from tests.support.parity.harness import StandIn, check_tree, choices, dense, watched
-
-
-def is_gaussian(case):
-    return case.config["policy"] == "gaussian"
-
-
-def coefficient(value):
-    return schedules.Linear(value["start"], value["end"], value["n"]) if isinstance(value, dict) else value
+from tests.support.parity.mushroom_cases import coefficient, is_gaussian, network_settings
 
 
 def build(case, **settings):
     config = case.config
     actions = spaces.Box((config["act_dim"],)) if is_gaussian(case) else choices(config["act_dim"])
-    network = jaxrl.Network(hidden=(config["hidden"],) * 2, inverse_temperature=config.get("beta", 1.0))
+    settings |= config.renamed(clip_range="eps_ppo", entropy_coefficient="ent_coeff")
     return ppo.mushroom(
         StandIn(spaces.Box((config["obs_dim"],)), actions),
         num_envs=1,
         rollout_length=len(case["state"]),
-        network=network,
-        clip_range=coefficient(config.get("eps_ppo", 0.2)),
-        entropy_coefficient=coefficient(config.get("ent_coeff", 0.0)),
-        **settings,
+        network=jaxrl.Network(**network_settings(case)),
+        **{name: coefficient(value) for name, value in settings.items()},
     )
 
 
@@ -111,13 +102,14 @@ def test_a_whole_fit_is_one_update(case):
     agent = build(
         case,
         gamma=config["gamma"],
-        gae_lambda=coefficient(config["lam"]),
+        gae_lambda=config["lam"],
         num_epochs=config["n_epochs_policy"],
         batch_size=config["batch_size"],
         learning_rate=config["actor_lr"],
         critic_learning_rate=config["critic_lr"],
-        critic_epochs=config["critic_epochs"],
-        critic_batch_size=config["critic_batch_size"] or None,
+        critic_batch_size=config.get("critic_batch_size") or None,
+        **config.renamed(critic_epochs="critic_epochs", critic_validation_split="critic_validation_split"),
+        **config.renamed(critic_tolerance="critic_epsilon", critic_patience="critic_patience"),
     )
     orders = {"policy": case["actor_order"]} | ({"critic": case["critic_order"]} if "critic_order" in case else {})
     agent, seen = watched(agent, orders)
@@ -131,8 +123,8 @@ def test_a_whole_fit_is_one_update(case):
     case.check((batch.returns - batch.old_values)[:, 0], "advantage")
     case.check(batch.advantages, "advantage_normalized")
     case.check(batch.old_log_prob[:, 0], "old_log_prob")
-    case.check(seen["critic"]["loss"].ravel(), "critic_losses")
-    case.check(seen["policy"]["loss"].ravel(), "actor_losses")
+    for phase, name in [("critic", "critic_losses"), ("policy", "actor_losses")]:
+        case.check(seen[phase]["loss"][seen[phase]["visited"] > 0], name)
     check_tree(case, state.params, all_params(case.under("policy_after"), case.under("critic_after")), after_adam=True)
     for ours, theirs in [("value_loss", "value_mse"), ("entropy", "entropy"), ("kl", "kl")]:
         case.check(metrics[ours], f"log/{theirs}")
@@ -146,9 +138,5 @@ def test_a_whole_fit_is_one_update(case):
 
 @each("mushroom", "schedule")
 def test_schedules_are_read_from_one(case):
-    power = case.config["exponential"]
-    for name, schedule in [
-        ("linear", coefficient(case.config["linear"])),
-        ("exponential", schedules.Power(power["start"], power["min_value"], power["exp"])),
-    ]:
-        case.check(schedules.value_at(schedule, 1 + np.arange(len(case[name]))), name)
+    for name in ("linear", "exponential"):
+        case.check(schedules.value_at(coefficient(case.config[name]), 1 + np.arange(len(case[name]))), name)

@@ -7,13 +7,18 @@ import torch
 
 import export
 from tests.support.parity.cases import each
+from tests.support.parity.policies_cases import squashing_of
 from tests.support.parity.torch_side import saved, tensor
 
 
 def imported(case, tmp_path):
-    squashing = case.config.get("action_squashing")
+    squashing = squashing_of(case)
     hints = {"action_squashing": squashing} if squashing else {"deterministic": True}
-    return export.load(saved(case.under("policy"), tmp_path), **hints)
+    policy = export.load(saved(case.under("policy"), tmp_path), **hints)
+    model = policy.model
+    case.config.require(obs_dim=model.observation_space.size, act_dim=model.continuous_size)
+    assert model.network.hidden == (case.config["hidden"],) * 2
+    return policy
 
 
 def column(case, name):

@@ -10,6 +10,7 @@ from jaxrl.networks import Model
 from jaxrl.networks.spec import EPSILONS
 from tests.support.parity.cases import each
 from tests.support.parity.maddpg_layout import check_tree
+from tests.support.parity.policies_cases import squashing_of
 
 
 def params(case, folder):
@@ -25,7 +26,7 @@ def params(case, folder):
 
 def policy_of(case):
     config, std = case.config, "none" if case.kind == "deterministic" else "state"
-    squash = config.get("action_squashing") == "tanh"
+    squash = squashing_of(case) == "tanh"
     network = Network((config["hidden"],) * 2, "relu", std=std, squash=squash, epsilons="policies")
     actions = spaces.Box((config["act_dim"],), **({"low": (-1.0,), "high": (1.0,)} if squash else {}))
     return Policy(Model(spaces.Box((config["obs_dim"],)), actions, network, ()), params(case, "policy"), (None,))

@@ -10,6 +10,7 @@ from jaxrl.addons import AttractionKL, RepulsionKL
 from jaxrl.networks import Model
 from tests.support.parity.cases import each
 from tests.support.parity.harness import check_tree, choices, dense
+from tests.support.parity.pytorchrl_cases import HEADS, activation_of, check_network
 
 TERMS = {
     "attraction": (AttractionKL, {}),
@@ -21,7 +22,7 @@ TERMS = {
 def params_of(arrays):
     layers = {name.removesuffix(".weight") for name in arrays if "feature_extractor" in name and "weight" in name}
     layers = sorted(layers, key=lambda name: int(name.rpartition(".")[2]))
-    heads = {"linear": "logits", "mean": "mean", "action_output": "mean"}
+    heads = {"linear": "logits", "mean": "mean", "action_output": "mean", "log_std": "log_std"}
     head = {
         ours: dense(arrays, f"policy_net.dist.{theirs}")
         for theirs, ours in heads.items()
@@ -33,12 +34,14 @@ def params_of(arrays):
 
 
 def policy_of(case, name):
-    params, head = params_of(case.under(name)), case.config["head"]
+    params, head = params_of(case.under(name)), case.config.one_of("head", HEADS)
     size = len(params["action"]["logits" if head == "categorical" else "mean"]["bias"])
     actions = choices(size) if head == "categorical" else spaces.Box((size,), low=(-1.0,), high=(1.0,))
-    output = {"std": "none", "squash": True} if head == "deterministic" else {}
-    network = jaxrl.Network([len(layer["bias"]) for layer in params["actor"].values()], "relu", **output)
-    return jaxrl.Policy(Model(spaces.Box(case["obs"].shape[1:]), actions, network, ()), params, (None,))
+    hidden = [len(layer["bias"]) for layer in params["actor"].values()]
+    network = jaxrl.Network(hidden, activation_of(case), **HEADS[head])
+    model = Model(spaces.Box(case["obs"].shape[1:]), actions, network, ())
+    check_network(case, model)
+    return jaxrl.Policy(model, params, (None,))
 
 
 def behaviors_of(case):
@@ -61,11 +64,11 @@ def values_and_gradients(terms, policy, obs):
 @each("pytorchrl", "addon")
 def test_values_and_gradients(case):
     config, policy, terms = case.config, policy_of(case, "actor"), {}
-    arguments = behaviors_of(case), config["behavior_weights"], config["loss_term_weight"]
+    arguments = behaviors_of(case), config["behavior_weights"], config.get("loss_term_weight", 1.0)
     recorded = {name.removesuffix("/value") for name in case.arrays if name.endswith("/value")}
     for name in sorted(name for name in recorded if not name.endswith("_stored_action")):
         kind, options = TERMS[name.removesuffix("_joint")]
-        term = kind(*arguments, epsilon=config["eps"], joint=name.endswith("_joint"), **options)
+        term = kind(*arguments, joint=name.endswith("_joint"), **options | config.renamed(epsilon="eps"))
         terms[name] = term.set_up(policy.model, name)
     assert terms.keys() >= TERMS.keys()
 
@@ -79,11 +82,13 @@ def test_values_and_gradients(case):
 
 @each("pytorchrl", "addon", where=lambda case: case.config["head"] != "deterministic")
 def test_the_exact_kl_of_each_row(case):
+    case.config.ignore("eps", "loss_term_weight", because="the exact KL is neither clipped nor weighted")
+
     @jax.jit
     def rows(policy, behaviors, obs):
         own, *priors = (each.distribution(obs)[0] for each in (policy, *behaviors))
         if own.discrete is None:
-            return [prior.continuous.kl_columns(own.continuous) for prior in priors]
+            return [prior.gaussian.kl_columns(own.gaussian) for prior in priors]
         return [prior.kl_divergence(own) for prior in priors]
 
     case.check(np.stack(rows(policy_of(case, "actor"), behaviors_of(case), case["obs"])), "kl")

@@ -6,14 +6,17 @@
 import json
 import os
 import re
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, wraps
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-ROOT = Path(os.environ.get("JAXRL_REFERENCE") or Path(__file__).parents[2] / "reference").resolve()
+from tests.support.parity.settings import Settings
+
+BUNDLED = Path(__file__).parents[2] / "reference"
+ROOT = Path(os.environ.get("JAXRL_REFERENCE") or BUNDLED).resolve()
 CLAIMED = set()
 _NUMBER = r"(\d+(?:\.\d+)?e-\d+)"
 
@@ -39,12 +42,21 @@ class Tolerance:
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """One recording. `case["in/obs"]` is an array; `entry` is the case's whole record in the index."""
+    """One recording. `case["in/obs"]` is an array; `entry` is the case's whole `record` in the index."""
 
     original: str
     name: str
-    entry: dict = field(repr=False)
+    record: dict = field(repr=False)
     index: dict = field(repr=False)
+    root: Path = field(default=ROOT, repr=False)
+
+    @cached_property
+    def entry(self):
+        # "arrays" only lists what the file holds.
+        entry = Settings({name: value for name, value in self.record.items() if name != "arrays"})
+        entry.ignore("name", "kind", "file", because="they serve to find the case")
+        entry.ignore("about", "source", "config", because="prose, or an empty config, sets nothing")
+        return entry
 
     @property
     def kind(self):
@@ -52,7 +64,7 @@ class Case:
 
     @property
     def config(self):
-        return self.entry.get("config", {})
+        return self.entry.section("config")
 
     @cached_property
     def arrays(self):
@@ -67,7 +79,7 @@ class Case:
 
     def path(self, field):
         """The file that the index names under `field`, such as "checkpoint"."""
-        return ROOT / self.original / self.entry[field]
+        return self.root / self.original / self.entry[field]
 
     def under(self, prefix):
         """The arrays in the folder `prefix`, by the rest of their names."""
@@ -100,18 +112,38 @@ def _array(value):
 
 
 @cache
-def all_cases():
+def all_cases(root=ROOT):
     found = []
-    for path in sorted(ROOT.glob("*/index.json")):
+    for path in sorted(root.glob("*/index.json")):
         index = json.loads(path.read_text())
         entries = index["cases"]
         named = entries.items() if isinstance(entries, dict) else ((entry["name"], entry) for entry in entries)
-        found += [Case(path.parent.name, name, entry, index) for name, entry in named]
+        found += [Case(path.parent.name, name, entry, index, root) for name, entry in named]
     return tuple(found)
 
 
 def each(original, *kinds, where=lambda case: True):
-    """Run a test as `test(case)` on every case of these kinds that `where` accepts, and claim those cases."""
+    """Run a test as `test(case)` on every case of these kinds that `where` accepts, and claim those cases.
+
+    The test fails if it ends without having read, required or ignored every setting of its case.
+    """
     chosen = [case for case in all_cases() if case.original == original and case.kind in kinds and where(case)]
     CLAIMED.update(chosen)
-    return pytest.mark.parametrize("case", chosen, ids=[case.name for case in chosen])
+    parametrize = pytest.mark.parametrize("case", chosen, ids=[case.name for case in chosen])
+    return lambda test: parametrize(_reading_every_setting(test))
+
+
+def _reading_every_setting(test):
+    @wraps(test)
+    def checked(case, **fixtures):
+        case = replace(case)  # A copy, so that what other tests have read does not count for this one.
+        try:
+            test(case, **fixtures)
+        except Exception as error:
+            if unread := case.entry.unread():  # One of them may be why the results differ.
+                error.add_note(f"Settings not read before this failure: {', '.join(unread)}")
+            raise
+        unread = case.entry.unread()
+        assert not unread, f"{case.name} has settings that this test neither uses nor ignores: {', '.join(unread)}"
+
+    return checked

@@ -11,7 +11,6 @@ from flax import struct
 import jaxrl
 from jaxrl import spaces
 from jaxrl._base import records
-from jaxrl.ppo.batch import cut_order
 
 
 class StandIn(jaxrl.Env):
@@ -49,6 +48,18 @@ def check_tree(case, actual, expected, **flags):
     )
 
 
+def _reordered(own, recorded):
+    """Our minibatches `own` [epochs, minibatches, size], padded with −1, filled with the `recorded` rows in turn.
+
+    Schedules and early stopping leave us room for more epochs than were run.
+    """
+    assert len(recorded) <= len(own)
+    slots, recorded = own.reshape(len(own), -1), jnp.asarray(recorded, jnp.int32)
+    recorded = jnp.pad(recorded, [(0, len(own) - len(recorded)), (0, 0)], mode="edge")
+    rows = jnp.take_along_axis(recorded, jnp.cumsum(slots >= 0, 1) - 1, 1, mode="clip")
+    return jnp.where(slots >= 0, rows, -1).reshape(own.shape)
+
+
 def watched(agent, orders):
     """`agent` with recorded row `orders` [epochs, rows] by phase, and a dict that its update fills.
 
@@ -68,9 +79,7 @@ def watched(agent, orders):
         def phases(self, *args):
             phases = super().phases(*args)
             for name, order in orders.items():
-                recorded = cut_order(jnp.asarray(order, jnp.int32), phases[name].order.shape[-1], True)
-                assert recorded.shape == phases[name].order.shape
-                phases[name] = phases[name]._replace(order=recorded)
+                phases[name] = phases[name]._replace(order=_reordered(phases[name].order, order))
             return phases
 
         def optimize(self, state, name, *args):

@@ -8,6 +8,9 @@ import jaxrl
 from jaxrl import maddpg
 from jaxrl.maddpg.batches import Batch
 
+GASIL_SETTINGS = "gasil", "dlr", "lambda_disc", "batch_size_disc", "dynamic", "rew_shape", "episode"
+CRITIC_SETTINGS = "alg_type", "gamma", "lr", "commonCritic", "stochastic"
+
 
 class Sized(jaxrl.Env):
     """Agents with the given spaces. Nothing is ever played in it."""
@@ -41,6 +44,13 @@ class Sized(jaxrl.Env):
 def build(observed, acted, discrete, hidden, batch_norm=False, builder=maddpg.standard, **settings):
     env = Sized(" ".join(map(str, observed)), " ".join(map(str, acted)), discrete)
     return builder(env, network=jaxrl.Network(hidden=(hidden, hidden), batch_norm=batch_norm), **settings)
+
+
+def is_shared(case):
+    """Which of the two originals made the recording."""
+    source = case.entry["source"]
+    assert source.startswith(("shared", "per-agent")), f"source is {source!r}"
+    return source.startswith("shared")
 
 
 def by_agent(case, name):

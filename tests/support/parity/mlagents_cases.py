@@ -1,5 +1,7 @@
 """ML-Agents' recordings in our terms: spaces, networks, observations and actions."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 import jaxrl
@@ -9,6 +11,76 @@ from jaxrl.distributions import Sample
 from jaxrl.networks import Model
 from jaxrl.ppo.mlagents_recipe import MLAgentsPPO
 from tests.support.parity.harness import choices
+from tests.support.parity.settings import inside
+
+NETWORK_SETTINGS = (
+    *("hidden_units", "num_layers", "vis_encode_type", "normalize", "goal_conditioning_type", "deterministic"),
+    *inside("memory", ("memory_size", "sequence_length")),
+)
+ONNX_ENTRIES = ("onnx_file", *inside("onnx", ("opset", "ir_version", "inputs", "outputs", "operators")))
+
+
+class Body(NamedTuple):
+    """What a section `network_settings` says."""
+
+    width: int
+    depth: int
+    encoder: str
+    normalize: bool
+    memory_size: int
+    sequence_length: int
+
+
+def body_of(owner):
+    """The `network_settings` in the section `owner`, with the original's defaults."""
+    settings = owner.section("network_settings")
+    settings.ignore("goal_conditioning_type", because="no recorded observation is a goal")
+    settings.ignore("deterministic", because="actions are given, and `forward` has both kinds whatever this says")
+    memory, remembers = settings.section("memory"), settings.get("memory") is not None
+    return Body(
+        settings.get("hidden_units", 128),
+        max(settings.get("num_layers", 2), 1),  # The original builds one layer where it is told none.
+        settings.get("vis_encode_type", "simple"),
+        settings.get("normalize", False),
+        memory.get("memory_size", 128) if remembers else 0,
+        memory.get("sequence_length", 64) if remembers else 1,
+    )
+
+
+def normalizes(config):
+    """Whether the network has a normaliser. Images never get one."""
+    return body_of(config).normalize and any(len(shape) == 1 for shape in config["obs_shapes"])
+
+
+def trainer_of(config):
+    """The trainer's section, once it is known to be plain PPO with the case's network."""
+    trainer = config["trainer"]
+    trainer.require(trainer_type="ppo", self_play=None, behavioral_cloning=None)
+    if "network_settings" in trainer:
+        assert body_of(trainer) == body_of(config), "config.trainer.network_settings is not config.network_settings"
+    logs = "summary_freq", "checkpoint_interval", "keep_checkpoints", "even_checkpoints", "threaded"
+    trainer.ignore(*logs, because="they concern the original's logs, files and threads")
+    trainer.ignore("init_path", because="the weights are recorded")
+    trainer.ignore("time_horizon", "hyperparameters.buffer_size", because="the recording cuts and updates by itself")
+    extrinsic = inside("reward_signals.extrinsic.network_settings", NETWORK_SETTINGS)
+    trainer.ignore(*extrinsic, because="the env's reward has no network")
+    return trainer
+
+
+def shares_critic(config):
+    """An actor without a trainer has a critic only if it is shared."""
+    if "trainer" not in config:
+        return "streams" in config
+    return trainer_of(config).section("hyperparameters").get("shared_critic", False)
+
+
+def signals_of(config):
+    """The section of each of the trainer's reward signals, by name."""
+    trainer = trainer_of(config)
+    signals = trainer.section("reward_signals")
+    names = list(signals) if "reward_signals" in trainer else ["extrinsic"]
+    assert set(names) <= {"extrinsic", "curiosity"}, f"config.trainer.reward_signals has {names}"
+    return {name: signals.section(name) for name in names}
 
 
 def spaces_of(config):
@@ -19,11 +91,11 @@ def spaces_of(config):
 
 
 def network_of(config, shared_critic=False):
-    settings = config["network_settings"]
+    body = body_of(config)
     return jaxrl.Network(
-        hidden=(settings["hidden_units"],) * settings["num_layers"],
-        encoder=settings.get("vis_encode_type", "simple"),
-        memory_size=settings.get("memory", {}).get("memory_size", 0),
+        hidden=(body.width,) * body.depth,
+        encoder=body.encoder,
+        memory_size=body.memory_size,
         std="state" if config.get("conditional_sigma") else "free",
         squash=config.get("tanh_squash", False),
         shared_critic=shared_critic,
@@ -35,20 +107,18 @@ def model_of(config, shared_critic=False):
 
 
 def curiosity_of(signal):
-    settings = signal["network_settings"]
+    body, old_width = body_of(signal), signal.get("encoding_size")
     return ICM(
-        signal["strength"],
-        learning_rate=signal["learning_rate"],
-        gamma=signal["gamma"],
-        feature_size=settings["hidden_units"],
-        num_layers=settings["num_layers"],
-        encoder=settings.get("vis_encode_type", "simple"),
-        clip_observations=settings.get("normalize", False),
+        **signal.renamed(strength="strength", learning_rate="learning_rate", gamma="gamma"),
+        feature_size=old_width if old_width and "network_settings" not in signal else body.width,
+        num_layers=body.depth,
+        encoder=body.encoder,
+        clip_observations=body.normalize,
     )
 
 
 def sequence_length(config):
-    return config["network_settings"].get("memory", {}).get("sequence_length", 1)
+    return body_of(config).sequence_length
 
 
 def observations(case, prefix):
