@@ -135,7 +135,7 @@ class MADDPGSettings(OffPolicy):
                 )
             if self.batch_size < 2:
                 raise UsageError("batch_norm has no variance with batch_size=1; use at least 2.")
-        for model in set(self.models):
+        for model in self.models:
             model.check_body()
         if self.target is not None:
             policies, limits = jax.eval_shape(self.first_policies, jax.random.key(0)), targets.LIMITS.get(self.target)

@@ -85,8 +85,9 @@ def as_linen(body: Any) -> nn.Module | None:
         return None
     if isinstance(body, nnx.Module):
         return NNXBody(_NNXSource(body, None))
+    maker = body.__init__ if inspect.isclass(body) else body  # NNX's metaclass hides a class's own signature.
     try:
-        inspect.signature(body).bind(rngs=None)
+        inspect.signature(maker).bind(*[None] * inspect.isclass(body), rngs=None)
     except (TypeError, ValueError):
         return None
     made = body(rngs=nnx.Rngs(0))
@@ -109,7 +110,7 @@ def call(module: nn.Module, obs: Observation, rows: int) -> Array:
             f"{name} draws random numbers, as dropout does, so learning would not see the policy that acted; remove "
             "that layer, or give it deterministic=True."
         ) from error
-    if not isinstance(output, Array) or output.ndim == 0 or (output.ndim > 1 and len(output) != rows):
+    if not isinstance(output, Array) or (rows > 1 and output.shape[:1] != (rows,)):
         found = f"shape {np.shape(output)}" if isinstance(output, Array) else f"a {type(output).__name__}"
         raise UsageError(f"{name} returns {found} for a batch of {rows}; return one array [batch, features].")
     return output

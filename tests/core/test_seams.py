@@ -29,7 +29,7 @@ KEY = jax.random.key(0)
 
 @pytest.mark.parametrize("batch", [1, 64, 512])
 def test_a_policy_traces_to_plain_operations_at_any_batch_size_also_after_training(batch):
-    agent = ppo.standard("CartPole-v1", num_envs=batch, rollout_length=4)
+    agent = ppo.standard("CartPole-v1", num_envs=batch, rollout_length=8)
     state = jax.eval_shape(jaxrl.init, agent, KEY)
     assert "tanh" not in re.findall(r"= (\w+)", str(step.trace(agent, state).jaxpr))
     traced = jax.make_jaxpr(lambda state: agent.policy(state).act(jnp.zeros((batch, 4))))(state)

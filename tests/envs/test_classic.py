@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 from jaxrl import envs
+from jaxrl.envs.jax.classic import CartPole
 
 
 def pump(obs):
@@ -76,4 +77,4 @@ def test_spaces_time_limits_and_first_observations_equal_gymnasiums(env_id):
 
 
 def test_a_float_option_that_was_given_as_a_whole_number_still_takes_a_fraction():
-    assert envs.make(envs.classic.CartPole(gravity=10), gravity=3.7).gravity == 3.7
+    assert envs.make(CartPole(gravity=10), gravity=3.7).gravity == 3.7

@@ -89,7 +89,7 @@ def test_a_run_with_an_nnx_body_resumes_without_compiling_again_and_not_with_ano
         (lambda: Body(3, nnx.Rngs(0), lambda rngs: nnx.Dropout(0.5, rngs=rngs)), "Body changes last.rngs.count"),
         (lambda: Body(3, nnx.Rngs(0), lambda rngs: nnx.BatchNorm(5, rngs=rngs)), "Body changes last.mean"),
         (lambda: nn.Sequential([nn.Dense(4), lambda x: (x, x)]), "returns a tuple for a batch of 1"),
-        (lambda: nn.Sequential([nn.Dense(4), lambda x: x.mean(0)]), r"returns shape \(4,\) for a batch of"),
+        (lambda: nn.Sequential([nn.Dense(4), lambda x: x.mean(0)]), r"returns shape \(4,\) for a batch of 2"),
         (lambda: Body, "must be a jaxrl.Network or a flax.linen module, an NNX module or a function of `rngs`"),
     ],
 )

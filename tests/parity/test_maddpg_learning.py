@@ -10,15 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxrl.maddpg.batches import Batch, encode_action
 
 from jaxrl import maddpg
 from jaxrl._base.counter import Counter
-from jaxrl.maddpg import networks, updates
+from jaxrl.core.train_state import TrainState, TrainStates
+from jaxrl.experience.transitions import Transitions, encode_action
+from jaxrl.maddpg.actors import Output
 from jaxrl.maddpg.exploration import NoisyActor
-from jaxrl.maddpg.updates import Draws, TrainState, TrainStates
+from jaxrl.maddpg.updates import Draws
+from jaxrl.networks.batch_norm import track_statistics
+from jaxrl.networks.spec import BATCH_NORM_EPSILON
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Policy
+from jaxrl.policies.team import Team
 from tests.support.parity import maddpg_layout as layout
 from tests.support.parity.cases import each
 
@@ -76,7 +80,7 @@ def statistics(case, folder):
         return (None,)
     mean, variance = case[f"{folder}/in_fn.running_mean"], case[f"{folder}/in_fn.running_var"]
     count = int(case[f"{folder}/in_fn.num_batches_tracked"])
-    fresh = Normalizer.create(mean.shape, count, networks.BATCH_NORM_EPSILON, np.inf)
+    fresh = Normalizer.create(mean.shape, count, BATCH_NORM_EPSILON, np.inf)
     return (fresh.replace(mean=mean, variance=variance),)
 
 
@@ -138,7 +142,7 @@ def run_update(case):
     def critic(k):
         names = ("common_critic", "common_target_critic")
         names = names if config.get("commonCritic") else (f"critic{k}", f"target_critic{k}")
-        return scripted(case, names[0], *(stored(name, agent.critic(k).init) for name in names))
+        return scripted(case, names[0], *(stored(name, agent.q_networks()[k].init) for name in names))
 
     # The shared original keeps a target policy for each agent, so all are given here, and the first actor is trained.
     before = TrainStates(tuple(map(actor, range(count))), tuple(map(critic, range(1 if shared else count))))
@@ -153,7 +157,7 @@ def run_update(case):
         if config.get("gasil"):
             judged = before._replace(discriminators=(TrainState(layout.params(case, "discriminator"), None, ()),))
             batch, _ = agent.reshape_rewards(after_episodes(episode), judged, first_agents_reward(batch))
-        return updates.gradient_step(agent, before, batch, draws)
+        return agent.minibatch_step()(before, batch, draws)
 
     return real, before, *jax.device_get(update(before, layout.batch(case), draws))
 
@@ -227,7 +231,7 @@ def test_the_discriminator_takes_the_recorded_step_for_each_order(case):
 @each("maddpg", "rewards")
 def test_each_reward_shape_is_weighted_as_recorded(case):
     learners = TrainStates((), (), (TrainState(layout.params(case, "discriminator"), None, ()),))
-    batch = first_agents_reward(Batch(*layout.pairs(case), layout.by_agent(case, "reward"), (), ()))
+    batch = first_agents_reward(Transitions(*layout.pairs(case), layout.by_agent(case, "reward"), (), ()))
     case.config.ignore("dlr", because="the discriminator is not stepped")
     case.config.ignore("rew_shape", "dynamic", because="every shape is recorded, with each weighting")
     base = gasil_for(case, imitation_weight=1.0)
@@ -271,12 +275,17 @@ def test_a_policy_with_batch_norm_trains_acts_and_explores_as_recorded(case):
     case.config.require(obs_dims=[obs.shape[1]], act_dims=[size], hidden=hidden, norm_in=True)
     (model,) = layout.build([obs.shape[1]], [size], discrete, hidden, batch_norm=True).models
     policy = Policy(model, layout.params(case, "policy", "logits" if discrete else "mean"), statistics(case, "policy"))
-    case.check(networks.Output.in_training(policy, (obs,)).raw(), "train_output")
-    check_statistics(case, networks.track_statistics(policy.normalizers, (obs,)), "after_train")
-    case.check(networks.Output(model, policy.distribution(obs)[0]).raw(), "eval_output")
+    case.check(Output.in_training(policy, (obs,)).raw(), "train_output")
+    check_statistics(case, track_statistics(policy.normalizers, (obs,)), "after_train")
+    case.check(Output(model, policy.distribution(obs)[0]).raw(), "eval_output")
     case.check(encode_action(model, policy.act(obs)[0]), "greedy_action")
 
-    explorer, nothing = NoisyActor((), (policy,), case.config.get("noise_scale", 0.1)), jnp.zeros((rows, 0))
+    explorer, nothing = (
+        NoisyActor(
+            Team((), model.observation_space, model.action_space), (policy,), case.config.get("noise_scale", 0.1)
+        ),
+        jnp.zeros((rows, 0)),
+    )
     if discrete:
         action, _, _ = explorer.explore(obs, None, None, (nothing, case["gumbel"]))
         case.check(encode_action(model, action), "explore_action")

@@ -187,10 +187,10 @@ def test_ragged_trajectories_through_the_parts_of_an_update(case):
 
     @jax.jit
     def learn(agent, state, batch):
-        agent = agent.at(state, state.steps.as_float())
+        agent = agent.with_schedules_at(state, state.steps.as_float())
         # The original counts its padding into the mean and the deviation. Training leaves it out.
         batch = batch.replace(advantages=standardize(batch.advantages, None, agent.recipe.advantage_epsilon))
-        (phase,) = agent.phases(state, agent.policy(state), batch, agent.rollout_length, KEY).values()
+        (phase,) = agent.phases(state, batch, agent.rollout_length, KEY).values()
         grads, _ = jax.grad(phase.loss, has_aux=True)(state.params, batch, 1.0)
         state, by_step = agent.optimize(state, "policy", phase, batch)
         coefficients = {

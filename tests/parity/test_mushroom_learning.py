@@ -6,7 +6,6 @@ import numpy as np
 import jaxrl
 from jaxrl import ppo, schedules, spaces
 from jaxrl.advantages import gae
-from jaxrl.ppo import objectives
 from jaxrl.ppo.batch import Batch
 from tests.support.parity.cases import each
 from tests.support.parity.harness import StandIn, check_tree, choices, dense, watched
@@ -86,10 +85,12 @@ def test_actor_loss_and_gradient(case):
     agent, no = build(case), np.zeros((1, len(case["state"])), bool)
     obs, action = case["state"][None], case["action"][None]
 
+    objective = agent.objective(jaxrl.init(agent, jax.random.key(0)))
+
     def loss(params):
         steps = jaxrl.Rollout(obs, action, 0.0 * no, obs, no, no, agent.model.to_sample(action), valid=~no)
         batch = Batch(steps, case["old_log_prob"][None], None, None, case["advantage"].T)
-        return objectives.actor_loss(agent, jaxrl.Policy(agent.model, params, (None,)), batch)[0]
+        return objective.actor_loss(params, batch)[0]
 
     value, grads = jax.jit(jax.value_and_grad(loss))(actor_params(case.under("policy")))
     case.check(value, "loss")

@@ -92,7 +92,7 @@ def test_a_head_and_the_body_below_it_take_the_gradient_step_of_the_term():
     value, (of_body, of_head) = jax.value_and_grad(loss, (0, 1))(*start)
     without = jaxrl.update(plain, jaxrl.init(plain, KEY), rollout)[0].params
     after, metrics = jaxrl.update(agent, state, rollout)
-    assert metrics["head/loss"] == pytest.approx(value, rel=1e-5)
+    assert metrics["head/loss"] == pytest.approx(float(value), rel=1e-5)
     assert min(abs(of_body["kernel"]).max(), abs(of_head["kernel"]).max()) > 1e-2
     assert_close(after.addons["head"]["params"], jax.tree.map(lambda x, g: x - 0.1 * g, start[1], of_head))
     expected = jax.tree.map(lambda x, g: x - 0.1 * g, without["actor"]["dense_0"], of_body)

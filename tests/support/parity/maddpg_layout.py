@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 from gymnasium import spaces
-from jaxrl.maddpg.batches import Batch
 
 import jaxrl
 from jaxrl import maddpg
+from jaxrl.experience.transitions import Transitions
 
 GASIL_SETTINGS = "gasil", "dlr", "lambda_disc", "batch_size_disc", "dynamic", "rew_shape", "episode"
 CRITIC_SETTINGS = "alg_type", "gamma", "lr", "commonCritic", "stochastic"
@@ -64,7 +64,7 @@ def pairs(case, prefix=""):
 
 def batch(case):
     next_obs, terminated = [(obs,) for obs in by_agent(case, "next_obs")], [d != 0 for d in by_agent(case, "done")]
-    return Batch(*pairs(case), by_agent(case, "reward"), next_obs, terminated)
+    return Transitions(*pairs(case), by_agent(case, "reward"), next_obs, terminated)
 
 
 def params(case, folder, head=None):
