@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxrl import schedules
-from jaxrl._base.types import Params
-from jaxrl.core.optimizer import Optimizer, adam_moments
-from jaxrl.core.training_parts import Trained
+from jaxrl._base import Params
+from jaxrl.core import Optimizer, Trained
+from jaxrl.core.optimizer import adam_moments
 from jaxrl.schedules import Coefficient
 
 from .weights import StateDict

@@ -7,14 +7,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jaxrl._base import checks, extras
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Observation, PathLike
-from jaxrl.core import targets
-from jaxrl.core.training_parts import TrainingParts
+from jaxrl._base import Observation, PathLike, UsageError, checks, extras
+from jaxrl.core import TrainingParts, targets
+from jaxrl.policies import AnyPolicy
 from jaxrl.training.run import Run, Sweep
-
-from .description import AnyPolicy
 
 if TYPE_CHECKING:
     import torch

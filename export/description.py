@@ -8,12 +8,9 @@ from typing import NamedTuple
 
 import jaxrl
 from jaxrl import spaces
-from jaxrl._base import records
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Json
-from jaxrl.networks.model import Model
-from jaxrl.policies.multiagent import MultiAgentPolicy
-from jaxrl.policies.policy import Policy
+from jaxrl._base import Json, UsageError, records
+from jaxrl.networks import Model
+from jaxrl.policies import AnyPolicy, MultiAgentPolicy, Policy
 
 FILE = "jaxrl.json"
 FORMAT_VERSION = 1
@@ -26,8 +23,6 @@ LIMITS = {
     "numbers in its spaces": 2**23,
 }
 """What a file may declare, over all its agents. Past these, merely building the network's shapes would be slow."""
-
-AnyPolicy = Policy | MultiAgentPolicy
 
 Models = Model | dict[str, Model]
 """A policy without its arrays: a model, or one for each agent by name."""

@@ -12,12 +12,11 @@ import jax
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
-from jaxrl.networks.model import EXTRINSIC, Model
+from jaxrl._base import Params, UsageError
+from jaxrl.networks import EXTRINSIC, Model
 from jaxrl.networks.spec import LOG_STD_BOUNDS
 from jaxrl.normalizer import Normalizer
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 from jaxrl.spaces import encoding
 
 from . import weights

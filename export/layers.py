@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jaxrl._base.types import Params
+from jaxrl._base import Params
 from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON, LOG_STD_BOUNDS
 
 _Module = TypeVar("_Module", bound=nn.Module)

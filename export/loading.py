@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
-from jaxrl.networks.model import Model
+from jaxrl._base import UsageError, checks
+from jaxrl.networks import Model
+from jaxrl.policies import AnyPolicy
 
 from . import description, weights
-from .description import AnyPolicy, Description
+from .description import Description
 from .formats import archive, checkpoint, msh, pickles
 from .formats.checkpoint import Contents
 from .targets.registry import TARGETS

@@ -7,19 +7,15 @@ import jax
 import numpy as np
 import torch
 
-from jaxrl._base import checks, files
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Observation
-from jaxrl.core import targets
-from jaxrl.core.training_parts import TrainingParts
-from jaxrl.policies.policy import Policy
+from jaxrl._base import Observation, UsageError, checks, files
+from jaxrl.core import TrainingParts, targets
+from jaxrl.policies import AnyPolicy, Policy
 
 from . import description, folding, layers, loading, verification, weights
-from .description import AnyPolicy
 from .formats import onnx_graph, pt2, torchscript
 from .targets.plain import modules
-from .targets.plain.target import arguments
 from .targets.registry import TARGETS
+from .targets.torch_target import arguments
 from .verification import Runner
 
 FORMATS = ("torchscript", "pt2", "onnx", "checkpoint")
@@ -72,7 +68,7 @@ def save(
             graph = onnx_graph.Graph(target.opset)
             data = graph.serialize(signature, target.build_onnx(graph, exported), text)
         case _:
-            data = target.write(exported, parts, policy, text)
+            data = target.write(exported, parts, text)
 
     with layers.fixed_seed(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:

@@ -10,16 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxrl import spaces
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Observation
+from jaxrl._base import Observation, UsageError
 from jaxrl.core import targets
-from jaxrl.networks.model import Model
+from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import encoding
 from jaxrl.spaces.encoding import Features
 
-from .description import AnyPolicy
 from .folding import nonzero, std_of
 
 BATCH = 16

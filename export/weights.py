@@ -14,10 +14,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxrl import spaces
+from jaxrl._base import Params, PyTree, UsageError
 from jaxrl._base.counter import Counter
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params, PyTree
-from jaxrl.networks.model import Model
+from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.spaces import encoding
 

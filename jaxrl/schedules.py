@@ -10,8 +10,7 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl._base import checks, records, settings, trees
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks, records, settings, trees
 
 __all__ = ["Linear", "Power"]
 

@@ -4,7 +4,7 @@ import io
 import zipfile
 from pathlib import Path
 
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError
 
 MAX_BYTES = 2**30
 """Of a file, of what it unpacks to, and of the arrays that it declares."""

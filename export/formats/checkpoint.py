@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import PyTree
+from jaxrl._base import PyTree, UsageError
 
 from .. import description, layers
 from ..weights import StateDict

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError
 
 from .. import description
 from . import archive, checkpoint, pickles

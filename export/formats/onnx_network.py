@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base.types import Params
+from jaxrl._base import Params
 from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON, LOG_STD_BOUNDS, RESNET_CHANNELS
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 
 from .. import weights
 from ..folding import std_of

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError
 
 from . import archive
 

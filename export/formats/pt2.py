@@ -7,7 +7,7 @@ import jax
 import torch
 from torch import nn
 
-from jaxrl._base.types import PyTree
+from jaxrl._base import PyTree
 
 from .. import description
 

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import ClassVar, Generic, TypeVar
 
-from jaxrl._base.errors import UsageError
-from jaxrl.core.training_parts import TrainingParts
+from jaxrl._base import UsageError
+from jaxrl.core import TrainingParts
+from jaxrl.policies import AnyPolicy
 
-from ..description import AnyPolicy, Description, Models, Signature
+from ..description import Description, Models, Signature
 from ..formats import checkpoint
 from ..formats.checkpoint import Contents
 from ..formats.onnx_graph import Graph, Session, Value
@@ -61,11 +62,11 @@ class Target(Generic[PolicyT, ModuleT]):
         """What the description keeps beside the model. An entry with the name of a hint makes that hint needless."""
         return {}
 
-    def write(self, policy: PolicyT, parts: TrainingParts, original: PolicyT, text: str) -> bytes:
-        """The checkpoint, with the description `text`. `parts` belong to `original`, the policy before `adapt`."""
-        return checkpoint.write(self.contents(policy, parts, original), text)
+    def write(self, policy: PolicyT, parts: TrainingParts, text: str) -> bytes:
+        """The checkpoint, with the description `text`."""
+        return checkpoint.write(self.contents(policy, parts), text)
 
-    def contents(self, policy: PolicyT, parts: TrainingParts, original: PolicyT) -> Contents:
+    def contents(self, policy: PolicyT, parts: TrainingParts) -> Contents:
         """What `write` gives to `torch.save`. By default it is the module's state_dict."""
         return {key: tensor.numpy() for key, tensor in self.module(policy).state_dict().items()}
 

@@ -4,9 +4,9 @@ from .base import Target
 from .maddpg.target import Maddpg
 from .mlagents.target import LegacyMLAgents, MLAgents
 from .mushroom.target import Mushroom
-from .plain.target import Torch
 from .policies.target import Policies
 from .pytorchrl.target import PyTorchRL
+from .torch_target import Torch
 
 TARGETS: dict[str, Target] = {
     "torch": Torch(),

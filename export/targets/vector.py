@@ -6,10 +6,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from jaxrl import spaces
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
-from jaxrl.core.training_parts import TrainingParts
-from jaxrl.networks.model import Model
+from jaxrl._base import Params, UsageError
+from jaxrl.core import TrainingParts
+from jaxrl.networks import Model
 
 from .. import layers, weights
 from ..description import Signature, TensorSpec

@@ -90,11 +90,8 @@ def encode_custom(value: object, own: Mapping[str, object] | None) -> Json:
     custom: Json = {"type": "custom", "name": _name_of(value)}
     if isinstance(value, functools.partial):
         own = {"function": _name_of(value.func), **value.keywords}
-    return custom if own is None else custom | {"fields": encode(_plain(own), {}, "")}
-
-
-def _plain(values: Mapping[str, object]) -> dict[str, object]:
-    return {key: item for key, item in values.items() if isinstance(item, int | float | str)}
+    plain = {key: item for key, item in (own or {}).items() if isinstance(item, int | float | str | None)}
+    return custom if own is None else custom | {"fields": encode(plain, {}, "")}
 
 
 def _name_of(value: object) -> str:
@@ -105,50 +102,28 @@ def is_record(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def differences(stored: Json, value: Any, arrays: Mapping[str, np.ndarray], path: str) -> Iterator[str]:
-    """How `value` differs from what `encode` once made of it, in a line for each difference.
+def differences(stored: Json, given: Json, path: str = "") -> Iterator[str]:
+    """A line for each difference between two results of `encode`.
 
     A field that a later release has added is absent from `stored`, and counts as having had its default. A field
     with `metadata={"compared": False}` has no effect on results, and is passed over.
     """
-    own_arrays: dict[str, np.ndarray] = {}
-    given = encode(value, own_arrays, path)
     if isinstance(stored, dict) and isinstance(given, dict) and _label(stored) == _label(given):
-        if given.get("type") == "array":
-            if not np.array_equal(own_arrays[path], arrays.get(stored["path"], ()), equal_nan=True):
-                yield f"{path} has other values"
-        elif given.get("type") == "custom":
-            before, now = stored.get("fields"), given.get("fields", {})
-            if before is not None:
-                defaults = settings.defaults(type(value)) if is_record(value) else {}
-                absent = encode(_plain({name: defaults.get(name) for name in now}), {}, "")
-                yield from differences(absent | before, decode(now, {}), arrays, path)
-        elif is_registered(value):
-            ignored = [field.name for field in dataclasses.fields(value) if not field.metadata.get("compared", True)]
-            own = {name: item for name, item in fields(value).items() if name not in ignored}
-            yield from field_differences(stored, own, settings.defaults(type(value)), arrays, f"{path}.")
-        elif isinstance(value, Mapping):
-            items = stored["items"] if "type" in stored else stored
-            yield from field_differences(items, dict.fromkeys(items) | dict(value), {}, arrays, f"{path}.")
-        elif stored != given:
-            yield f"{path} was {stored['value']} and is now {given['value']}"
+        if cls := _CLASSES.get(given.get("type", "")):
+            ignored = {x.name: given[x.name] for x in dataclasses.fields(cls) if not x.metadata.get("compared", True)}
+            stored = encode(settings.defaults(cls), {}, "") | stored | ignored
+        elif given.get("type") == "custom":  # Its defaults are unknown, so only what was stored is compared.
+            given = given.get("fields", {})
+            stored = given | stored.get("fields", {})
+        for key in {**stored, **given}:
+            yield from differences(stored.get(key), given.get(key), f"{path}.{key}".lstrip("."))
     elif (
         isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given) and dict in map(type, stored)
     ):
-        for index, pair in enumerate(zip(stored, value, strict=True)):
-            yield from differences(*pair, arrays, f"{path}.{index}")
+        for index, pair in enumerate(zip(stored, given, strict=True)):
+            yield from differences(*pair, f"{path}.{index}")
     elif stored != given:
         yield f"{path} was {_label(stored)!r} and is now {_label(given)!r}"
-
-
-def field_differences(
-    stored: Json, values: Mapping[str, Any], defaults: Mapping[str, Any], arrays: Mapping[str, np.ndarray], prefix: str
-) -> Iterator[str]:
-    """`differences` for each of `values` by name. One that `stored` lacks is held against its entry in `defaults`."""
-    for name, value in values.items():
-        if name in stored or value is not defaults.get(name):
-            before = stored[name] if name in stored else encode(defaults.get(name), {}, "")
-            yield from differences(before, value, arrays, prefix + name)
 
 
 def _label(data: Json) -> Json:

@@ -86,6 +86,12 @@ def defaults(cls: type) -> dict[str, Any]:
     }
 
 
+def changed_beyond(owner: Any, known: str) -> list[str]:
+    """The fields of a dataclass instance that are neither among the words of `known` nor at their defaults."""
+    others = (field for field in dataclasses.fields(owner) if field.name not in known.split())
+    return [field.name for field in others if getattr(owner, field.name) != field.default]
+
+
 def checked(owner: object) -> dict[str, Any]:
     """Each setting of the dataclass instance `owner`, checked and in its canonical type."""
     return {

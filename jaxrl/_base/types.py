@@ -1,27 +1,18 @@
-"""Names for the types that recur."""
+"""Names for the types that recur. They import nothing heavy, so that `jaxrl --help` does not wait for JAX."""
 
 import os
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
-import numpy as np
-from jax import Array
+if TYPE_CHECKING:
+    import jax
+    import numpy as np
 
-PyTree: TypeAlias = Any
-"""Arrays in any nesting of containers that JAX knows. Python's types cannot say more about it."""
-
-Observation: TypeAlias = PyTree
-"""One array for each leaf of an observation space, in the structure of that space."""
-
-Action: TypeAlias = PyTree
-"""One array for each leaf of an action space, in the structure of that space."""
-
+PyTree: TypeAlias = Any  # Arrays in any nesting of containers that JAX knows. Python's types cannot say more.
+Observation: TypeAlias = PyTree  # One array for each leaf of the space, in the structure of that space.
+Action: TypeAlias = PyTree  # Likewise.
 Params: TypeAlias = dict[str, PyTree]
-"""A network's weights by name, as flax nests them."""
-
-Json: TypeAlias = Any
-"""What `json.loads` gives. Its reader knows the layout."""
-
-AnyArray: TypeAlias = Array | np.ndarray
-Scalar: TypeAlias = float | Array
-Metrics: TypeAlias = dict[str, Array]
+Json: TypeAlias = Any  # What `json.loads` gives. Its reader knows the layout.
+AnyArray: TypeAlias = Union["jax.Array", "np.ndarray"]
+Scalar: TypeAlias = Union[float, "jax.Array"]
+Metrics: TypeAlias = dict[str, "jax.Array"]
 PathLike: TypeAlias = str | os.PathLike[str]

@@ -2,7 +2,7 @@
 
 from jaxrl.addons.icm import ICM
 from jaxrl.addons.kl import AttractionKL, RepulsionKL
-from jaxrl.core.addon import LossTerm, RewardSignal
-from jaxrl.experience.rollout import Minibatch
+from jaxrl.core import LossTerm, RewardSignal
+from jaxrl.experience import Minibatch
 
 __all__ = ["ICM", "AttractionKL", "LossTerm", "Minibatch", "RepulsionKL", "RewardSignal"]

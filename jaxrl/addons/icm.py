@@ -10,19 +10,17 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxrl._base import records, settings
+from jaxrl._base import Metrics, Observation, Params, records, settings
 from jaxrl._base.settings import choice, count, flag, number
-from jaxrl._base.types import Metrics, Observation, Params
-from jaxrl.core.addon import RewardSignal
-from jaxrl.core.optimizer import Optimizer
+from jaxrl.core import Optimizer, RewardSignal
 from jaxrl.distributions import Sample, split_branches
-from jaxrl.experience.rollout import Rollout
+from jaxrl.experience import Rollout
 from jaxrl.losses import masked_mean
+from jaxrl.networks import Model, Network
 from jaxrl.networks.body import Body
 from jaxrl.networks.layers import Dense, apply
-from jaxrl.networks.model import Model
-from jaxrl.networks.spec import DEEPEST, ENCODERS, WIDEST, Network
-from jaxrl.policies.policy import create_normalizers
+from jaxrl.networks.spec import DEEPEST, ENCODERS, WIDEST
+from jaxrl.policies import create_normalizers
 from jaxrl.spaces import encoding
 from jaxrl.spaces.encoding import Features
 

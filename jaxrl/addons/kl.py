@@ -10,16 +10,14 @@ import numpy as np
 from jax import Array
 
 from jaxrl import schedules
-from jaxrl._base import checks, records, settings
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks, records, settings
 from jaxrl._base.settings import flag, number, setting
-from jaxrl.core.addon import LossTerm
+from jaxrl.core import LossTerm
 from jaxrl.distributions import Gaussian, Hybrid
-from jaxrl.experience.rollout import Minibatch, Rollout, carried_over
+from jaxrl.experience import Minibatch, Rollout, carried_over
 from jaxrl.losses import masked_mean
-from jaxrl.networks.model import Model
-from jaxrl.policies import adapt
-from jaxrl.policies.policy import Policy
+from jaxrl.networks import Model
+from jaxrl.policies import Policy, adapt
 from jaxrl.schedules import Coefficient
 from jaxrl.spaces import encoding
 

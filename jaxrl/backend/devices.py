@@ -7,9 +7,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import PyTree
+from jaxrl._base import PyTree, UsageError, checks
 
 
 def use_all_cores(count: int | None = None) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import sequential_vmap
 
-from jaxrl._base.types import Observation, PyTree
+from jaxrl._base import Observation, PyTree
 from jaxrl.backend import cpu, devices, sharding
 from jaxrl.networks import operations
 

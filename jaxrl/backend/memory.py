@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from jaxrl._base.types import PyTree
+from jaxrl._base import PyTree
 from jaxrl.backend import devices
 
 _CPU_GROUP_BYTES = 2**24  # Of the runs that one core takes at a time. More would fall out of the cache.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl._base.types import PyTree
+from jaxrl._base import PyTree
 
 _MOST_COLUMNS = 16  # Of a leaf that is packed. A wider one is worth its own kernel, which saves two copies.
 

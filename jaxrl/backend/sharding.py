@@ -15,8 +15,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxrl._base import trees
-from jaxrl._base.types import PyTree
+from jaxrl._base import PyTree, trees
 from jaxrl.backend import devices
 
 ENVS = "envs"

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import jaxrl
-from jaxrl._base.errors import NonFiniteError, UsageError
+from jaxrl._base import NonFiniteError, UsageError
 
 __all__ = ["main"]
 

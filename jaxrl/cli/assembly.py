@@ -5,17 +5,14 @@ import os
 import sys
 
 from jaxrl import schedules
-from jaxrl._base import checks, records, settings
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks, records, settings
 from jaxrl.cli import limits, scalars, sources
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar, interpret, is_nothing
-from jaxrl.core import builders
+from jaxrl.core import Agent, builders
 from jaxrl.core.addon import Addon
-from jaxrl.core.agent import Agent
-from jaxrl.envs import Env, registry
+from jaxrl.envs import AnyEnv, Env, registry
 from jaxrl.envs.jax import adapters
-from jaxrl.envs.registry import AnyEnv
 from jaxrl.networks import Network
 
 RUN_SETTINGS = ("algorithm", "steps", "seed")

@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from jaxrl._base import checks, records
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks, records
 from jaxrl._base.records import CustomPartError
 from jaxrl.cli import documents, layers, mlagents, scalars
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import interpret
-from jaxrl.envs import registry
+from jaxrl.envs import Env, registry
 from jaxrl.envs.host.host_env import HostEnv
-from jaxrl.envs.protocol import Env
 from jaxrl.training.checkpoint import FORMAT_VERSION
 from jaxrl.training.folder import READABLE, Folder
 

@@ -1,6 +1,5 @@
 """YAML and JSON as editors save them, read within limits into dicts, lists, `Scalar`s and None."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,13 +7,19 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError
 from jaxrl.cli.scalars import Quoted, Scalar
 
 MOST_BYTES = 2**20
 MOST_LEVELS = 32
 MOST_VALUES = 50_000
 
+_ENCODINGS = [
+    "utf-8",
+    "utf-8-sig",
+    "cp1252",
+    *(f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")),
+]
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _TAGS = {None, "!", *(_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq", "merge"))}
 _STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(?<![:\w/])//[^\n]*|(?<![\w/])/\*.*?(?:\*/|\Z)', re.DOTALL)
@@ -65,13 +70,14 @@ def parse(text: str) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    encoding = json.detect_encoding(data)  # By the byte-order mark, or by where the zeros of UTF-16 lie.
+    import chardet  # Here, so that a command without a file does not wait for it.
+
+    encoding = chardet.detect(data, max_bytes=MOST_BYTES, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
     try:
-        return data.decode(encoding)
+        # cp1252 stands for any Windows code page, whose own letters are harmless in a comment.
+        return data.decode(encoding, "replace" if encoding.endswith("1252") else "strict")
     except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            raise UsageError(f"It is cut short, or is not {encoding.upper()} text as its start says.") from error
-        return data.decode("cp1252", errors="replace")  # What Windows calls ANSI.
+        raise UsageError(f"It is cut short, or is not {encoding.upper()} text; save it as UTF-8.") from error
 
 
 def _tidy(text: str) -> str:

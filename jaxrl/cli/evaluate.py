@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 import jaxrl
-from jaxrl._base.errors import NonFiniteError, UsageError
+from jaxrl._base import NonFiniteError, UsageError
 from jaxrl.cli import assembly, layers, paths, scalars, sources
 from jaxrl.cli.scalars import Scalar
-from jaxrl.envs import registry
-from jaxrl.envs.protocol import EnvSpec
+from jaxrl.envs import EnvSpec, registry
 
 
 class Request(NamedTuple):

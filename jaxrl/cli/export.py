@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks
 from jaxrl.cli import layers, paths, process, sources
 from jaxrl.cli.sources import Source
 from jaxrl.core import targets
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 from jaxrl.training.folder import Folder
 
 

@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxrl import schedules
-from jaxrl._base import records
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, records
 from jaxrl.cli import documents
 from jaxrl.cli.scalars import Scalar
 from jaxrl.envs import registry

@@ -4,11 +4,9 @@ import dataclasses
 
 import jax
 
-from jaxrl._base import settings
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, settings
 from jaxrl.backend import memory
-from jaxrl.core import stepping
-from jaxrl.core.agent import Agent
+from jaxrl.core import Agent, stepping
 from jaxrl.networks.spec import DEEPEST, WIDEST
 
 LIMITS = {

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError, suggest
+from jaxrl._base import UsageError, checks, suggest
 from jaxrl.cli import scalars
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import interpret, is_nothing

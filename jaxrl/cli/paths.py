@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError
 from jaxrl.cli import scalars
 
 

@@ -9,22 +9,21 @@ import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+import click
 import jax
 import platformdirs
 
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError
 from jaxrl.backend import devices, trace_cache
 from jaxrl.cli import scalars
 from jaxrl.cli.scalars import Scalar
-from jaxrl.core.agent import Agent
+from jaxrl.core import Agent
 from jaxrl.envs import registry
 
 MOST_CACHE_BYTES = 2**30
 _SECONDS_TO_NOTICE_A_DEATH = 20  # Of another process. Until then, the ones that are left cannot exit.
 _CLUSTER = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
-_GYMNASIUMS_MARKS = re.compile(r"\x1b\[[0-9;]*m(WARN: )?")
 _CACHE_TROUBLE = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '([\w.-]+)'")
 _cache_folder: Path | None = None
 
@@ -111,8 +110,8 @@ def plain_warnings() -> Iterator[None]:
     """Show each warning once and in one line. A cache entry that cannot be read or written is quietly dropped."""
     shown: set[str] = set()
 
-    def show(message: Any, *_: Any) -> None:
-        text = " ".join(_GYMNASIUMS_MARKS.sub("", str(message)).split())
+    def show(message: object, *_: object) -> None:
+        text = " ".join(click.unstyle(str(message)).removeprefix("WARN: ").split())
         if found := _CACHE_TROUBLE.match(text):
             # A kill can cut an entry short, and JAX never writes over one.
             with contextlib.suppress(OSError):

@@ -4,8 +4,7 @@ import math
 import re
 from typing import Any
 
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks
 from jaxrl.cli import limits
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jaxrl
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError
 from jaxrl._base.records import CustomPartError
 from jaxrl.cli import paths, scalars
 from jaxrl.cli.scalars import Scalar, interpret

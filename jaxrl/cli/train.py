@@ -8,14 +8,12 @@ import numpy as np
 
 import jaxrl
 from jaxrl import presets
-from jaxrl._base import checks, records
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks, records
 from jaxrl.backend import devices
 from jaxrl.cli import assembly, config, export, layers, limits, mlagents, paths, process, scalars, sources
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar
-from jaxrl.core import builders, stepping
-from jaxrl.core.agent import Agent
+from jaxrl.core import Agent, builders, stepping
 from jaxrl.envs import registry
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.folder import Folder

@@ -12,15 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl._base import checks, records, settings
-from jaxrl._base.errors import UsageError
+from jaxrl._base import Metrics, PyTree, UsageError, checks, records, settings
 from jaxrl._base.parts import Part
 from jaxrl._base.settings import flag, number
-from jaxrl._base.types import Metrics, PyTree
 from jaxrl.distributions import Hybrid
-from jaxrl.experience.rollout import Minibatch, Rollout
-from jaxrl.networks.model import EXTRINSIC, Model
-from jaxrl.policies.policy import Policy
+from jaxrl.experience import Minibatch, Rollout
+from jaxrl.networks import EXTRINSIC, Model
+from jaxrl.policies import Policy
 
 
 class Addon(Part):

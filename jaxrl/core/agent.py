@@ -9,25 +9,20 @@ from flax import struct
 from jax import Array
 
 from jaxrl import schedules
-from jaxrl._base import records, settings
+from jaxrl._base import Metrics, PyTree, UsageError, records, settings
 from jaxrl._base.counter import Counter
-from jaxrl._base.errors import UsageError
 from jaxrl._base.settings import choice, count, setting
-from jaxrl._base.types import Metrics, PyTree
 from jaxrl.backend import forms
 from jaxrl.core.addon import LossTerm, RewardSignal, checked_addons
 from jaxrl.core.faults import Fault
 from jaxrl.core.optimizer import CustomOptimizer, checked_optimizer, has_own_rate
 from jaxrl.core.targets import TARGETS
 from jaxrl.core.training_parts import TrainingParts
-from jaxrl.envs.protocol import EnvSpec
-from jaxrl.envs.registry import AnyEnv
-from jaxrl.experience.episodes import EpisodeTotals
-from jaxrl.experience.rollout import Rollout
-from jaxrl.experience.source import Actor, Collector, Source
-from jaxrl.experience.sources import source_of
-from jaxrl.networks.spec import Network, as_network
-from jaxrl.policies.multiagent import AnyPolicy
+from jaxrl.envs import AnyEnv, EnvSpec
+from jaxrl.experience import Actor, Collector, EpisodeTotals, Rollout, Source, source_of
+from jaxrl.networks import Network
+from jaxrl.networks.spec import as_network
+from jaxrl.policies import AnyPolicy
 
 static = functools.partial(struct.field, pytree_node=False)
 
@@ -143,7 +138,7 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
 
     def training_parts(self, state: _State) -> TrainingParts:
         """What `state` holds beside the policy, for a checkpoint of another library that has room for it."""
-        return TrainingParts(records.fields(self), int(state.steps), int(state.updates))
+        return TrainingParts(records.fields(self), steps=int(state.steps), updates=int(state.updates))
 
     def with_horizon(self, steps: int) -> Self:
         """This agent, with each open schedule spread over a run of `steps`."""

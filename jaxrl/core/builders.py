@@ -4,11 +4,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from jaxrl._base import checks, settings
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks, settings
 from jaxrl.core.agent import Agent
 from jaxrl.envs import registry
-from jaxrl.experience.sources import source_of
+from jaxrl.experience import source_of
 
 _Agent = TypeVar("_Agent", bound=Agent)
 
@@ -53,8 +52,10 @@ def class_of(algorithm: object) -> type[Agent]:
     return ALGORITHMS[checks.choice("algorithm", algorithm, ALGORITHMS)]
 
 
-def settings_of(agent: Agent) -> dict[str, Any]:
-    """The arguments that build `agent` again. A setting whose value is its default function is left out."""
-    defaults, names = settings.defaults(type(agent)), settings.declared(type(agent))
-    values = {name: getattr(agent, name) for name in ("env", *names)}
-    return {name: x for name, x in values.items() if not (inspect.isfunction(x) and x is defaults.get(name))}
+def settings_of(agent: Agent, defaults: bool = False) -> dict[str, Any]:
+    """The arguments that build `agent` again, or their `defaults`. A function that is the default is left out."""
+    usual = settings.defaults(type(agent))
+    values = {"env": agent.env} | {
+        x: usual[x] if defaults else getattr(agent, x) for x in settings.declared(type(agent))
+    }
+    return {name: x for name, x in values.items() if not (inspect.isfunction(x) and x is usual.get(name))}

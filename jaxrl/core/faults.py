@@ -8,9 +8,8 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxrl._base.errors import NonFiniteError
-from jaxrl._base.types import PyTree
-from jaxrl.experience.rollout import Rollout
+from jaxrl._base import NonFiniteError, PyTree
+from jaxrl.experience import Rollout
 
 NAME_BYTES = 64
 

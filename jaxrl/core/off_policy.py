@@ -11,24 +11,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import schedules
-from jaxrl._base import settings
+from jaxrl._base import Metrics, PyTree, UsageError, settings
 from jaxrl._base.counter import Counter
-from jaxrl._base.errors import UsageError
 from jaxrl._base.settings import count, number
-from jaxrl._base.types import Metrics, PyTree
 from jaxrl.backend import memory, sharding
 from jaxrl.core.agent import Agent, State, UpdateResult
 from jaxrl.core.optimizer import Optimizer
 from jaxrl.core.train_state import TrainState, TrainStates
 from jaxrl.core.training_parts import TrainingParts
+from jaxrl.experience import BestEpisodes, Replay, Rollout
 from jaxrl.experience import rollout as rollouts
-from jaxrl.experience.best_episodes import BestEpisodes
-from jaxrl.experience.replay import Replay
-from jaxrl.experience.rollout import Rollout
-from jaxrl.networks import Model
-from jaxrl.networks.q_network import QNetwork
-from jaxrl.policies.multiagent import AnyPolicy
-from jaxrl.policies.policy import Policy
+from jaxrl.networks import Model, QNetwork
+from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.schedules import Coefficient, coefficient
 
 _LARGEST_COUNT = 2**30  # Compiled code counts in int32, and needs room to add a rollout to a count.

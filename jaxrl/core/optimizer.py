@@ -9,8 +9,7 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import PyTree
+from jaxrl._base import PyTree, UsageError
 from jaxrl.schedules import Coefficient
 
 CustomOptimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]

@@ -8,17 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl._base import keys
+from jaxrl._base import Metrics, UsageError, keys
 from jaxrl._base.counter import Counter
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Metrics
 from jaxrl.backend import compiler, forms, trace_cache
 from jaxrl.core.agent import Agent, State
 from jaxrl.core.faults import Fault
+from jaxrl.experience import Actor, Collector, EpisodeTotals, Rollout
 from jaxrl.experience import rollout as rollouts
-from jaxrl.experience.episodes import EpisodeTotals
-from jaxrl.experience.rollout import Rollout
-from jaxrl.experience.source import Actor, Collector
 from jaxrl.spaces import branches
 
 _State = TypeVar("_State", bound=State)

@@ -8,13 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
-from jaxrl.networks import custom
-from jaxrl.networks.model import Model
+from jaxrl._base import UsageError, checks, settings
+from jaxrl.networks import Model, custom
 from jaxrl.networks.spec import ACTIVATIONS, SMALLEST_SIDE
-from jaxrl.policies.multiagent import AnyPolicy
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import encoding
 
 
@@ -109,6 +106,12 @@ LIMITS: dict[str, Limits] = {
 
 TARGETS = ("torch", *LIMITS)
 
+# The fields of `Network` that the PyTorch modules and the ONNX writer know. Any other must be at its default.
+_EXPORTED_FIELDS = (
+    "hidden activation memory_size encoder shared_critic critic_hidden critic_only layer_norm batch_norm std "
+    "initial_log_std squash action_range inverse_temperature initializer epsilons"
+)
+
 
 def network_defaults(target: str | None, observation_space: spaces.Space) -> dict[str, Any]:
     """The fields of `Network` that a builder picks for `target`, where the user has not."""
@@ -149,6 +152,10 @@ def check(target: str, policy: AnyPolicy) -> None:
             raise UsageError(
                 f"{custom.name_of(member.model.network.body)} is your own flax module, which has no PyTorch twin; "
                 "describe the network with jaxrl.Network to export it."
+            )
+        if unknown := settings.changed_beyond(member.model.network, _EXPORTED_FIELDS):
+            raise UsageError(
+                f"No target can hold a network with {unknown[0]} yet; leave that setting out to export it."
             )
         if member.model.network.memory_size and member is not policy:
             raise UsageError("No target holds a team with memory; export each agent's policy[name] on its own.")

@@ -8,11 +8,11 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxrl._base.types import Metrics, Params, PyTree, Scalar
+from jaxrl._base import Metrics, Params, PyTree, Scalar
 from jaxrl.core.optimizer import Optimizer
 from jaxrl.core.training_parts import Trained
 from jaxrl.networks import Model
-from jaxrl.policies.policy import Normalizers, Policy
+from jaxrl.policies import Normalizers, Policy
 
 
 class TrainState(struct.PyTreeNode):

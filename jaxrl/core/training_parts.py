@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import optax
 
-from jaxrl._base.types import Params, PyTree
+from jaxrl._base import Params, PyTree
 from jaxrl.core.optimizer import Optimizer
-from jaxrl.policies.policy import Policy
+from jaxrl.networks import Model
+from jaxrl.policies import Policy
 
 
 class Trained(NamedTuple):
@@ -24,6 +25,7 @@ class TrainingParts(NamedTuple):
 
     Attributes:
         settings: the agent's fields by name. A coefficient may be a schedule.
+        model: that of an on-policy algorithm's policy, before a target has changed its units or its streams.
         steps: env transitions learned from.
         updates: rollouts learned from.
         gradient_steps: those of the actor, in an on-policy algorithm.
@@ -38,6 +40,7 @@ class TrainingParts(NamedTuple):
     """
 
     settings: Mapping[str, Any] = {}
+    model: Model | None = None
     steps: int = 0
     updates: int = 0
     gradient_steps: int = 0

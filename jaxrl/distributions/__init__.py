@@ -4,12 +4,9 @@ Each is a pytree of arrays and crosses `jit`, `vmap` and `scan`. Methods that en
 each action dimension or branch. `from_noise` turns noise that was drawn beforehand into a sample.
 """
 
-from jaxrl.distributions.base import EXACT as EXACT
-from jaxrl.distributions.base import Epsilons
-from jaxrl.distributions.categorical import Categorical, MultiCategorical
-from jaxrl.distributions.categorical import split_branches as split_branches
-from jaxrl.distributions.gaussian import Gaussian, SquashedGaussian
-from jaxrl.distributions.gaussian import unsquash as unsquash
+from jaxrl.distributions.base import EXACT, Epsilons
+from jaxrl.distributions.categorical import Categorical, MultiCategorical, split_branches
+from jaxrl.distributions.gaussian import Gaussian, SquashedGaussian, unsquash
 from jaxrl.distributions.hybrid import Hybrid, Sample
 
 __all__ = ["Categorical", "Epsilons", "Gaussian", "Hybrid", "MultiCategorical", "Sample", "SquashedGaussian"]

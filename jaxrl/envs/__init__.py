@@ -2,7 +2,7 @@
 
 from jaxrl.envs import probes
 from jaxrl.envs.checker import check
-from jaxrl.envs.protocol import Env
-from jaxrl.envs.registry import make
+from jaxrl.envs.protocol import Env, EnvSpec
+from jaxrl.envs.registry import AnyEnv, make
 
 __all__ = ["Env", "check", "make", "probes"]

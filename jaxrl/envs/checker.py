@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import checks, keys
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks, keys
 from jaxrl.distributions import Sample, split_branches
 from jaxrl.envs import registry
 from jaxrl.envs.host.host_env import HostEnv

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxrl._base import records
 from jaxrl._base.parts import Part
-from jaxrl.policies.team import Team
+from jaxrl.policies import Team
 from jaxrl.spaces import Space
 
 

@@ -8,8 +8,7 @@ from flax import struct
 from gymnasium.vector import VectorEnv
 from jax import Array
 
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError, suggest
+from jaxrl._base import UsageError, checks, suggest
 from jaxrl.envs.host import host_env, modules, pettingzoo
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.jax import adapters, batched, classic, miscoordination, particles, tasks

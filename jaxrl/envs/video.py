@@ -9,9 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from jaxrl._base import checks, extras, files, records
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import PathLike
+from jaxrl._base import PathLike, UsageError, checks, extras, files, records
 from jaxrl.envs import registry
 from jaxrl.envs.host import host_env
 from jaxrl.envs.host.host_env import HostEnv

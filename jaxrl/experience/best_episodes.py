@@ -5,9 +5,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl._base import trees
+from jaxrl._base import PyTree, trees
 from jaxrl._base.counter import Counter
-from jaxrl._base.types import PyTree
 from jaxrl.experience.rollout import Rollout, carried_over
 
 

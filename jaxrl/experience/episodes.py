@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl.envs.protocol import EnvSpec
+from jaxrl.envs import EnvSpec
 from jaxrl.experience.rollout import Rollout, carried_over
 
 

@@ -10,16 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl._base import keys
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Observation, PyTree
+from jaxrl._base import Observation, PyTree, UsageError, keys
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.host.sessions import Session
 from jaxrl.experience.rollout import Rollout
 from jaxrl.experience.source import Actor, Collector, Source
-from jaxrl.policies import numpy_actor
-from jaxrl.policies.multiagent import AnyPolicy
-from jaxrl.policies.policy import Noise
+from jaxrl.policies import AnyPolicy, Noise, numpy_actor
 
 _MOST_EVALUATION_ENVS = 10
 

@@ -6,16 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl._base import keys, trees
-from jaxrl._base.types import PyTree
+from jaxrl._base import PyTree, keys, trees
 from jaxrl.backend import packing, sharding
 from jaxrl.backend.memory import size_in_bytes
+from jaxrl.envs import Env, EnvSpec
 from jaxrl.envs.jax import batched
 from jaxrl.envs.jax.batched import Episode
-from jaxrl.envs.protocol import Env, EnvSpec
 from jaxrl.experience.rollout import Rollout
 from jaxrl.experience.source import Actor, Collector, Source
-from jaxrl.policies.multiagent import AnyPolicy
+from jaxrl.policies import AnyPolicy
 
 _MOST_BYTES_DRAWN_AHEAD = 32 * 2**20
 _Carry = tuple[Episode, Array | None]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl._base.types import PyTree
+from jaxrl._base import PyTree
 
 
 class Replay(struct.PyTreeNode):

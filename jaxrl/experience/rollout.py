@@ -8,11 +8,9 @@ from flax import struct
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import checks, trees
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Action, Observation, PyTree
+from jaxrl._base import Action, Observation, PyTree, UsageError, checks, trees
 from jaxrl.distributions import Hybrid, Sample
-from jaxrl.envs.protocol import EnvSpec
+from jaxrl.envs import EnvSpec
 from jaxrl.spaces import encoding
 
 _OPTIONAL: Any = None  # The default of a field that users may leave out, and that is filled in before it is read.

@@ -7,11 +7,10 @@ from typing import ClassVar, Generic, Protocol, TypeVar
 from flax import struct
 from jax import Array
 
-from jaxrl._base.types import Action, AnyArray, Observation, PyTree
-from jaxrl.envs.protocol import EnvSpec
+from jaxrl._base import Action, AnyArray, Observation, PyTree
+from jaxrl.envs import EnvSpec
 from jaxrl.experience.rollout import Rollout
-from jaxrl.policies.multiagent import AnyPolicy
-from jaxrl.policies.policy import Noise
+from jaxrl.policies import AnyPolicy, Noise
 
 _Env = TypeVar("_Env")
 

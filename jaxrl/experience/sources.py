@@ -1,8 +1,7 @@
 """The source of experience for each kind of env."""
 
+from jaxrl.envs import AnyEnv, EnvSpec
 from jaxrl.envs.host.host_env import HostEnv
-from jaxrl.envs.protocol import EnvSpec
-from jaxrl.envs.registry import AnyEnv
 from jaxrl.experience.host_source import HostSource
 from jaxrl.experience.jax_source import JaxSource
 from jaxrl.experience.source import Source

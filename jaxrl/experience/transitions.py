@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl._base.types import Action, Observation, PyTree
+from jaxrl._base import Action, Observation, PyTree
 from jaxrl.experience.rollout import Minibatch, Rollout
-from jaxrl.networks.model import Model
-from jaxrl.policies.team import Team
+from jaxrl.networks import Model
+from jaxrl.policies import Team
 from jaxrl.spaces import encoding
 from jaxrl.spaces.encoding import Features
 

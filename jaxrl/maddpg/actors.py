@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl._base.types import Scalar
+from jaxrl._base import Scalar
 from jaxrl.distributions import Hybrid, split_branches
+from jaxrl.networks import Model
 from jaxrl.networks.batch_norm import standardize
 from jaxrl.networks.initializers import uniform
-from jaxrl.networks.model import Model
 from jaxrl.networks.spec import BATCH_NORM_EPSILON
-from jaxrl.policies.policy import Policy, create_normalizers
+from jaxrl.policies import Policy, create_normalizers
 from jaxrl.spaces import encoding
 from jaxrl.spaces.encoding import Features
 

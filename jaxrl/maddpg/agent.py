@@ -5,17 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import schedules
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Metrics
+from jaxrl._base import Metrics, UsageError
 from jaxrl.backend import sharding
-from jaxrl.core.agent import UpdateResult
-from jaxrl.core.builders import builder
-from jaxrl.core.off_policy import OffPolicyState
-from jaxrl.core.train_state import TrainStates
+from jaxrl.core import OffPolicyState, TrainStates, UpdateResult, builder
 from jaxrl.distributions import split_branches
-from jaxrl.experience import shuffle, transitions
-from jaxrl.experience.rollout import Rollout
-from jaxrl.experience.transitions import Transitions
+from jaxrl.experience import Rollout, Transitions, shuffle, transitions
 from jaxrl.maddpg.exploration import NoisyActor
 from jaxrl.maddpg.settings import MADDPGSettings
 from jaxrl.maddpg.updates import Draws, MinibatchStep

@@ -6,12 +6,11 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxrl._base.types import Action, Observation
+from jaxrl._base import Action, Observation
 from jaxrl.distributions import split_branches
 from jaxrl.maddpg.actors import output_bounds
 from jaxrl.networks import Model
-from jaxrl.policies.policy import Noise, Policy
-from jaxrl.policies.team import Team
+from jaxrl.policies import Noise, Policy, Team
 from jaxrl.spaces import encoding
 
 _REVERSION, _VOLATILITY = 0.15, 0.2

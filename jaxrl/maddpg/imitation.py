@@ -8,21 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl._base import Metrics, Params, PyTree
 from jaxrl._base.settings import choice, count, flag
-from jaxrl._base.types import Metrics, Params, PyTree
 from jaxrl.backend import sharding
-from jaxrl.core.agent import MOST_ROWS
-from jaxrl.core.builders import builder
-from jaxrl.core.off_policy import OffPolicyState
-from jaxrl.core.optimizer import Optimizer
-from jaxrl.core.train_state import TrainState, TrainStates
-from jaxrl.core.training_parts import TrainingParts
+from jaxrl.core import MOST_ROWS, OffPolicyState, Optimizer, TrainingParts, TrainState, TrainStates, builder
+from jaxrl.experience import BestEpisodes, Rollout, Transitions
 from jaxrl.experience import rollout as rollouts
-from jaxrl.experience.best_episodes import BestEpisodes
-from jaxrl.experience.rollout import Rollout
-from jaxrl.experience.transitions import Pairs, Transitions, encode, reorder
+from jaxrl.experience.transitions import Pairs, encode, reorder
 from jaxrl.maddpg.agent import MADDPG
-from jaxrl.networks.q_network import QNetwork
+from jaxrl.networks import QNetwork
 from jaxrl.schedules import Coefficient, coefficient, current
 
 _EPSILON = 1e-3

@@ -8,18 +8,13 @@ import jax
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import checks, trees
-from jaxrl._base.errors import UsageError, suggest
+from jaxrl._base import UsageError, checks, suggest, trees
 from jaxrl._base.settings import count, flag, setting
-from jaxrl.core import targets
-from jaxrl.core.addon import LossTerm, has_params
-from jaxrl.core.agent import MOST_EPOCHS
-from jaxrl.core.off_policy import OffPolicy
+from jaxrl.core import MOST_EPOCHS, LossTerm, OffPolicy, targets
+from jaxrl.core.addon import has_params
 from jaxrl.maddpg import actors
-from jaxrl.networks import Model, Network
-from jaxrl.networks.q_network import QNetwork
-from jaxrl.policies.multiagent import MultiAgentPolicy
-from jaxrl.policies.policy import Policy
+from jaxrl.networks import Model, Network, QNetwork
+from jaxrl.policies import MultiAgentPolicy, Policy
 from jaxrl.schedules import Coefficient, Linear, coefficient
 from jaxrl.spaces import encoding
 

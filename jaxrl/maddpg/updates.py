@@ -10,17 +10,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import losses
-from jaxrl._base.types import Metrics, Params, PyTree, Scalar
-from jaxrl.core.addon import LossTerm, term_loss
-from jaxrl.core.optimizer import Optimizer
-from jaxrl.core.train_state import TrainState, TrainStates
-from jaxrl.experience.rollout import Minibatch
-from jaxrl.experience.transitions import Transitions, pick, reorder
+from jaxrl._base import Metrics, Params, PyTree, Scalar
+from jaxrl.core import LossTerm, Optimizer, TrainState, TrainStates
+from jaxrl.core.addon import term_loss
+from jaxrl.experience import Minibatch, Transitions
+from jaxrl.experience.transitions import pick, reorder
 from jaxrl.maddpg.actors import Output
-from jaxrl.networks import Model
+from jaxrl.networks import Model, QNetwork
 from jaxrl.networks.batch_norm import track_statistics
-from jaxrl.networks.q_network import QNetwork
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 from jaxrl.spaces.encoding import Features
 
 _Stepped = tuple[TrainState, Metrics]

@@ -12,9 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxrl._base import keys
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Observation
+from jaxrl._base import Observation, UsageError, keys
 
 
 class _NNXSource:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl._base.types import Params, PyTree
+from jaxrl._base import Params, PyTree
 from jaxrl.networks.initializers import initializers_for, parameter
 from jaxrl.networks.operations import add_bias, in_use
 

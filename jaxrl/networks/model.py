@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import records
-from jaxrl._base.errors import UsageError, suggest
-from jaxrl._base.types import Action, Observation, Params
+from jaxrl._base import Action, Observation, Params, UsageError, records, suggest
 from jaxrl.distributions import Hybrid, Sample, unsquash
 from jaxrl.networks.body import Body
 from jaxrl.networks.heads import ActionHead, ValueHead

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base.types import Params
+from jaxrl._base import Params
 from jaxrl.networks.batch_norm import standardize
 from jaxrl.networks.body import Body
 from jaxrl.networks.heads import ValueHead

@@ -8,8 +8,7 @@ from typing import Any
 
 import flax.linen as nn
 
-from jaxrl._base import checks, records, settings
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks, records, settings
 from jaxrl._base.settings import choice, count, flag, number, setting
 from jaxrl.distributions import EXACT, Epsilons
 from jaxrl.networks import custom

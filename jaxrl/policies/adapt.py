@@ -4,8 +4,8 @@ import dataclasses
 import math
 
 from jaxrl import spaces
-from jaxrl._base.errors import UsageError
-from jaxrl.networks.model import Model
+from jaxrl._base import UsageError
+from jaxrl.networks import Model
 from jaxrl.policies.policy import Policy
 from jaxrl.spaces import Box, Leaf, Space, encoding
 

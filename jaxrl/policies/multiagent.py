@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl._base import checks, records
-from jaxrl._base.errors import UsageError, suggest
-from jaxrl._base.types import Action, AnyArray, Observation
+from jaxrl._base import Action, AnyArray, Observation, UsageError, checks, records, suggest
 from jaxrl.distributions import split_branches
 from jaxrl.policies.policy import Policy
 

@@ -4,15 +4,14 @@ Between two steps of a light host env, handing a few numbers to JAX and back tak
 network together. This module lists what it supports, and any other policy acts through `jit`.
 """
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import jax
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base.types import Action, Observation, Params
+from jaxrl._base import Action, Observation, Params, settings
 from jaxrl.distributions import Sample
 from jaxrl.networks import Model, Network
 from jaxrl.normalizer import Normalizer
@@ -73,18 +72,12 @@ def _is_supported(policy: Policy, batch: int) -> bool:
     vector = isinstance(observed, spaces.Box) and len(observed.shape) == 1 and observed.dtype in ("float32", "float64")
     floats = isinstance(acted, spaces.Box) and acted.dtype in ("float32", "float64") and network.std == "free"
     return (
-        all(map(_has_only_supported_fields, parts))
+        all(type(x) in _SUPPORTED_FIELDS and not settings.changed_beyond(x, _SUPPORTED_FIELDS[type(x)]) for x in parts)
         and vector
         and (floats or isinstance(acted, spaces.Discrete))
         and network.activation in _ACTIVATE
         and batch * sum(leaf.size for leaf in jax.tree.leaves(policy.params["actor"])) <= _MOST_PRODUCTS
     )
-
-
-def _has_only_supported_fields(part: Any) -> bool:
-    supported = _SUPPORTED_FIELDS.get(type(part), "").split()
-    others = (field for field in dataclasses.fields(part) if field.name not in supported)
-    return bool(supported) and all(getattr(part, field.name) == field.default for field in others)
 
 
 def _categorical(policy: Policy, head: Params, gumbel: np.ndarray) -> _Draw:

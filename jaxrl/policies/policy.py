@@ -11,11 +11,9 @@ from flax import struct
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import checks, records
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Action, AnyArray, Observation, Params, Scalar
+from jaxrl._base import Action, AnyArray, Observation, Params, Scalar, UsageError, checks, records
 from jaxrl.distributions import Hybrid, Sample
-from jaxrl.networks.model import Model
+from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.spaces import encoding
 from jaxrl.spaces.encoding import Features

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import PyTree
+from jaxrl._base import PyTree, UsageError
 from jaxrl.networks import Model, Network
 from jaxrl.policies import adapt
 from jaxrl.policies.multiagent import AnyPolicy, MultiAgentPolicy

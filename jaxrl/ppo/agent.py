@@ -7,15 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import schedules
-from jaxrl._base import keys
-from jaxrl._base.types import Metrics, Params, PyTree
-from jaxrl.core import addon
-from jaxrl.core.agent import UpdateResult
-from jaxrl.core.optimizer import Optimizer, has_own_rate
-from jaxrl.core.training_parts import Trained, TrainingParts
+from jaxrl._base import Metrics, Params, PyTree, keys
+from jaxrl.core import Optimizer, Trained, TrainingParts, UpdateResult, addon, has_own_rate
 from jaxrl.distributions import split_branches
-from jaxrl.experience.rollout import Rollout
-from jaxrl.policies.policy import Policy, update_normalizers
+from jaxrl.experience import Rollout
+from jaxrl.policies import Policy, update_normalizers
 from jaxrl.ppo import estimation, preparation
 from jaxrl.ppo.batch import Batch, shuffled_order
 from jaxrl.ppo.estimation import RewardScaler
@@ -122,6 +118,7 @@ class PPO(PPOSettings):
             for name, group in self.param_groups().items()
         }
         return parts._replace(
+            model=self.model,
             gradient_steps=int(actor.steps),
             epochs=int(actor.epochs),
             policy_groups=(groups.pop("policy"), *groups.values()),

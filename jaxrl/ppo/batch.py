@@ -5,9 +5,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl._base.types import PyTree
-from jaxrl.experience import shuffle
-from jaxrl.experience.rollout import Rollout
+from jaxrl._base import PyTree
+from jaxrl.experience import Rollout, shuffle
 
 
 class Batch(struct.PyTreeNode):

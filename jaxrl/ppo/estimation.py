@@ -7,13 +7,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl._base import trees
-from jaxrl._base.types import Observation, PyTree, Scalar
+from jaxrl._base import Observation, PyTree, Scalar, trees
 from jaxrl.backend import forms, sharding
 from jaxrl.distributions import Hybrid
-from jaxrl.experience.rollout import Rollout, carried_over
+from jaxrl.experience import Rollout, carried_over
 from jaxrl.normalizer import Normalizer
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 
 
 class RewardScaler(struct.PyTreeNode):

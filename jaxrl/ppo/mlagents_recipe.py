@@ -3,7 +3,7 @@
 from typing import Self
 
 from jaxrl._base.settings import count, number
-from jaxrl.core.builders import builder
+from jaxrl.core import builder
 from jaxrl.ppo.agent import PPO
 from jaxrl.ppo.settings import Recipe
 from jaxrl.schedules import Coefficient, Linear

@@ -9,14 +9,9 @@ from flax import struct
 from jax import Array
 
 from jaxrl import schedules
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
+from jaxrl._base import Metrics, Params, UsageError, checks
 from jaxrl._base.settings import LARGEST_INT32, count, number, setting
-from jaxrl._base.types import Metrics, Params
-from jaxrl.core.agent import MOST_EPOCHS
-from jaxrl.core.builders import builder
-from jaxrl.core.optimizer import CustomOptimizer, Optimizer, checked_optimizer
-from jaxrl.core.training_parts import TrainingParts
+from jaxrl.core import MOST_EPOCHS, CustomOptimizer, Optimizer, TrainingParts, builder, checked_optimizer
 from jaxrl.experience import shuffle
 from jaxrl.losses import masked_mean
 from jaxrl.ppo.agent import PPO, ParamGroup

@@ -7,14 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import losses
-from jaxrl._base import keys, records
-from jaxrl._base.types import Metrics, Params, PyTree
-from jaxrl.core import addon
-from jaxrl.core.addon import LossTerm
+from jaxrl._base import Metrics, Params, PyTree, keys, records
+from jaxrl.core import LossTerm, addon
 from jaxrl.distributions import Hybrid
-from jaxrl.experience.rollout import Minibatch
+from jaxrl.experience import Minibatch
 from jaxrl.losses import masked_mean
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 from jaxrl.ppo.batch import Batch
 
 PolicyLoss = Callable[[Array, Array, Array, Array, Array], Array | tuple[Array, Metrics]]

@@ -11,11 +11,11 @@ import optax
 from flax import struct
 from jax import Array
 
+from jaxrl._base import Metrics, Params, PyTree
 from jaxrl._base.counter import Counter
-from jaxrl._base.types import Metrics, Params, PyTree
 from jaxrl.advantages import standardize
 from jaxrl.backend import sharding
-from jaxrl.core.optimizer import Optimizer
+from jaxrl.core import Optimizer
 from jaxrl.ppo.batch import Batch, take_rows
 
 Loss = Callable[[Params, Batch, Array], tuple[Array, Metrics]]

@@ -3,15 +3,13 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl._base import checks, keys, trees
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Metrics, PyTree
+from jaxrl._base import Metrics, PyTree, UsageError, checks, keys, trees
 from jaxrl.advantages import explained_variance, gae, non_episodic_gae, standardize
 from jaxrl.core import addon
-from jaxrl.experience.rollout import Rollout
+from jaxrl.experience import Rollout
 from jaxrl.losses import masked_mean
-from jaxrl.networks.model import EXTRINSIC
-from jaxrl.policies.policy import Policy
+from jaxrl.networks import EXTRINSIC
+from jaxrl.policies import Policy
 from jaxrl.ppo import estimation
 from jaxrl.ppo.batch import Batch
 from jaxrl.ppo.settings import PPOSettings

@@ -9,14 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import advantages, losses, schedules
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks
 from jaxrl._base.settings import count, flag, setting
-from jaxrl.core import targets
-from jaxrl.core.addon import LossTerm, RewardSignal
-from jaxrl.core.agent import MOST_EPOCHS, MOST_ROWS, Agent, static
-from jaxrl.networks.model import EXTRINSIC, Model
-from jaxrl.policies.policy import Policy, create_normalizers
+from jaxrl.core import MOST_EPOCHS, MOST_ROWS, Agent, LossTerm, RewardSignal, static, targets
+from jaxrl.networks import EXTRINSIC, Model
+from jaxrl.policies import Policy, create_normalizers
 from jaxrl.ppo import warm_start
 from jaxrl.ppo.objectives import PolicyLoss
 from jaxrl.ppo.state import PPOState

@@ -1,7 +1,7 @@
 """PPO as CleanRL and Stable-Baselines3 have made it usual."""
 
 from jaxrl._base.settings import flag, number
-from jaxrl.core.builders import builder
+from jaxrl.core import builder
 from jaxrl.ppo.agent import PPO
 from jaxrl.ppo.settings import Recipe
 from jaxrl.schedules import Coefficient, coefficient

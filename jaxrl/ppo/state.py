@@ -2,9 +2,9 @@
 
 from jax import Array
 
-from jaxrl._base.types import Params, PyTree
-from jaxrl.core.agent import State
-from jaxrl.policies.policy import Normalizers
+from jaxrl._base import Params, PyTree
+from jaxrl.core import State
+from jaxrl.policies import Normalizers
 from jaxrl.ppo.estimation import RewardScaler
 from jaxrl.ppo.phase import PhaseState
 

@@ -1,7 +1,7 @@
 """Starting PPO from a trained policy."""
 
-from jaxrl.networks.model import EXTRINSIC
-from jaxrl.policies.policy import Policy
+from jaxrl.networks import EXTRINSIC
+from jaxrl.policies import Policy
 
 
 def from_policy(fresh: Policy, source: Policy, reward_strength: float) -> Policy:

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from jaxrl import maddpg, ppo  # noqa: F401  # Importing an algorithm registers its builders.
-from jaxrl._base import checks, records
-from jaxrl._base.errors import UsageError, suggest
-from jaxrl.core import builders
-from jaxrl.core.agent import Agent
+from jaxrl import maddpg, ppo  # Importing an algorithm registers its builders.
+from jaxrl._base import UsageError, checks, records, suggest
+from jaxrl.core import Agent, builders
 from jaxrl.envs import registry
 from jaxrl.networks import Network
 

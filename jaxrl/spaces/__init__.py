@@ -8,8 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from jaxrl._base import records
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, records
 
 
 @records.register("box")

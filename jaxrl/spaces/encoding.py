@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Action, AnyArray, Observation, PyTree
+from jaxrl._base import Action, AnyArray, Observation, PyTree, UsageError
 from jaxrl.distributions import Sample
 from jaxrl.spaces import Box, Leaf, Space
 

@@ -6,13 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import PathLike
+from jaxrl._base import PathLike, UsageError, checks
 from jaxrl.backend import devices
-from jaxrl.core import stepping
-from jaxrl.core.agent import Agent
-from jaxrl.core.optimizer import has_own_rate
+from jaxrl.core import Agent, has_own_rate, stepping
 from jaxrl.schedules import Linear
 from jaxrl.training import planning
 from jaxrl.training.checkpoint import Checkpoint

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl.core.agent import Agent
+from jaxrl.core import Agent
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.evaluation import evaluate

@@ -13,8 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxrl._base import files
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, files
 from jaxrl.core.faults import NAME_BYTES
 
 FORMAT_VERSION = 1

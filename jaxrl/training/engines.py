@@ -10,13 +10,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxrl._base import Metrics, PyTree
 from jaxrl._base.counter import Counter
-from jaxrl._base.types import Metrics, PyTree
 from jaxrl.backend import compiler, devices, forms, sharding, trace_cache
-from jaxrl.core import stepping
-from jaxrl.core.agent import Agent, State
-from jaxrl.core.faults import Fault
-from jaxrl.experience.rollout import Rollout
+from jaxrl.core import Agent, Fault, State, stepping
+from jaxrl.experience import Rollout
 from jaxrl.training.history import Tally
 
 _RUNS = "runs"

@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import PathLike
+from jaxrl._base import PathLike, UsageError, checks
 from jaxrl.envs import registry
 from jaxrl.envs import video as videos
+from jaxrl.experience import source_of
 from jaxrl.experience.host_source import play
-from jaxrl.experience.sources import source_of
-from jaxrl.policies.multiagent import AnyPolicy
+from jaxrl.policies import AnyPolicy
 
 _MOST_STEPS = 2**31 - 1  # Compiled code counts them in int32.
 

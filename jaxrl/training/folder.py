@@ -8,9 +8,7 @@ from pathlib import Path
 
 import filelock
 
-from jaxrl._base import files
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import PathLike
+from jaxrl._base import PathLike, UsageError, files
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import FORMAT_VERSION, Checkpoint, DamagedCheckpointError
 from jaxrl.training.history import History

@@ -9,12 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._base import checks, records, settings
-from jaxrl._base.errors import UsageError
+from jaxrl._base import PyTree, UsageError, checks, records, settings
 from jaxrl._base.parts import Part
-from jaxrl._base.types import PyTree
-from jaxrl.core import builders
-from jaxrl.core.agent import Agent
+from jaxrl.core import Agent, builders
 from jaxrl.envs import registry
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import Checkpoint

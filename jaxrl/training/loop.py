@@ -7,9 +7,8 @@ import warnings
 
 import numpy as np
 
-from jaxrl._base import trees
+from jaxrl._base import NonFiniteError, trees
 from jaxrl._base.counter import Counter
-from jaxrl._base.errors import NonFiniteError
 from jaxrl.backend import devices
 from jaxrl.training import best, planning, signals
 from jaxrl.training.engines import Engine, Status

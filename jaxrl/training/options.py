@@ -5,9 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
-from jaxrl.core.agent import Agent
+from jaxrl._base import UsageError, checks
+from jaxrl.core import Agent
 from jaxrl.training import tensorboard
 
 _LOG_POINTS = 100

@@ -6,12 +6,10 @@ import math
 import jax
 import numpy as np
 
-from jaxrl._base import keys, trees
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, keys, trees
 from jaxrl.backend import compiler, memory
 from jaxrl.backend.memory import size_in_bytes
-from jaxrl.core import stepping
-from jaxrl.core.agent import Agent, State
+from jaxrl.core import Agent, State, stepping
 from jaxrl.training import engines
 from jaxrl.training.grid import Grid, stack
 from jaxrl.training.snapshot import Snapshot

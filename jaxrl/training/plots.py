@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl._base import checks, files
-from jaxrl._base.errors import UsageError, suggest
-from jaxrl._base.types import Json, PathLike
+from jaxrl._base import Json, PathLike, UsageError, checks, files, suggest
 from jaxrl.training import figures
 from jaxrl.training.figures import Curve
 

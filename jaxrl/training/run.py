@@ -8,10 +8,9 @@ from typing import Any, overload
 import jax
 import numpy as np
 
-from jaxrl._base import extras
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, extras
 from jaxrl._base.records import CustomPartError
-from jaxrl.core.agent import Agent
+from jaxrl.core import Agent
 from jaxrl.core.stepping import check_is_agent, state_shapes
 from jaxrl.training import plots
 from jaxrl.training.folder import Folder

@@ -8,15 +8,11 @@ import platform
 import jax
 import numpy as np
 
-from jaxrl._base import records, settings, trees
+from jaxrl._base import Json, PyTree, UsageError, records, trees
 from jaxrl._base.counter import Counter
-from jaxrl._base.errors import UsageError
 from jaxrl._base.records import CustomPartError
-from jaxrl._base.types import Json, PyTree
-from jaxrl.core import builders, stepping
-from jaxrl.core.agent import Agent, State
-from jaxrl.core.faults import Fault
-from jaxrl.policies.multiagent import AnyPolicy
+from jaxrl.core import Agent, Fault, State, builders, stepping
+from jaxrl.policies import AnyPolicy
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.best import Best
 from jaxrl.training.checkpoint import Checkpoint
@@ -150,24 +146,23 @@ def _matched(agent: Agent, checkpoint: Checkpoint) -> Agent:
     agent = agent if stored["horizon"] is None else agent.with_horizon(stored["horizon"])
     if agent.algorithm != stored["algorithm"]:
         raise UsageError(f"The run was trained with {stored['algorithm']}, not with {agent.algorithm}.")
-    before, given = stored["settings"], builders.settings_of(agent)
-    given |= {name: getattr(agent, name, None) for name in before.keys() - given.keys()}
-    if isinstance(before.get("target"), str):  # Runs of format 1 may have it as it was typed.
-        before = before | {"target": before["target"].strip().lower()}
-    differences = list(records.field_differences(before, given, settings.defaults(type(agent)), arrays, ""))
-    subclass = _subclass(agent)
-    if (was := stored.get("subclass", subclass)) != subclass:  # They may also not say.
-        differences.insert(0, f"the agent was {_class_name(was)} and is now {_class_name(subclass)}")
+    given_arrays: dict[str, np.ndarray] = {}
+    given = records.encode(builders.settings_of(agent), given_arrays, "settings") | {"agent": _subclass(agent)}
+    # Runs of format 1 may not say which class their agent had, and may have the target as it was typed.
+    before = records.encode(builders.settings_of(agent, defaults=True), {}, "") | stored["settings"]
+    before |= {"agent": stored.get("subclass", given["agent"]), "target": before["target"] and before["target"].lower()}
+    differences = list(records.differences(before, given))
+    differences += [
+        f"{key.removeprefix('settings/').replace('/', '.')} has other values"
+        for key, array in given_arrays.items()
+        if key in arrays and not np.array_equal(array, arrays[key], equal_nan=True)
+    ]
     if differences:
         raise UsageError(
             f"The settings differ from the run's: {'; '.join(differences[:4])}. Use the run's own, or start a new "
             "run from its policy with init_from."
         )
     return agent
-
-
-def _class_name(subclass: Json) -> str:
-    return "the built-in one" if subclass is None else f"{subclass['name']}({subclass['fields'] or ''})"
 
 
 @functools.cache

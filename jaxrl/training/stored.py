@@ -9,9 +9,8 @@ import jax
 from jaxrl._base import records
 from jaxrl._base.counter import Counter
 from jaxrl._base.records import CustomPartError
-from jaxrl.core.faults import Fault
-from jaxrl.policies.multiagent import MultiAgentPolicy
-from jaxrl.policies.policy import Policy
+from jaxrl.core import Fault
+from jaxrl.policies import MultiAgentPolicy, Policy
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.best import Best
 from jaxrl.training.checkpoint import Checkpoint

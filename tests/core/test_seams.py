@@ -13,7 +13,7 @@ import jaxrl
 from jaxrl import Network, UsageError, ppo, spaces
 from jaxrl._base import records, settings
 from jaxrl.addons import ICM, AttractionKL
-from jaxrl.core import builders
+from jaxrl.core import builders, targets
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.host.sessions import View
 from jaxrl.envs.jax.batched import Outcome
@@ -44,7 +44,7 @@ def test_a_policy_traces_to_a_real_convolution():
     assert "conv_general_dilated" in str(jax.make_jaxpr(jaxrl.Policy.act)(policy, jnp.zeros((2, 8, 8, 1))))
 
 
-def test_the_numpy_actor_takes_no_network_with_a_field_that_it_does_not_list(monkeypatch):
+def test_neither_the_numpy_actor_nor_export_takes_a_network_with_a_field_that_it_does_not_list(monkeypatch):
     model = jaxrl.Model(spaces.Box((3,)), spaces.Discrete((2,), (0,)), Network(inverse_temperature=2.0))
     policy = jaxrl.Policy(model, model.init(KEY), (None,))
     noise = policy.draw_noise(KEY, (1, 1))
@@ -52,6 +52,10 @@ def test_the_numpy_actor_takes_no_network_with_a_field_that_it_does_not_list(mon
     listed = numpy_actor._SUPPORTED_FIELDS[Network].replace("inverse_temperature", "")
     monkeypatch.setitem(numpy_actor._SUPPORTED_FIELDS, Network, listed)
     assert numpy_actor.explorer(policy, noise) is None
+    targets.check("torch", policy)
+    monkeypatch.setattr(targets, "_EXPORTED_FIELDS", listed)
+    with pytest.raises(UsageError, match="No target can hold a network with inverse_temperature"):
+        targets.check("torch", policy)
 
 
 def test_one_declaration_gives_the_builders_keyword_its_check_its_help_and_the_commands_limit(monkeypatch, tmp_path):
@@ -112,11 +116,11 @@ def test_a_subclass_of_an_agent_is_the_users_own_code(tmp_path):
     with pytest.raises(UsageError, match="'Frozen' is your own code"):
         _ = jaxrl.load(tmp_path / "own").agent
     for other in (plain, own.replace(share=0.5)):
-        with pytest.raises(UsageError, match="the agent was Frozen.* and is now"):
+        with pytest.raises(UsageError, match="agent was 'Frozen' and is now None|agent.share was 0.0 and is now 0.5"):
             jaxrl.train(other, 64, **options)
     assert_identical(jaxrl.train(own, 64, **options).state.params, jaxrl.init(plain, KEY).params)
     jaxrl.Run(plain, jaxrl.init(plain, KEY)).save(tmp_path / "plain")
-    with pytest.raises(UsageError, match="the agent was the built-in one and is now Frozen"):
+    with pytest.raises(UsageError, match="agent was None and is now 'Frozen'"):
         jaxrl.load(tmp_path / "plain", own)
 
 

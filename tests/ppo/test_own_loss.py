@@ -109,7 +109,7 @@ def test_a_run_with_its_own_loss_resumes_only_with_that_loss(tmp_path):
     own, options = agent(2.0), {"out": tmp_path, "resume": True, "progress": False}
     jaxrl.train(own, 32, **options)
     assert "policy_loss is your own code" in refusal("train", "--resume", "--out", tmp_path)
-    with pytest.raises(UsageError, match="policy_loss was 'partial' and is now 'clipped_policy_loss'"):
+    with pytest.raises(UsageError, match="policy_loss was 'partial' and is now None"):
         jaxrl.train(cartpole(learning_rate=1e-2), 64, **options)
     with pytest.raises(UsageError, match="policy_loss.scale was 2.0 and is now 3.0"):
         jaxrl.train(agent(3.0), 64, **options)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError
 from jaxrl.networks.spec import BATCH_NORM_EPSILON, BATCH_NORM_MOMENTUM
 
 from ... import layers

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._base.types import Params, PyTree
-from jaxrl.core.training_parts import Trained, TrainingParts
+from jaxrl._base import Params, PyTree
+from jaxrl.core import Trained, TrainingParts
 from jaxrl.networks.spec import BATCH_NORM_EPSILON
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 
 from ... import adam, folding, layers, weights
 from ...formats.checkpoint import Contents

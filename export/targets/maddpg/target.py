@@ -9,17 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from jaxrl import spaces
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
-from jaxrl.core import targets
-from jaxrl.core.training_parts import TrainingParts
-from jaxrl.networks.model import Model
-from jaxrl.networks.spec import BATCH_NORM_EPSILON, Network
-from jaxrl.policies.policy import Policy
+from jaxrl._base import Params, UsageError, checks
+from jaxrl.core import TrainingParts, targets
+from jaxrl.networks import Model, Network
+from jaxrl.networks.spec import BATCH_NORM_EPSILON
+from jaxrl.policies import AnyPolicy, Policy
 
 from ... import folding, layers, weights
-from ...description import AnyPolicy, Description, Signature, TensorSpec, check_limits
+from ...description import Description, Signature, TensorSpec, check_limits
 from ...formats import checkpoint
 from ...formats.checkpoint import Contents
 from ...verification import Inputs, Outputs, in_env_units
@@ -66,7 +63,7 @@ class Maddpg(Target[AnyPolicy, modules.MADDPG]):
         actions = module.step(list(map(vector.observed, team)))
         return list(map(outputs, module.agents.children(), targets.members(policy), team, actions))
 
-    def contents(self, policy: AnyPolicy, parts: TrainingParts, original: AnyPolicy) -> Contents:
+    def contents(self, policy: AnyPolicy, parts: TrainingParts) -> Contents:
         return save_file.contents(targets.members(policy), parts)
 
     def infer(self, contents: Contents, hints: Mapping[str, object]) -> dict[str, Model]:

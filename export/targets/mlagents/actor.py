@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 
 from ... import layers
 from . import heads, keys, unity

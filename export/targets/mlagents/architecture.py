@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
-from jaxrl.networks.model import EXTRINSIC, Model
-from jaxrl.networks.spec import CONVOLUTIONS, Network
+from jaxrl._base import UsageError, checks
+from jaxrl.networks import EXTRINSIC, Model, Network
+from jaxrl.networks.spec import CONVOLUTIONS
 
 from ... import description, weights
 from ...weights import StateDict

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 
 from ... import layers, weights
 from . import keys

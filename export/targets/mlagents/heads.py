@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 
 from ... import layers
 from . import keys

@@ -4,11 +4,10 @@ import jax
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params, PyTree
-from jaxrl.networks.model import Model
+from jaxrl._base import Params, PyTree, UsageError
+from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
-from jaxrl.policies.policy import Normalizers, Policy
+from jaxrl.policies import Normalizers, Policy
 
 from ... import weights
 from ...folding import std_of

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 
 from ... import weights
 from . import bodies, heads, legacy_keys

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base.types import Params
-from jaxrl.networks.model import Model
+from jaxrl._base import Params
+from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 
 from ... import weights
 from ...folding import std_of

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 
 from jaxrl._base import checks
-from jaxrl.core.training_parts import TrainingParts
-from jaxrl.networks.model import EXTRINSIC, Model
-from jaxrl.policies.policy import Policy
+from jaxrl.core import TrainingParts
+from jaxrl.networks import EXTRINSIC, Model
+from jaxrl.policies import Policy
 
 from ... import folding, layers, weights
 from ...description import Description, Signature
@@ -108,12 +108,12 @@ class MLAgents(_MLAgents[actor.SimpleActor]):
         after = results["recurrent_out"][:, 0] if "recurrent_out" in results else None
         return [Outputs(*_deterministic(policy.model, results), **onnx_network.head_outputs(results), memory=after)]
 
-    def contents(self, policy: Policy, parts: TrainingParts, original: Policy) -> Contents:
-        curiosity = training.curiosity(policy, parts, original.model)
+    def contents(self, policy: Policy, parts: TrainingParts) -> Contents:
+        curiosity = training.curiosity(policy, parts)
         return {
             "Policy": _actor_state(policy),
             "global_step": {"_GlobalSteps__global_step": np.array([parts.steps], np.int64)},
-            "Optimizer:value_optimizer": training.optimizer(policy, parts, original.model),
+            "Optimizer:value_optimizer": training.optimizer(policy, parts),
             "Optimizer:critic": (_actor_state if policy.model.shared_critic else _critic_state)(policy),
         } | ({} if curiosity is None else {"Module:Curiosity": curiosity})
 

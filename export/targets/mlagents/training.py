@@ -8,12 +8,11 @@ import warnings
 import jax
 import numpy as np
 
-from jaxrl._base.types import Params
+from jaxrl._base import Params
 from jaxrl.addons import ICM
-from jaxrl.core import targets
-from jaxrl.core.training_parts import TrainingParts
-from jaxrl.networks.model import EXTRINSIC, Model
-from jaxrl.policies.policy import Policy
+from jaxrl.core import TrainingParts, targets
+from jaxrl.networks import EXTRINSIC, Model
+from jaxrl.policies import Policy
 
 from ... import adam, folding, weights
 from ...weights import StateDict
@@ -36,9 +35,10 @@ def with_reward_streams(policy: Policy, parts: TrainingParts, separate: bool) ->
     return Policy(model, policy.params | {"value": value}, policy.normalizers, 1 / strength)
 
 
-def optimizer(policy: Policy, parts: TrainingParts, model: Model) -> dict[str, object]:
-    """The state_dict of the one Adam that steps the exported actor and critic. `model` is the one that was trained."""
+def optimizer(policy: Policy, parts: TrainingParts) -> dict[str, object]:
+    """The state_dict of the one Adam that steps the exported actor and critic."""
     written = keys.constants(policy.model) | _parameters(policy.model, policy.params)
+    model = parts.model or policy.model
     names = _stream_names(model, parts)
     model = dataclasses.replace(model, streams=tuple(names.get(name, f"unknown {name}") for name in model.streams))
 
@@ -51,9 +51,9 @@ def optimizer(policy: Policy, parts: TrainingParts, model: Model) -> dict[str, o
     return groups[0] | {"state": dict(collections.ChainMap(*(group["state"] for group in groups)))}
 
 
-def curiosity(policy: Policy, parts: TrainingParts, model: Model) -> StateDict | None:
-    """The state_dict of the `ICM` that was trained with `model`. It reads actions in the units of `policy`."""
-    if (name := _curiosity_name(parts)) is None:
+def curiosity(policy: Policy, parts: TrainingParts) -> StateDict | None:
+    """The state_dict of the run's `ICM`, which reads actions in the units of `policy`."""
+    if (name := _curiosity_name(parts)) is None or (model := parts.model) is None:
         return None
     icm = parts.settings["addons"][name]
     encoders = {icm.dynamics(model).model.network.encoder_for(image.shape) for image in model.images}

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxrl.networks.model import Model
-from jaxrl.policies.policy import Policy
+from jaxrl.networks import Model
+from jaxrl.policies import Policy
 
 from ...description import Signature, TensorSpec
 from ...formats import onnx_network

@@ -13,9 +13,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, distributions, nn
 
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
-from jaxrl.policies.policy import Policy
+from jaxrl._base import Params, UsageError
+from jaxrl.policies import Policy
 
 from ... import layers, weights
 from ..plain.inputs import Normalize

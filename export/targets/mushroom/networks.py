@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError
 from jaxrl.networks.spec import LAYER_NORM_EPSILON
 from jaxrl.normalizer import Normalizer
 

@@ -6,13 +6,11 @@ import warnings
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
-from jaxrl.networks.model import EXTRINSIC, Model
-from jaxrl.networks.spec import ACTIVATIONS, Network
+from jaxrl._base import Params, UsageError, checks
+from jaxrl.networks import EXTRINSIC, Model, Network
+from jaxrl.networks.spec import ACTIVATIONS
 from jaxrl.normalizer import Normalizer
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 
 from ... import weights
 from ...formats.msh import Serializable

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from jaxrl._base.errors import UsageError
-from jaxrl.core.training_parts import TrainingParts
-from jaxrl.networks.model import Model
-from jaxrl.policies.policy import Policy
+from jaxrl._base import UsageError
+from jaxrl.core import TrainingParts
+from jaxrl.networks import Model
+from jaxrl.policies import Policy
 
 from ... import folding, layers, weights
 from ...description import Description, Signature
@@ -51,7 +51,7 @@ class Mushroom(Target[Policy, TorchPolicy]):
         action = in_env_units(policy.model, output, None)
         return Outputs(action, mean=output, log_std=module.state_dict()["_log_sigma"], value=value)
 
-    def write(self, policy: Policy, parts: TrainingParts, original: Policy, text: str) -> bytes:
+    def write(self, policy: Policy, parts: TrainingParts, text: str) -> bytes:
         return msh.write(writing.agent(policy, parts), text)
 
     def infer(self, contents: Contents, hints: Mapping[str, object]) -> Model:

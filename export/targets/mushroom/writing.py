@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from jaxrl import schedules, spaces
-from jaxrl._base.types import AnyArray, Params
-from jaxrl.core.training_parts import TrainingParts
-from jaxrl.networks.model import Model
+from jaxrl._base import AnyArray, Params
+from jaxrl.core import TrainingParts
+from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 
 from ... import adam, layers, weights
 from ...formats import checkpoint

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from jaxrl import spaces
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 
 from ... import layers
 from .inputs import Affine, ImageInput, VectorInput

@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxrl import spaces
 from jaxrl.core import targets
-from jaxrl.networks.model import Model
-from jaxrl.policies.policy import Policy
+from jaxrl.networks import Model
+from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import encoding
 
-from ...description import AnyPolicy, Signature, TensorSpec
+from ...description import Signature, TensorSpec
 from ...formats import onnx_network
 from ...formats.onnx_graph import Graph, Session, Value
 from ...verification import Inputs, Outputs, from_actions

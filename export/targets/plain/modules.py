@@ -7,13 +7,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from jaxrl import spaces
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Action, Observation
-from jaxrl.policies.multiagent import MultiAgentPolicy
-from jaxrl.policies.policy import Policy
+from jaxrl._base import Action, Observation, UsageError
+from jaxrl.policies import AnyPolicy, MultiAgentPolicy, Policy
 
 from ... import layers
-from ...description import AnyPolicy
 from ...layers import TargetModule
 from .actor import Actor
 

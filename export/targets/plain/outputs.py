@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from jaxrl import spaces
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 from jaxrl.spaces import encoding
 
 from ... import layers

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jaxrl import spaces
-from jaxrl.networks.model import Model
+from jaxrl.networks import Model
 from jaxrl.networks.spec import EPSILONS, LOG_STD_BOUNDS
 
 from ... import layers

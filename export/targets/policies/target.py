@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
-from jaxrl.core.training_parts import TrainingParts
-from jaxrl.networks.model import Model
-from jaxrl.networks.spec import Network
-from jaxrl.policies.policy import Policy
+from jaxrl._base import Params, UsageError, checks
+from jaxrl.core import TrainingParts
+from jaxrl.networks import Model, Network
+from jaxrl.policies import Policy
 
 from ... import folding, layers, weights
 from ...description import Description, Signature

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, distributions, nn
 
-from jaxrl._base.types import Params
+from jaxrl._base import Params
 
 from ... import layers
 

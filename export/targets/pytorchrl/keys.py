@@ -7,10 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
-from jaxrl.networks.model import EXTRINSIC, Model
-from jaxrl.networks.spec import Network
+from jaxrl._base import Params, UsageError
+from jaxrl.networks import EXTRINSIC, Model, Network
 from jaxrl.spaces import encoding
 
 from ... import description, weights

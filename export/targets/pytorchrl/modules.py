@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from jaxrl import spaces
-from jaxrl._base.types import Params
-from jaxrl.policies.policy import Policy
+from jaxrl._base import Params
+from jaxrl.policies import Policy
 
 from ... import layers, weights
 from . import heads

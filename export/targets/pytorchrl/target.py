@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
-from jaxrl._base.types import Params
-from jaxrl.core.training_parts import TrainingParts
-from jaxrl.networks.model import Model
+from jaxrl._base import Params, UsageError, checks
+from jaxrl.core import TrainingParts
+from jaxrl.networks import Model
 from jaxrl.networks.spec import ACTIVATIONS
-from jaxrl.policies.policy import Policy
+from jaxrl.policies import Policy
 from jaxrl.spaces import encoding
 
 from ... import folding, layers, weights

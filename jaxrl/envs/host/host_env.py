@@ -15,8 +15,7 @@ from gymnasium.envs import registration
 from gymnasium.vector import VectorEnv
 
 from jaxrl import spaces
-from jaxrl._base import records
-from jaxrl._base.errors import UsageError, suggest
+from jaxrl._base import UsageError, records, suggest
 from jaxrl.envs.host import pettingzoo, worker
 from jaxrl.envs.host.sessions import InProcess, InSubprocesses, Session, Vectorized, View, read_mask
 from jaxrl.envs.protocol import EnvSpec

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError
 
 
 def imported(module: str, env_id: str) -> ModuleType | None:

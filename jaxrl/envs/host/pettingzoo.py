@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError
 from jaxrl.envs.host import modules
 
 PREFIX = "pettingzoo:"

@@ -9,8 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from jaxrl import spaces
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks
 from jaxrl.envs.host import stacking
 from jaxrl.envs.host.worker import Worker
 from jaxrl.envs.jax.batched import Outcome

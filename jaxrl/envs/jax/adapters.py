@@ -10,8 +10,7 @@ import numpy as np
 from flax import struct
 from flax.core import FrozenDict
 
-from jaxrl._base import checks
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks
 from jaxrl._base.records import CustomPartError
 from jaxrl.envs.protocol import Env
 

@@ -9,8 +9,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import checks, keys, trees
-from jaxrl._base.errors import UsageError
+from jaxrl._base import UsageError, checks, keys, trees
 from jaxrl.envs.protocol import Env, EnvSpec
 from jaxrl.spaces import encoding
 

@@ -12,8 +12,7 @@ import jax
 from flax import struct
 from jax import Array
 
-from jaxrl._base import checks, records
-from jaxrl._base.errors import UsageError, suggest
+from jaxrl._base import UsageError, checks, records, suggest
 from jaxrl.envs.jax import adapters
 
 _INSTALL = "run pip install --no-deps 'gymnax>=1.0.1' and pip install matplotlib seaborn"

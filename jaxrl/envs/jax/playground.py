@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl._base import checks, extras, records
-from jaxrl._base.errors import UsageError, suggest
+from jaxrl._base import UsageError, checks, extras, records, suggest
 from jaxrl.envs.jax import adapters
 
 

@@ -7,21 +7,19 @@ from typing import ClassVar
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base import checks
-from jaxrl._base.types import Json, Params, PyTree
-from jaxrl.core import targets
-from jaxrl.core.training_parts import TrainingParts
-from jaxrl.networks.model import Model
-from jaxrl.policies.policy import Policy
+from jaxrl._base import Json, Params, PyTree, checks
+from jaxrl.core import TrainingParts, targets
+from jaxrl.networks import Model
+from jaxrl.policies import AnyPolicy, Policy
 
-from ... import layers, weights
-from ...description import AnyPolicy, Description, Models
-from ...formats import checkpoint
-from ...formats.checkpoint import Contents
-from ...verification import Inputs, Outputs, from_actions
-from ...weights import StateDict, Statistics
-from ..base import Target
-from .modules import FeedForwardPolicy, RecurrentPolicy, StructuredPolicy, TeamPolicy
+from .. import layers, weights
+from ..description import Description, Models
+from ..formats import checkpoint
+from ..formats.checkpoint import Contents
+from ..verification import Inputs, Outputs, from_actions
+from ..weights import StateDict, Statistics
+from .base import Target
+from .plain.modules import FeedForwardPolicy, RecurrentPolicy, StructuredPolicy, TeamPolicy
 
 
 class Torch(Target[AnyPolicy, StructuredPolicy]):
@@ -56,7 +54,7 @@ class Torch(Target[AnyPolicy, StructuredPolicy]):
         mean, log_std, scores = heads(given[0], given[1] if recurrent else None)
         return [outputs._replace(mean=mean, log_std=log_std, scores=scores)]
 
-    def contents(self, policy: AnyPolicy, parts: TrainingParts, original: AnyPolicy) -> Contents:
+    def contents(self, policy: AnyPolicy, parts: TrainingParts) -> Contents:
         return _state_dicts(policy)
 
     def read(self, contents: Contents, description: Description) -> AnyPolicy:
