@@ -3,11 +3,13 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+# The oldest JAX that pyproject.toml allows, and one that crashes on empty arrays in shard_map.
+OTHER_JAX_VERSIONS := 0.10.0 0.11.2
 PYTEST := -m pytest -q -n 2 --dist loadfile
 # The tests use little of their large packages, so those are compiled as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-heavy test-newest lint format benchmark
+.PHONY: demo test test-heavy test-newest test-jax-versions lint format benchmark
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -24,7 +26,16 @@ test-heavy: .venv/installed-for-heavy-tests
 test-newest:
 	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --no-compile --upgrade --editable . jax pytest pytest-timeout pytest-xdist hypothesis scipy
-	.venv-newest/bin/python $(PYTEST) -m "not heavy" tests/core $(patsubst %,tests/training/test_%.py,train sweep devices formats)
+	.venv-newest/bin/python $(PYTEST) -m "not heavy" tests/core tests/networks/test_own_body.py $(patsubst %,tests/training/test_%.py,train sweep devices formats)
+	.venv-newest/bin/python -m pytest -q tests/training/test_jax_versions.py
+
+test-jax-versions: $(OTHER_JAX_VERSIONS:%=test-jax-%)
+
+# The command on two devices with one release of JAX, as in `make test-jax-0.11.2`.
+test-jax-%:
+	$(NEWEST_PYTHON) -m venv .venv-jax-$*
+	.venv-jax-$*/bin/python -m pip install --quiet --no-compile --editable . jax==$* pytest pytest-timeout
+	.venv-jax-$*/bin/python -m pytest -q tests/training/test_jax_versions.py
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .

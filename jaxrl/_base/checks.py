@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl._base.errors import UnknownSettingError, UsageError, suggest
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: object) -> Any:
     """`value` as a Python scalar, if it is an array of no dimensions."""
     return value.item() if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0 else value
 

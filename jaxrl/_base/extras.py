@@ -1,12 +1,12 @@
 """Importing a package that only an extra installs."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 from jaxrl._base.errors import UsageError
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def require(module: str, extra: str, purpose: str) -> ModuleType:
     """`module`, or an error that says which extra `purpose` needs."""
     try:
         return importlib.import_module(module)

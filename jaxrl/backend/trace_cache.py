@@ -19,9 +19,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxrl._base import files
+from jaxrl._base import PyTree, files
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., PyTree])
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "distrax", "gymnasium", "numpy")
 _SOURCE, _IMPORTED_AT = Path(__file__).parents[1], time.time()
 _folder: Path | None = None
@@ -40,7 +40,7 @@ def store_in(folder: Path | None) -> None:
     _folder, _code = folder, digest.hexdigest()
 
 
-def cached(like: Callable[..., Any]) -> Callable[[_Function], _Function]:
+def cached(like: Callable[..., PyTree]) -> Callable[[_Function], _Function]:
     """Decorate a function of pytrees of arrays, right under `jit`. `like(*arguments)` has its result's structure.
 
     While the cache is on, the function cannot be batched or differentiated.
@@ -48,7 +48,7 @@ def cached(like: Callable[..., Any]) -> Callable[[_Function], _Function]:
 
     def decorate(function: _Function) -> _Function:
         @functools.wraps(function)
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: PyTree) -> PyTree:
             if _folder is None:
                 return function(*arguments)
             leaves = jax.tree.leaves(arguments)
@@ -73,14 +73,14 @@ def cached_json(function: _Function) -> _Function:
     """Decorate a function that traces to find JSON data, which depends only on its arguments' structure and shapes."""
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         text = _remembered(lambda: json.dumps(function(*arguments)).encode(), function, arguments)
         return function(*arguments) if text is None else json.loads(text)
 
     return call  # type: ignore[return-value]
 
 
-def _remembered(make: Callable[[], bytes], function: Callable[..., Any], arguments: Any) -> bytes | None:
+def _remembered(make: Callable[[], bytes], function: Callable[..., PyTree], arguments: PyTree) -> bytes | None:
     """`make()`, or None if the cache is off or cannot hold it. A damaged entry is made again."""
     if _folder is None:
         return None
@@ -98,7 +98,7 @@ def _remembered(make: Callable[[], bytes], function: Callable[..., Any], argumen
     return content
 
 
-def _key(function: Callable[..., Any], arguments: Any) -> str:
+def _key(function: Callable[..., PyTree], arguments: PyTree) -> str:
     leaves, structure = jax.tree.flatten(arguments)
     types = [(kind, kind.sharding) for kind in map(jax.typeof, leaves)]
     settings = sorted(jax.config.values.items()), jax.sharding.get_abstract_mesh()

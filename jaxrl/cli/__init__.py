@@ -65,7 +65,7 @@ def _command() -> None:
 @click.option("--checkpoint-seconds", metavar="T", help="Time between checkpoints. Default: 30.")
 @click.option("--tensorboard", is_flag=True, help="Also write the metrics to DIR for TensorBoard.")
 @click.option("--distributed", is_flag=True, help="Train together with other processes or hosts.")
-def _train(**options: Any) -> None:
+def _train(**options: object) -> None:
     """Train an agent on ENV.
 
     ENV is a built-in id such as CartPole-v1, or any Gymnasium id. Settings start from the tuned preset where there is
@@ -84,7 +84,7 @@ def _train(**options: Any) -> None:
 @_RUN
 @_BEST
 @_HINTS
-def _eval(**options: Any) -> None:
+def _eval(**options: object) -> None:
     """Score the policy in SOURCE, a run folder or a checkpoint.
 
     It acts deterministically. `--set env.NAME=VALUE` changes an option of the env.
@@ -100,7 +100,7 @@ def _eval(**options: Any) -> None:
 @_RUN
 @_BEST
 @_HINTS
-def _export(**options: Any) -> None:
+def _export(**options: object) -> None:
     """Write the policy in SOURCE to FILE, and verify it.
 
     SOURCE is a run folder or a checkpoint of any target.
@@ -112,7 +112,7 @@ def _export(**options: Any) -> None:
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
 @click.option("--out", metavar="FILE", required=True, help="A picture: .png, .svg or .pdf.")
 @click.option("--metric", metavar="NAME", default="episode_return", help="Default: episode_return.")
-def _plot(**options: Any) -> None:
+def _plot(**options: object) -> None:
     """Draw the learning curves of run folders.
 
     The seeds of a sweep become one curve with a band.
@@ -141,7 +141,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _run(name: str, options: dict[str, Any]) -> None:
+def _run(name: str, options: dict[str, object]) -> None:
     if "jax" not in sys.modules:  # Otherwise this process belongs to a program that has set JAX up as it likes.
         _take_over_process(name)
     command = importlib.import_module(f"{__name__}.{name}")

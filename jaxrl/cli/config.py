@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium
 import numpy as np
 
-from jaxrl._base import UsageError, checks, records
+from jaxrl._base import Json, UsageError, checks, records
 from jaxrl._base.records import CustomPartError
 from jaxrl.cli import documents, layers, mlagents, scalars
 from jaxrl.cli.layers import Layer
@@ -37,7 +37,7 @@ def read(path: Path, behavior: str | None = None, num_envs: int | None = None) -
         raise UsageError(f"{path}: {error}") from error
 
 
-def of_run(description: dict[str, Any], arrays: Arrays) -> Layer:
+def of_run(description: Layer, arrays: Arrays) -> Layer:
     """The settings in a checkpoint's description, or in settings.json. `arrays` is called only if one is needed."""
     _restored("agent", description.get("subclass"), arrays)  # Refuses a user's subclass.
     settings = scalars.mapping("settings", description["settings"])
@@ -51,7 +51,7 @@ def of_run(description: dict[str, Any], arrays: Arrays) -> Layer:
     return layer | {name: value for name, value in kept.items() if not scalars.is_nothing(value)}
 
 
-def _recognized(document: Any, path: Path, behavior: str | None, num_envs: int | None) -> Config:
+def _recognized(document: object, path: Path, behavior: str | None, num_envs: int | None) -> Config:
     if not isinstance(document, dict):
         raise UsageError("It holds no settings; write one on each line, such as `gamma: 0.99`.")
     if "settings" not in document and mlagents.recognizes(document):
@@ -83,7 +83,7 @@ def _with_known_case(layer: Layer) -> Layer:
     return layer
 
 
-def _stored_env(record: Any, arrays: Arrays) -> dict[str, Any]:
+def _stored_env(record: Json, arrays: Arrays) -> Layer:
     """An env's id and options. It is made anew from them, so the stored spaces are not needed."""
     record = scalars.mapping("env", record)
     kind = checks.choice("env type", interpret(record.pop("type", None)), ["custom", *records.types(Env | HostEnv)])
@@ -97,7 +97,7 @@ def _stored_env(record: Any, arrays: Arrays) -> dict[str, Any]:
     return {"id": registry.id_of(env), "subprocesses": env.subprocesses, **options}
 
 
-def _restored(name: str, value: Any, arrays: Arrays) -> Any:
+def _restored(name: str, value: Json, arrays: Arrays) -> Json:
     """`value` with its arrays and its policies built. The rest stays data, which a later layer can change."""
     if isinstance(value, list):
         return [_restored(name, item, arrays) for item in value]
@@ -114,7 +114,7 @@ def _restored(name: str, value: Any, arrays: Arrays) -> Any:
     return {key: _restored(key, item, arrays) for key, item in items.items()}
 
 
-def _reopened(value: Any, horizon: Any) -> Any:
+def _reopened(value: Json, horizon: object) -> Json:
     """Without the horizons that training filled in, so that the schedules span the new run as they did the old."""
     if not isinstance(value, dict):
         return value

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from jaxrl._base import UsageError
+from jaxrl._base import Json, UsageError
 from jaxrl.cli.scalars import Quoted, Scalar
 
 MOST_BYTES = 2**20
@@ -29,13 +29,13 @@ _AS_TYPED = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": "", "\u200b":
 class _Node(NamedTuple):
     """A value, with the numbers of values, characters and levels that it has once its aliases are expanded."""
 
-    value: Any
+    value: Json
     values: int = 1
     characters: int = 0
     levels: int = 0
 
 
-def read(path: Path) -> Any:
+def read(path: Path) -> Json:
     """The one document in the file. The caller adds the file's name to an error."""
     try:
         with path.open("rb") as file:
@@ -47,7 +47,7 @@ def read(path: Path) -> Any:
     return parse(_decode(data))
 
 
-def parse(text: str) -> Any:
+def parse(text: str) -> Json:
     """The one document in `text`, or None if there is none. Nothing but plain data is ever built."""
     text = _tidy(text)
     try:
@@ -153,8 +153,8 @@ def _scalar(event: yaml.ScalarEvent) -> str | None:
     return Quoted(text) if event.style else Scalar(text) if text else None
 
 
-def _mapping(keys_and_values: list[Any], lines: list[int]) -> dict[str, Any]:
-    own: dict[str, Any] = {}
+def _mapping(keys_and_values: list[Json], lines: list[int]) -> dict[str, Json]:
+    own: dict[str, Json] = {}
     seen: dict[str, int] = {}
     for key, value, line in zip(keys_and_values[::2], keys_and_values[1::2], lines[::2], strict=True):
         if not isinstance(key, str):

@@ -36,9 +36,9 @@ def run(request: Request) -> None:
         raise UsageError("--set changes only the env's options; name another env with --env.")
     named = None if request.env is None else assembly.make_env(options | {"id": request.env})
     for found in sources.from_flags(request.source, request.member, request.best, hints):
-        if named is None and found.agent is None:
+        env = named if named or found.agent is None else assembly.with_options(found.agent.env, options)
+        if env is None:
             raise UsageError(f"{request.source} does not hold its env; name one with --env.")
-        env = assembly.with_options(found.agent.env, options) if named is None else named
         file = video and paths.labelled(video, found.member)
         returns = jaxrl.evaluate(found.policy, env, episodes, seed, video=file).astype(np.float64)
         if not np.isfinite(returns).all():

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxrl._base import UsageError, checks
 from jaxrl.cli import layers, paths, process, sources
 from jaxrl.cli.sources import Source
-from jaxrl.core import targets
-from jaxrl.policies import Policy
+from jaxrl.core import Agent, targets
+from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.training.folder import Folder
 
 
@@ -35,7 +35,7 @@ def run(request: Request) -> None:
     save(sources.from_flags(request.source, request.member, request.best, hints), path, request.target, request.format)
 
 
-def check(policy: Any, agent: Any, path: Path) -> None:
+def check(policy: AnyPolicy, agent: Agent | None, path: Path) -> None:
     """Make every refusal that needs no weights. `policy` may hold mere shapes."""
     target = _target(path, None, agent)
     for name, part in _parts(policy, target).items():
@@ -52,13 +52,13 @@ def save(found: list[Source], path: Path, target: str | None = None, format: str
                 print(sources.export_package().save(whole, paths.labelled(path, source.member, name), chosen, format))
 
 
-def _target(path: Path, given: str | None, agent: Any) -> str:
+def _target(path: Path, given: str | None, agent: Agent | None) -> str:
     """The one that is asked for, or else the one that the agent was built for, or that the suffix implies."""
     implied = "mushroom" if path.suffix.lower() == ".msh" else "torch"
     return checks.choice("target", given or getattr(agent, "target", None) or implied, targets.TARGETS)
 
 
-def _parts(policy: Any, target: str) -> Mapping[Any, Any]:
+def _parts(policy: AnyPolicy, target: str) -> Mapping[str | None, AnyPolicy]:
     """What goes into each file, by agent name; None is the name of the whole."""
     if isinstance(policy, Policy) or (target in targets.LIMITS and targets.LIMITS[target].teams):
         return {None: policy}

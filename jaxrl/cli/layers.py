@@ -6,20 +6,19 @@ env's options.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 from jaxrl import schedules
-from jaxrl._base import UsageError, records
+from jaxrl._base import Json, UsageError, records
 from jaxrl.cli import documents
 from jaxrl.cli.scalars import Scalar
 from jaxrl.envs import registry
 
-Layer = dict[str, Any]
+Layer = dict[str, Json]
 
 _ALTERNATIVES = {"batch_size": "num_minibatches", "num_minibatches": "batch_size"}
 
 
-def assignment(text: str) -> tuple[str, Any]:
+def assignment(text: str) -> tuple[str, Json]:
     """The name and the value of one `--set NAME=VALUE`."""
     name, _, value = (part.strip() for part in text.partition("="))
     if not name or not value:
@@ -31,7 +30,7 @@ def assignment(text: str) -> tuple[str, Any]:
         raise UsageError(f"--set {name}: {error}") from error
 
 
-def nest(pairs: Iterable[tuple[str, Any]]) -> Layer:
+def nest(pairs: Iterable[tuple[str, Json]]) -> Layer:
     """A layer from dotted names and their values. Nothing may be given twice.
 
     >>> nest([("env", "DeepSea"), ("env.size", 10)])
@@ -58,7 +57,7 @@ def stack(*layers: Layer) -> Layer:
     return result
 
 
-def merge(low: Any, high: Any) -> Any:
+def merge(low: Json, high: Json) -> Json:
     """Sections are merged entry by entry, but a schedule, or a part of another type, is replaced whole."""
     if not isinstance(low, dict) or not isinstance(high, dict):
         return high
@@ -69,7 +68,7 @@ def merge(low: Any, high: Any) -> Any:
     return low | {key: merge(low.get(key), value) for key, value in high.items()}
 
 
-def env_id(layer: Layer) -> Any:
+def env_id(layer: Layer) -> Json:
     """The id of the layer's env, or None."""
     return layer["env"].get("id") if isinstance(layer.get("env"), dict) else None
 
@@ -85,7 +84,7 @@ def _identity(name: str) -> tuple[bool, str]:
     return name in registry.BUILT_IN, bare
 
 
-def _tree(entries: list[tuple[list[str], Any]], path: str) -> Any:
+def _tree(entries: list[tuple[list[str], Json]], path: str) -> Json:
     """What lies at `path`, from the values at or below it, each with the keys that lead to it from there."""
     if len(entries) == 1 and not entries[0][0]:
         return entries[0][1]

@@ -50,7 +50,7 @@ _UNUSED_SECTIONS = {
 _UNUSED_AT_TOP = (*_UNUSED_SECTIONS, "environment_parameters", "debug")
 
 
-def recognizes(document: dict[str, Any]) -> bool:
+def recognizes(document: Layer) -> bool:
     """Whether the file is meant for ML-Agents, even with its first key misspelt."""
     sections = [section for section in document.values() if isinstance(section, dict)]
     sections += [part for section in sections for part in section.values() if isinstance(part, dict)]
@@ -59,7 +59,7 @@ def recognizes(document: dict[str, Any]) -> bool:
     )
 
 
-def translate(document: dict[str, Any], behavior: str | None, num_envs: int | None) -> tuple[Layer, list[str]]:
+def translate(document: Layer, behavior: str | None, num_envs: int | None) -> tuple[Layer, list[str]]:
     """The settings of one behaviour, and the keys that have no effect here. `num_envs` is the user's, if given."""
     if any(isinstance(section, dict) and "trainer" in section for section in document.values()):
         raise UsageError("It is in ML-Agents' form from before 0.17; convert it with mlagents.trainers.upgrade_config.")
@@ -101,17 +101,17 @@ def _inherit(base: Any, own: Any) -> Any:
     """`own` over `base`, key by key. An empty section changes nothing, but an empty part, such as `memory`, is off."""
     if not isinstance(base, dict) or not isinstance(own, dict):
         return own
-    given: dict[str, Any] = own | {key: {} for key in _SECTIONS if key in own and is_nothing(own[key])}
+    given: Layer = own | {key: {} for key in _SECTIONS if key in own and is_nothing(own[key])}
     return base | {key: _inherit(base.get(key), value) for key, value in given.items()}
 
 
-def _section(name: str, given: Any, defaults: dict[str, Any], unused: Collection[str] = ()) -> dict[str, Any]:
+def _section(name: str, given: object, defaults: Layer, unused: Collection[str] = ()) -> Layer:
     section = scalars.mapping(name, given)
     checks.known_settings(name, section, [*defaults, *unused])
     return defaults | section
 
 
-def _completed(name: str, given: dict[str, Any]) -> dict[str, Any]:
+def _completed(name: str, given: Layer) -> Layer:
     """A trainer's section with its keys checked and its defaults filled in, as a behaviour inherits it."""
     trainer = _section(name, given, _TRAINER, _UNUSED_IN_TRAINER)
     trainer["network_settings"] = _network(f"{name}.network_settings", trainer["network_settings"])
@@ -133,22 +133,22 @@ def _completed(name: str, given: dict[str, Any]) -> dict[str, Any]:
     return trainer | {"reward_signals": signals}
 
 
-def _network(name: str, given: Any) -> dict[str, Any]:
+def _network(name: str, given: object) -> Layer:
     network = _section(name, given, _NETWORK, _UNUSED_IN_NETWORK)
     memory = None if is_nothing(network["memory"]) else _section(f"{name}.memory", network["memory"], _MEMORY)
     return network | {"memory": memory}
 
 
-def _trainer_type(trainer: dict[str, Any]) -> str:
+def _trainer_type(trainer: Layer) -> str:
     return str(trainer["trainer_type"]).strip().lower()
 
 
-def _unused(trainer: dict[str, Any]) -> Iterator[str]:
+def _unused(trainer: Layer) -> Iterator[str]:
     yield from (key for key in trainer if key in _UNUSED_IN_TRAINER)
     yield from (key for key in trainer["network_settings"] if key in _UNUSED_IN_NETWORK)
 
 
-def _refuse_what_we_lack(name: str, trainer: dict[str, Any]) -> None:
+def _refuse_what_we_lack(name: str, trainer: Layer) -> None:
     if _trainer_type(trainer) != "ppo":
         raise UsageError(f"{name} has trainer_type {trainer['trainer_type']!r}, and only ppo is supported.")
     lacking = [key for key in ("self_play", "behavioral_cloning") if not is_nothing(trainer[key])]
@@ -161,22 +161,22 @@ def _refuse_what_we_lack(name: str, trainer: dict[str, Any]) -> None:
         raise UsageError(f"{name}.reward_signals is empty; list extrinsic, curiosity or both.")
 
 
-def _get(section: dict[str, Any], key: str, check: Callable[..., Any] = checks.number, **bounds: Any) -> Any:
+def _get(section: Layer, key: str, check: Callable[..., Any] = checks.number, **bounds: Any) -> Any:
     return check(key, scalars.setting(key, section[key]), **bounds)
 
 
-def _count(section: dict[str, Any], key: str, minimum: int = 1) -> int:
+def _count(section: Layer, key: str, minimum: int = 1) -> int:
     return scalars.count(key, section[key], minimum)
 
 
-def _body(network: dict[str, Any]) -> tuple[int, int, str, bool]:
+def _body(network: Layer) -> tuple[int, int, str, bool]:
     """The width, the depth, the image encoder and `normalize`. The original builds one layer where it is told none."""
     depth = max(_count(network, "num_layers", minimum=0), 1)
     encoder = _get(network, "vis_encode_type", checks.choice, choices=_ENCODERS)
     return _count(network, "hidden_units"), depth, encoder, _get(network, "normalize", checks.flag)
 
 
-def _settings(name: str, trainer: dict[str, Any], num_envs: int | None) -> Layer:
+def _settings(name: str, trainer: Layer, num_envs: int | None) -> Layer:
     _refuse_what_we_lack(name, trainer)
     hyper, signals = trainer["hyperparameters"], trainer["reward_signals"]
     memory = trainer["network_settings"]["memory"]
@@ -219,7 +219,7 @@ def _settings(name: str, trainer: dict[str, Any], num_envs: int | None) -> Layer
     return layer | {"num_envs": num_envs, "rollout_length": -(-buffer // num_envs)}
 
 
-def _curiosity(signal: dict[str, Any]) -> dict[str, Any]:
+def _curiosity(signal: Layer) -> Layer:
     names = ("feature_size", "num_layers", "encoder", "clip_observations")
     coefficients = {key: _get(signal, key) for key in ("strength", "gamma", "learning_rate")}
     return {"type": "icm", **coefficients, **dict(zip(names, _body(signal["network_settings"]), strict=True))}

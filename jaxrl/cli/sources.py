@@ -7,13 +7,17 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jaxrl
 from jaxrl._base import UsageError
 from jaxrl._base.records import CustomPartError
 from jaxrl.cli import paths, scalars
+from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar, interpret
+from jaxrl.core import Agent
+from jaxrl.policies import AnyPolicy
 from jaxrl.training.folder import Folder
 from jaxrl.training.run import Run, Sweep
 
@@ -27,13 +31,13 @@ class Source(NamedTuple):
         is_last: whether it is the run's last policy, to which the run's optimiser belongs.
     """
 
-    policy: Any
+    policy: AnyPolicy
     run: Run | None = None
     member: int | None = None
     is_last: bool = True
 
     @property
-    def agent(self) -> Any:
+    def agent(self) -> Agent | None:
         """The run's agent, unless the user's own code is part of it."""
         try:
             return None if self.run is None else self.run.agent
@@ -47,7 +51,7 @@ class Source(NamedTuple):
 
 
 @functools.cache
-def export_package() -> Any:
+def export_package() -> ModuleType:
     """Our `export` package, even where a user's own export.py or export/ would be imported in its place."""
     ours = importlib.machinery.PathFinder.find_spec("export", [str(Path(jaxrl.__file__).parents[1])])
     if ours is None or ours.origin is None:
@@ -61,13 +65,13 @@ def export_package() -> Any:
     return module
 
 
-def from_flags(source: str, member: str | None, best: bool, hints: dict[str, Any]) -> list[Source]:
+def from_flags(source: str, member: str | None, best: bool, hints: Layer) -> list[Source]:
     """`load`, for SOURCE, `--run`, `--best` and `--set`."""
     number = None if member is None else scalars.count("run", Scalar(member), minimum=0)
     return load(source, number, best, hints)
 
 
-def load(source: str, index: int | None, best: bool, hints: dict[str, Any]) -> list[Source]:
+def load(source: str, index: int | None, best: bool, hints: Layer) -> list[Source]:
     """One policy, or those of a sweep unless `index` picks one of its runs."""
     path = paths.of("SOURCE", source)
     if not os.path.exists(path):
@@ -81,7 +85,7 @@ def load(source: str, index: int | None, best: bool, hints: dict[str, Any]) -> l
     if not isinstance(loaded, Sweep):
         if index is not None:
             raise UsageError(f"There is no run {index} to pick: {path} holds no sweep.")
-        return [of_run(loaded, best) if folder else Source(loaded)]
+        return [of_run(loaded, best) if isinstance(loaded, Run) else Source(loaded)]
     if index is None:
         return members(loaded, best)
     if index >= len(loaded):
@@ -115,7 +119,7 @@ def _run_folder(path: Path) -> Path | None:
     return path.parent if path.name == Folder(path.parent).latest.name else None
 
 
-def _hints(hints: dict[str, Any]) -> dict[str, Any]:
+def _hints(hints: Layer) -> Layer:
     if "path" in hints:
         raise UsageError("There is no hint 'path'; give the file as SOURCE.")
     # For a hint, "none" is a word, as in action_squashing=none.

@@ -157,7 +157,7 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
     return algorithm, layers.stack(base, given), notices
 
 
-def _refuse_imports(env_id: Any) -> None:
+def _refuse_imports(env_id: object) -> None:
     """For an id that comes from a settings file or a stored run, neither of which may run code."""
     if env_id is not None and registry.imports_module(env_id := scalars.text("env", env_id)):
         raise UsageError(f"A file may not choose a module to import, as {env_id!r} does; give it as ENV too.")

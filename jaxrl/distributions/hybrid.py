@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl._base import PyTree
 from jaxrl.distributions.categorical import MultiCategorical
 from jaxrl.distributions.gaussian import Gaussian, SquashedGaussian
 
@@ -67,7 +68,7 @@ class Hybrid(NamedTuple):
         return sum(parts[1:], parts[0])
 
 
-def _sample(continuous: Any, discrete: Any) -> Sample:
+def _sample(continuous: PyTree, discrete: PyTree) -> Sample:
     """A `Sample` whose absent part has width 0."""
     empty = (*(discrete if continuous is None else continuous).shape[:-1], 0)
     return Sample(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import UsageError, checks, keys
+from jaxrl._base import Action, PyTree, UsageError, checks, keys
 from jaxrl.distributions import Sample, split_branches
 from jaxrl.envs import registry
 from jaxrl.envs.host.host_env import HostEnv
@@ -30,7 +30,7 @@ class _Seen(NamedTuple):
     value: Array
 
 
-def check(env: Any, steps: int = 3000, seed: int = 0) -> list[str]:
+def check(env: object, steps: int = 3000, seed: int = 0) -> list[str]:
     """One line for each mistake found in the JAX `env`, which 16 copies play at random for `steps`.
 
     It looks for wrong shapes, changing or lossy dtypes, Python control flow, randomness that does not come from
@@ -58,10 +58,10 @@ def check(env: Any, steps: int = 3000, seed: int = 0) -> list[str]:
     ]
 
 
-def _dtypes(env: Env, spec: EnvSpec, key: Array, state: Any, action: Any) -> Iterator[str]:
+def _dtypes(env: Env, spec: EnvSpec, key: Array, state: PyTree, action: Action) -> Iterator[str]:
     """The casts that the library makes without a word."""
 
-    def arrays(results: Any) -> Any:
+    def arrays(results: PyTree) -> PyTree:
         observed = [jnp.asarray(part) for part in spaces.split(spec.observation_space, results[1])]
         return jax.tree.map(jnp.asarray, results[0]), observed
 
@@ -78,9 +78,9 @@ def _dtypes(env: Env, spec: EnvSpec, key: Array, state: Any, action: Any) -> Ite
             yield f"{name} holds floats, which are cut to its space's {leaf.dtype}; make them alike."
 
 
-def _dependencies(env: Env, spec: EnvSpec, key: Array, state: Any, action: Any) -> Iterator[str]:
+def _dependencies(env: Env, spec: EnvSpec, key: Array, state: PyTree, action: Action) -> Iterator[str]:
     """What the results depend on. It is read from the traced program, so no unlucky sample can hide it."""
-    calls: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {
+    calls: dict[str, tuple[Callable[..., PyTree], tuple[PyTree, ...]]] = {
         "reset": (env.reset, (key,)),
         "step": (env.step, (key, state, action)),
     }
@@ -98,18 +98,18 @@ def _dependencies(env: Env, spec: EnvSpec, key: Array, state: Any, action: Any) 
         yield "step ignores its action, so there is nothing to learn."
 
 
-def _program(method: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[str, list[bytes]]:
+def _program(method: Callable[..., PyTree], inputs: tuple[PyTree, ...]) -> tuple[str, list[bytes]]:
     """A new trace of `method`, as its text and its constants."""
     traced = jax.make_jaxpr(lambda *inputs: method(*inputs))(*inputs)
     constants = [jax.random.key_data(each) if keys.is_typed(each) else each for each in traced.consts]
     return re.sub("0x[0-9a-f]+", "", str(traced)), [np.asarray(each).tobytes() for each in constants]
 
 
-def _depends(method: Callable[..., Any], inputs: tuple[Any, ...], index: int) -> bool:
+def _depends(method: Callable[..., PyTree], inputs: tuple[PyTree, ...], index: int) -> bool:
     """Whether any result is computed from input `index`: `vmap` refuses to leave such a result unbatched."""
     axes = [0 if position == index else None for position in range(len(inputs))]
 
-    def vary(*inputs: Any) -> Any:
+    def vary(*inputs: PyTree) -> PyTree:
         varied = jax.tree.map(lambda leaf: leaf[None], inputs[index])
         return jax.vmap(method, axes, None)(*inputs[:index], varied, *inputs[index + 1 :])
 
@@ -120,12 +120,12 @@ def _depends(method: Callable[..., Any], inputs: tuple[Any, ...], index: int) ->
     return False
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: Array) -> bool:
     return keys.is_typed(leaf) or (leaf.dtype == jnp.uint32 and leaf.shape[-1:] == (2,))
 
 
 def _play(env: Env, spec: EnvSpec, key: Array, steps: int) -> Iterator[str]:
-    def step(now: Episode, key: Array) -> tuple[Episode, Any]:
+    def step(now: Episode, key: Array) -> tuple[Episode, PyTree]:
         action_keys, step_keys, reset_keys = jax.random.split(key, (3, _NUM_ENVS))
         actions = jax.vmap(lambda key, mask: _random_action(spec, key, mask))(action_keys, now.mask)
         fresh = batched.start_many(env, spec, reset_keys)
@@ -133,7 +133,7 @@ def _play(env: Env, spec: EnvSpec, key: Array, steps: int) -> Iterator[str]:
         return then, (_inspect(spec, now, outcome), now.elapsed + 1, outcome.terminated, outcome.truncated)
 
     @jax.jit
-    def play(key: Array) -> Any:
+    def play(key: Array) -> PyTree:
         start_key, play_key = jax.random.split(key)
         first = batched.start_many(env, spec, jax.random.split(start_key, _NUM_ENVS))
         return jax.lax.scan(step, first, jax.random.split(play_key, steps))[1]
@@ -177,7 +177,7 @@ def _inspect(spec: EnvSpec, now: Episode, outcome: batched.Outcome) -> dict[str,
     return found
 
 
-def _random_action(spec: EnvSpec, key: Array, mask: Array | None) -> Any:
+def _random_action(spec: EnvSpec, key: Array, mask: Array | None) -> Action:
     """Uniform within the bounds, or within [−1, 1] without them, and among the choices that `mask` [N] allows."""
     space, (number_key, choice_key) = spec.action_space, jax.random.split(key)
     numbers = jax.random.uniform(number_key, (spaces.continuous_size(space),), minval=-1.0)

@@ -3,7 +3,7 @@
 A task's `answers(gamma)` has `obs`, and the `value` and the `action` under `mask` that a trained policy gives there.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
-from jaxrl.envs.protocol import Env
+from jaxrl.envs.protocol import Env, StepResult
 
 __all__ = ["ConstantReward", "DelayedReward", "MaskedChoice", "MatchingChoice", "MatchingNumber", "ObservedReward"]
 
@@ -50,7 +50,7 @@ class Probe(Env):
 class ObservedReward(Probe):
     """The reward is the observation. It needs a critic that reads its input and stops at a true end."""
 
-    def step(self, key: Array, state: Array, action: Array) -> tuple[Any, ...]:
+    def step(self, key: Array, state: Array, action: Array) -> StepResult:
         return state, state, state[0], True, False
 
     def answers(self, gamma: float) -> Answers:
@@ -63,7 +63,7 @@ class DelayedReward(Probe):
     def reset(self, key: Array) -> tuple[Array, Array]:
         return -jnp.ones(1), -jnp.ones(1)
 
-    def step(self, key: Array, state: Array, action: Array) -> tuple[Any, ...]:
+    def step(self, key: Array, state: Array, action: Array) -> StepResult:
         following = jnp.minimum(state + 1, 1)
         return following, following, state[0] == 1, state[0] == 1, False
 
@@ -78,7 +78,7 @@ class ConstantReward(Probe):
 
     max_episode_steps: int = 5
 
-    def step(self, key: Array, state: Array, action: Array) -> tuple[Any, ...]:
+    def step(self, key: Array, state: Array, action: Array) -> StepResult:
         return state, state, 1.0, False, False
 
     def answers(self, gamma: float) -> Answers:
@@ -90,7 +90,7 @@ class MatchingChoice(Probe):
 
     action_space = spaces.Discrete(2)
 
-    def step(self, key: Array, state: Array, action: Array) -> tuple[Any, ...]:
+    def step(self, key: Array, state: Array, action: Array) -> StepResult:
         return state, state, action == (state[0] > 0), True, False
 
     def answers(self, gamma: float) -> Answers:
@@ -102,7 +102,7 @@ class MaskedChoice(Probe):
 
     action_space = spaces.Discrete(3)
 
-    def step(self, key: Array, state: Array, action: Array) -> tuple[Any, ...]:
+    def step(self, key: Array, state: Array, action: Array) -> StepResult:
         return state, state, action, True, False
 
     def action_mask(self, state: Array) -> Array:
@@ -117,7 +117,7 @@ class MatchingNumber(Probe):
 
     action_space = spaces.Box(-1, 3, (1,))
 
-    def step(self, key: Array, state: Array, action: Array) -> tuple[Any, ...]:
+    def step(self, key: Array, state: Array, action: Array) -> StepResult:
         return state, state, -((action[0] - 1 - state[0]) ** 2), True, False
 
     def answers(self, gamma: float) -> Answers:

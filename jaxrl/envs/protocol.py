@@ -1,15 +1,19 @@
 """What a JAX env looks like, and what the library needs to know about any env."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import gymnasium
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxrl._base import records
+from jaxrl._base import Action, Observation, PyTree, records
 from jaxrl._base.parts import Part
 from jaxrl.policies import Team
 from jaxrl.spaces import Space
+
+StepResult = tuple[PyTree, Observation, PyTree, ArrayLike, ArrayLike]
+"""The next state, its observation, the reward (by agent if there are several), `terminated` and `truncated`."""
 
 
 class Env(Part):
@@ -55,15 +59,15 @@ class Env(Part):
         max_episode_steps = None
         agents = ()
 
-    def reset(self, key: Array) -> tuple[Any, Any]:
+    def reset(self, key: Array) -> tuple[PyTree, Observation]:
         """The first state, which is any pytree of arrays, and its observation."""
         raise NotImplementedError
 
-    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, key: Array, state: PyTree, action: Action) -> StepResult:
         """The next state, its observation, the reward, `terminated` and `truncated`. It never resets."""
         raise NotImplementedError
 
-    def action_mask(self, state: Any) -> Array | None:
+    def action_mask(self, state: PyTree) -> Array | None:
         """[N], nonzero for the choices allowed in `state`; None if the env has no masks."""
         return None
 

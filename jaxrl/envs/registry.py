@@ -8,13 +8,13 @@ from flax import struct
 from gymnasium.vector import VectorEnv
 from jax import Array
 
-from jaxrl._base import UsageError, checks, suggest
+from jaxrl._base import Action, Observation, PyTree, UsageError, checks, suggest
 from jaxrl.envs.host import host_env, modules, pettingzoo
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.jax import adapters, batched, classic, miscoordination, particles, tasks
 from jaxrl.envs.jax.gymnax import Gymnax
 from jaxrl.envs.jax.playground import Playground
-from jaxrl.envs.protocol import Env, EnvSpec
+from jaxrl.envs.protocol import Env, EnvSpec, StepResult
 
 AnyEnv = Env | HostEnv
 BUILT_IN: dict[str, type[Env]] = {
@@ -35,7 +35,7 @@ ADAPTERS = (Gymnax, Playground)
 PREFIXES = ("gymnasium", "gymnax", "playground", "pettingzoo")
 
 
-def make(env: Any, /, *, subprocesses: bool = False, **options: Any) -> AnyEnv:
+def make(env: Any, /, *, subprocesses: bool = False, **options: object) -> AnyEnv:
     """An env for a builder. Builders call this themselves, so you need it only to pass options.
 
     Args:
@@ -127,7 +127,7 @@ def _gymnasium_id(name: str) -> str:
     return host_env.find_gymnasium(env_id, tuple(BUILT_IN)).id
 
 
-def _with_options(env: Env, options: dict[str, Any]) -> Env:
+def _with_options(env: Env, options: dict[str, object]) -> Env:
     defaults = {field.name: field.default for field in dataclasses.fields(env) if field.init}
     checks.known_settings(name_of(env), options, defaults)
     options = {name: adapters.checked_option(name, value, defaults[name]) for name, value in options.items()}
@@ -144,11 +144,11 @@ class _Static(Env):
     max_episode_steps = property(lambda self: getattr(self.env, "max_episode_steps", None))
     agents = property(lambda self: getattr(self.env, "agents", ()))
 
-    def reset(self, key: Array) -> Any:
+    def reset(self, key: Array) -> tuple[PyTree, Observation]:
         return self.env.reset(key)
 
-    def step(self, key: Array, state: Any, action: Any) -> Any:
+    def step(self, key: Array, state: PyTree, action: Action) -> StepResult:
         return self.env.step(key, state, action)
 
-    def action_mask(self, state: Any) -> Array | None:
+    def action_mask(self, state: PyTree) -> Array | None:
         return self.env.action_mask(state) if hasattr(self.env, "action_mask") else None

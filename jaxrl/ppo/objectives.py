@@ -97,6 +97,10 @@ class Objective(NamedTuple):
 
     def _policy_loss(self, log_prob: Array, batch: Batch) -> tuple[Array, Metrics]:
         """For `log_prob` [L, n, columns]. The function gets arrays [L·n], or [L·n, columns] with a ratio for each."""
+        if self.policy_loss is losses.clipped_policy_loss:  # It broadcasts by itself, which takes fewer kernels.
+            return losses.clipped_policy_loss(
+                log_prob, batch.old_log_prob, batch.advantages, self.clip_range, batch.steps.valid
+            ), {}
         shape = (-1, log_prob.shape[-1]) if self.ratio_per_column else (-1,)
         arrays = log_prob, batch.old_log_prob, batch.advantages[..., None], batch.steps.valid[..., None]
         new, old, advantages, mask = (jnp.broadcast_to(array, log_prob.shape).reshape(shape) for array in arrays)

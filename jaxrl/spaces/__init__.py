@@ -7,8 +7,9 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxrl._base import UsageError, records
+from jaxrl._base import PyTree, UsageError, records
 
 
 @records.register("box")
@@ -86,7 +87,7 @@ Leaf = Box | Discrete
 Space = Box | Discrete | Dict | Tuple
 
 
-def from_gymnasium(space: Any, name: str = "space") -> Space:
+def from_gymnasium(space: object, name: str = "space") -> Space:
     """The record for a Gymnasium space. `name` says which space it is in an error."""
     kinds = gymnasium.spaces
     if isinstance(space, Space):
@@ -143,7 +144,7 @@ def leaves(space: Space) -> tuple[Leaf, ...]:
     return tuple(leaf for part in space.parts for leaf in leaves(part))
 
 
-def split(space: Space, value: Any) -> list[Any]:
+def split(space: Space, value: PyTree) -> list[PyTree]:
     """The arrays of `value`, one for each of `leaves(space)`."""
     if isinstance(space, Leaf):
         if isinstance(value, Mapping):
@@ -159,16 +160,16 @@ def split(space: Space, value: Any) -> list[Any]:
     return [array for part, item in zip(space.parts, value, strict=True) for array in split(part, item)]
 
 
-def join(space: Space, arrays: Iterable[Any]) -> Any:
+def join(space: Space, arrays: Iterable[PyTree]) -> PyTree:
     """The inverse of `split`: one array for each leaf, put in the structure of `space`."""
-    remaining: Iterator[Any] = iter(arrays)
+    remaining = iter(arrays)
     if isinstance(space, Leaf):
         return next(remaining)
     parts = [join(part, remaining) for part in space.parts]
     return dict(zip(space.keys, parts, strict=True)) if isinstance(space, Dict) else tuple(parts)
 
 
-def map_leaves(function: Callable[..., Any], space: Space, *values: Any) -> Any:
+def map_leaves(function: Callable[..., PyTree], space: Space, *values: PyTree) -> PyTree:
     """`function(leaf, *arrays)` for each leaf of `space`, in the structure of `space`."""
     return join(space, map(function, leaves(space), *(split(space, value) for value in values)))
 

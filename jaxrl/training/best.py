@@ -1,12 +1,14 @@
 """Periodic evaluation, and the policy that has scored highest."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jaxrl._base import PyTree, trees
 from jaxrl.core import Agent
+from jaxrl.policies import AnyPolicy
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.evaluation import evaluate
@@ -20,10 +22,10 @@ class Best(NamedTuple):
     """A `policy` and its mean return. In a sweep both have a leading axis of runs."""
 
     score: np.ndarray
-    policy: Any
+    policy: AnyPolicy
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, like: Callable[[], Any]) -> "Best | None":
+    def from_checkpoint(cls, checkpoint: Checkpoint, like: Callable[[], AnyPolicy]) -> "Best | None":
         """`like` gives the checkpoint's latest policy, which has the same form."""
         if "best/score" not in checkpoint.arrays:
             return None
@@ -31,10 +33,10 @@ class Best(NamedTuple):
         return checkpoints.restore(template, checkpoint.arrays, "best")
 
 
-def evaluate_and_keep_best(agents: list[Agent], state: Any, best: Best | None) -> tuple[np.ndarray, Best]:
+def evaluate_and_keep_best(agents: list[Agent], state: PyTree, best: Best | None) -> tuple[np.ndarray, Best]:
     """The mean return of each run now, NaN for one that has failed, and the best so far. A tie goes to the later."""
     batch = np.shape(state.fault.found)
-    states = [jax.tree.map(lambda leaf, k=k: leaf[k], state) for k in range(len(agents))] if batch else [state]
+    states = [trees.take(state, k) for k in range(len(agents))] if batch else [state]
     policies = [agent.policy(own) for agent, own in zip(agents, states, strict=True)]
     scores = [
         np.nan if own.fault.found else evaluate(policy, agent.env, EPISODES, SEED).mean()

@@ -6,19 +6,20 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxrl._base import UsageError, files
+from jaxrl._base import AnyArray, Json, PyTree, UsageError, files
 from jaxrl.core.faults import NAME_BYTES
 
 FORMAT_VERSION = 1
 MOST_DESCRIPTION_BYTES = 4 * 2**20
-_FIELDS: dict[str, Any] = {
+_FIELDS: dict[str, type | UnionType] = {
     "algorithm": str,
     "seed": int | None,
     "sweep": dict | None,
@@ -39,7 +40,7 @@ class DamagedCheckpointError(UsageError):
 class Checkpoint(NamedTuple):
     """JSON data, and arrays under paths such as `state/params/actor/dense_0/kernel`."""
 
-    description: dict[str, Any]
+    description: dict[str, Json]
     arrays: dict[str, np.ndarray]
 
     def section(self, prefix: str) -> dict[str, np.ndarray]:
@@ -124,16 +125,16 @@ def interpreting() -> Iterator[None]:
         raise UsageError(f"The checkpoint is not a run as jaxrl writes it ({problem}); use another copy.") from error
 
 
-def flatten(tree: Any, prefix: str) -> dict[str, np.ndarray]:
+def flatten(tree: PyTree, prefix: str) -> dict[str, np.ndarray]:
     """The leaves of `tree` by path."""
     return {_key(prefix, path): _storable(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def restore(template: Any, arrays: Mapping[str, np.ndarray], prefix: str, batch: tuple[int, ...] = ()) -> Any:
+def restore(template: PyTree, arrays: Mapping[str, np.ndarray], prefix: str, batch: tuple[int, ...] = ()) -> PyTree:
     """The inverse of `flatten`, for a `template` of shapes that each leaf must match after its `batch` axes."""
     left = {key for key in arrays if key.startswith(f"{prefix}/")}
 
-    def take(path: Any, wanted: Any) -> np.ndarray:
+    def take(path: jax.tree_util.KeyPath, wanted: jax.ShapeDtypeStruct) -> np.ndarray:
         key = _key(prefix, path)
         if key not in left:
             raise UsageError(f"The checkpoint has no {key}; load it with the agent that it was trained with.")
@@ -154,11 +155,11 @@ def restore(template: Any, arrays: Mapping[str, np.ndarray], prefix: str, batch:
     return restored
 
 
-def _key(prefix: str, path: Any) -> str:
+def _key(prefix: str, path: jax.tree_util.KeyPath) -> str:
     return f"{prefix}/{jax.tree_util.keystr(path, simple=True, separator='/')}"
 
 
-def _storable(leaf: Any) -> np.ndarray:
+def _storable(leaf: AnyArray) -> np.ndarray:
     array = np.asarray(leaf)
     return array.view(np.uint16) if array.dtype == "bfloat16" else array
 

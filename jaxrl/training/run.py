@@ -3,22 +3,25 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import jax
 import numpy as np
 
-from jaxrl._base import UsageError, extras
+from jaxrl._base import PathLike, PyTree, UsageError, extras
 from jaxrl._base.records import CustomPartError
-from jaxrl.core import Agent
+from jaxrl.core import Agent, State
 from jaxrl.core.stepping import check_is_agent, state_shapes
+from jaxrl.policies import AnyPolicy
 from jaxrl.training import plots
 from jaxrl.training.folder import Folder
 from jaxrl.training.plots import Trace
 from jaxrl.training.snapshot import Snapshot
 from jaxrl.training.stored import Stored
 
-Path = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 
 class _Results:
@@ -26,7 +29,7 @@ class _Results:
 
     _source: Snapshot | Stored
 
-    def save(self, path: Path, overwrite: bool = False) -> None:
+    def save(self, path: PathLike, overwrite: bool = False) -> None:
         """Write everything to the folder `path`, for `load` and for training with `resume=True`."""
         snapshot, folder = self._source.whole(), Folder(path)
         if snapshot.grid is None:
@@ -37,11 +40,11 @@ class _Results:
                 folder.refuse_if_used("pass overwrite=True")
             folder.write(snapshot.to_checkpoint(), snapshot.history)
 
-    def plot(self, metric: str = "episode_return", out: Path | None = None) -> Any:
+    def plot(self, metric: str = "episode_return", out: PathLike | None = None) -> "Figure":
         """`jaxrl.plot` of these results alone."""
         return plot(self, metric, out)
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> "DataFrame":
         """The metrics as a pandas data frame with a row for each log point, and in a sweep for each run."""
         pandas, source = extras.require("pandas", "plot", "A data frame"), self._source
         if source.grid is None:
@@ -65,7 +68,7 @@ class _Results:
 class Run(_Results):
     """An agent with a state. `train` and `load` return one, and `Run(agent, state)` wraps a loop of your own."""
 
-    def __init__(self, agent: Agent, state: Any) -> None:
+    def __init__(self, agent: Agent, state: State) -> None:
         if not isinstance(agent, Agent) or not hasattr(state, "fault"):
             raise UsageError("Run takes an agent and its state, as in Run(agent, jaxrl.init(agent, key)).")
         if np.ndim(state.key) != 1:
@@ -81,23 +84,23 @@ class Run(_Results):
         return run
 
     @property
-    def agent(self) -> Any:
+    def agent(self) -> Agent:
         """The agent, with the horizons that training filled in."""
         return self._source.whole().agent
 
     @property
-    def state(self) -> Any:
+    def state(self) -> PyTree:
         """Everything that training changes, for `jaxrl.step`."""
         return self._source.whole().state
 
     @property
-    def policy(self) -> Any:
+    def policy(self) -> AnyPolicy:
         """The policy as it is now."""
         self._source.fault.raise_if_found()
         return self._source.policy()
 
     @property
-    def best_policy(self) -> Any:
+    def best_policy(self) -> AnyPolicy:
         """The policy with the highest `eval_return`, in a run that was trained with `eval_every`."""
         if (best := self._source.best) is None:
             raise UsageError("This run has not been evaluated, so it has no best policy; train with eval_every.")
@@ -151,7 +154,7 @@ class Sweep(_Results, Sequence[Run]):
         return f"Sweep({self._source.title}, {' × '.join(axes)}, steps={self[0].steps:,})"
 
 
-def load(path: Path, agent: Agent | None = None) -> Any:
+def load(path: PathLike, agent: Agent | None = None) -> Run | Sweep:
     """The `Run`, or the `Sweep`, in the folder `path`. Loading never runs code from it.
 
     If the agent has an env, an add-on, an optimiser or a module of your own, the metrics and a built-in network's
@@ -166,7 +169,7 @@ def load(path: Path, agent: Agent | None = None) -> Any:
         return _results(Stored(checkpoint, str(error)))
 
 
-def plot(runs: Any, metric: str = "episode_return", out: Path | None = None) -> Any:
+def plot(runs: object, metric: str = "episode_return", out: PathLike | None = None) -> "Figure":
     """Draw `metric` against steps, and return the matplotlib figure.
 
     Runs that differ only in their seed share a line, their median, and a band between their quartiles.
@@ -194,10 +197,10 @@ def _results(source: Snapshot | Stored) -> Run | Sweep:
     return Run._of(source) if source.grid is None else Sweep(source)
 
 
-def _check_belongs(agent: Agent, state: Any) -> None:
+def _check_belongs(agent: Agent, state: State) -> None:
     """A state that is saved with another agent could never be loaded."""
 
-    def forms(tree: Any) -> set[tuple[str, Any, Any]]:
+    def forms(tree: PyTree) -> set[tuple[str, tuple[int, ...], str]]:
         leaves = jax.tree.leaves_with_path(tree)
         return {
             (jax.tree_util.keystr(path), np.shape(leaf), str(getattr(leaf, "dtype", None))) for path, leaf in leaves

@@ -5,7 +5,6 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from jaxrl.training.progress import in_notebook
 
@@ -15,7 +14,7 @@ def deferred() -> Iterator[list[int]]:
     """The signals that have arrived. A second Ctrl-C interrupts at once."""
     received: list[int] = []
 
-    def note(number: int, _: Any) -> None:
+    def note(number: int, _: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)

@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import jax
+import numpy as np
 
-from jaxrl._base import records
+from jaxrl._base import Json, PyTree, records, trees
 from jaxrl._base.counter import Counter
 from jaxrl._base.records import CustomPartError
 from jaxrl.core import Fault
-from jaxrl.policies import MultiAgentPolicy, Policy
+from jaxrl.policies import AnyPolicy
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.best import Best
 from jaxrl.training.checkpoint import Checkpoint
@@ -41,7 +41,7 @@ class Stored:
     def title(self) -> str:
         return f"{self.checkpoint.description['algorithm']} without its agent"
 
-    def settings(self) -> Any:
+    def settings(self) -> Json:
         return self.checkpoint.description["settings"]
 
     @functools.cached_property
@@ -72,7 +72,7 @@ class Stored:
     def fault(self) -> Fault:
         return self._own(Fault(self._state["fault/name"], self._state["fault/place"]))
 
-    def policy(self) -> Any:
+    def policy(self) -> AnyPolicy:
         return self._own(self._policies())
 
     @property
@@ -80,24 +80,24 @@ class Stored:
         return self._own(Best.from_checkpoint(self.checkpoint, self._policies))
 
     @property
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, PyTree]:
         return self.checkpoint.section("state")
 
-    def _policies(self) -> Any:
+    def _policies(self) -> AnyPolicy:
         try:
             with checkpoints.interpreting():
                 policy = records.decode(self.checkpoint.description["policy"], self.checkpoint.arrays)
-                if not isinstance(policy, Policy | MultiAgentPolicy):
+                if not isinstance(policy, AnyPolicy):
                     raise TypeError(f"the policy is a {type(policy).__name__}")
                 return policy
         except CustomPartError:
             raise CustomPartError(self.reason) from None
 
-    def _own(self, tree: Any) -> Any:
-        return tree if self.run is None else jax.tree.map(lambda leaf: leaf[self.run], tree)
+    def _own(self, tree: PyTree) -> PyTree:
+        return tree if self.run is None else trees.take(tree, self.run)
 
 
-def _is_custom(data: Any, arrays: dict[str, Any]) -> bool:
+def _is_custom(data: Json, arrays: dict[str, np.ndarray]) -> bool:
     try:
         records.decode(data, arrays)
     except CustomPartError:

@@ -29,7 +29,7 @@ class Running:
     """An open session, what it shows, and the stored key of the one state that it can continue."""
 
     session: Session
-    close: Callable[[], Any]
+    close: Callable[[], object]
     num_envs: int
     view: View | None = None
     continues: bytes | None = None
@@ -53,7 +53,7 @@ class HostEnv:
     subprocesses: bool = field(default=False, metadata={"compared": False})
     _open: list[Running] = field(default_factory=list, init=False, compare=False, repr=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy has no open envs."""
         return HostEnv, (self.source, self.spec, self.options, self.subprocesses)
 
@@ -156,7 +156,7 @@ def factory(source: Any, options: dict[str, Any]) -> Callable[[], gymnasium.Env]
     return functools.partial(_call, pettingzoo.constructor(source) if isinstance(source, str) else source, options)
 
 
-def _call(make: Callable[..., Any], options: dict[str, Any]) -> Any:
+def _call(make: Callable[..., object], options: dict[str, Any]) -> gymnasium.Env:
     return pettingzoo.adapted(make(**options))
 
 
@@ -171,11 +171,11 @@ def find_gymnasium(env_id: str, others: tuple[str, ...] = ()) -> registration.En
     raise UsageError(f"Unknown env {env_id!r}; {hint}")
 
 
-def _spec(env: Any, observation_space: Any, action_space: Any) -> EnvSpec:
+def _spec(env: gymnasium.Env | VectorEnv, observation_space: gymnasium.Space, action_space: gymnasium.Space) -> EnvSpec:
     if isinstance(env, pettingzoo.AllAgents):
         name, agents = env.name, env.agents
     else:
-        name, agents = env.spec.id if getattr(env, "spec", None) else type(env.unwrapped).__name__, ()
+        name, agents = env.spec.id if env.spec else type(env.unwrapped).__name__, ()
     return EnvSpec(
         name,
         spaces.from_gymnasium(observation_space, f"observation space of {name}"),
@@ -184,7 +184,7 @@ def _spec(env: Any, observation_space: Any, action_space: Any) -> EnvSpec:
     )
 
 
-def _with_mask(spec: EnvSpec, mask: Any) -> EnvSpec:
+def _with_mask(spec: EnvSpec, mask: object) -> EnvSpec:
     if mask is None:
         return spec
     read_mask(spec, mask)

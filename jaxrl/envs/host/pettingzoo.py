@@ -2,14 +2,14 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base import UsageError
+from jaxrl._base import Action, Observation, PyTree, UsageError
 from jaxrl.envs.host import modules
 
 PREFIX = "pettingzoo:"
@@ -31,11 +31,13 @@ class AllAgents(gymnasium.Env):
     def unwrapped(self) -> Any:
         return self.env.unwrapped
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[Observation, dict[str, np.ndarray]]:
         obs, infos = self.env.reset(seed=seed, options=options)
         return self._by_name(obs), self._info(infos)
 
-    def step(self, action: dict[str, Any]) -> Any:
+    def step(self, action: Action) -> tuple[Observation, PyTree, bool, bool, dict[str, np.ndarray]]:
         obs, rewards, terminations, truncations, infos = self.env.step({k: action[n] for n, k in self._ids.items()})
         terminated, truncated = self._by_name(terminations), self._by_name(truncations)
         gone = [name for name in self.agents if terminated[name] or truncated[name]]
@@ -50,13 +52,13 @@ class AllAgents(gymnasium.Env):
     def close(self) -> None:
         self.env.close()
 
-    def _by_name(self, values: dict[Any, Any]) -> dict[str, Any]:
+    def _by_name(self, values: dict[Hashable, PyTree]) -> dict[str, PyTree]:
         for name, key in self._ids.items():
             if key not in values:
                 raise self._refusal(f"{name} is absent from a step of {self.name}")
         return {name: values[key] for name, key in self._ids.items()}
 
-    def _info(self, infos: dict[Any, Any]) -> dict[str, Any]:
+    def _info(self, infos: dict[Hashable, dict[str, PyTree]]) -> dict[str, np.ndarray]:
         """All agents' masks, joined, if any of them has one."""
         masks = {name: infos.get(key, {}).get("action_mask") for name, key in self._ids.items()}
         if all(mask is None for mask in masks.values()):
@@ -69,7 +71,7 @@ class AllAgents(gymnasium.Env):
         return UsageError(f"{what}; all agents must stay to the end, so wrap it, e.g. in SuperSuit's black_death_v3.")
 
 
-def is_pettingzoo(env: Any) -> bool:
+def is_pettingzoo(env: object) -> bool:
     """Whether `env` is a live PettingZoo env of either kind. Nothing is imported to find out."""
     package = sys.modules.get("pettingzoo")
     return package is not None and isinstance(env, package.ParallelEnv | package.AECEnv)
@@ -103,7 +105,7 @@ def is_known(env_id: str) -> bool:
     return env_id.removeprefix(PREFIX).rpartition(".")[0] in _PACKAGES
 
 
-def constructor(full_id: str) -> Callable[..., Any]:
+def constructor(full_id: str) -> Callable[..., object]:
     """The `parallel_env` of an id from `find`. An id may come from a file, so only the known packages are imported."""
     module = full_id.removeprefix(PREFIX)
     if is_known(full_id):

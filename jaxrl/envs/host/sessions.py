@@ -3,24 +3,26 @@
 import contextlib
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from jaxrl import spaces
-from jaxrl._base import UsageError, checks
+from jaxrl._base import Action, Observation, UsageError, checks
 from jaxrl.envs.host import stacking
 from jaxrl.envs.host.worker import Worker
 from jaxrl.envs.jax.batched import Outcome
 from jaxrl.envs.protocol import EnvSpec
 from jaxrl.spaces import encoding
 
+Info = dict[str, Any]
+
 
 class View(NamedTuple):
     """What B envs show now: `obs` [B, ...], and `mask` [B, N] or None."""
 
-    obs: Any
+    obs: Observation
     mask: np.ndarray | None
 
 
@@ -30,7 +32,7 @@ class Session(Protocol):
     def reset(self, seed: int) -> View:
         """Start a new episode everywhere. Env b gets `seed + b`."""
 
-    def step(self, action: Any) -> tuple[View, Outcome, np.ndarray]:
+    def step(self, action: Action) -> tuple[View, Outcome, np.ndarray]:
         """What to act on next, what happened, and which rows [B] are real transitions."""
 
     def close(self) -> None: ...
@@ -50,7 +52,7 @@ def read_mask(spec: EnvSpec, mask: Any) -> np.ndarray:
     return flat != 0
 
 
-def _check_shapes(spec: EnvSpec, obs: Any, batch: tuple[int, ...] = ()) -> None:
+def _check_shapes(spec: EnvSpec, obs: Observation, batch: tuple[int, ...] = ()) -> None:
     """This is done after a reset only, which keeps the cost out of the steps."""
     space = spec.observation_space
     for leaf, array in zip(spaces.leaves(space), spaces.split(space, obs), strict=True):
@@ -76,7 +78,7 @@ class InProcess:
             _check_shapes(self._spec, row)
         return View(self._stack(obs), self._masks(infos))
 
-    def step(self, action: Any) -> tuple[View, Outcome, np.ndarray]:
+    def step(self, action: Action) -> tuple[View, Outcome, np.ndarray]:
         results = self._step_each(self._rows(action))
         if len(results[0]) != 5:
             raise UsageError(f"{self._spec.name}.step must return (obs, reward, terminated, truncated, info).")
@@ -96,13 +98,13 @@ class InProcess:
             for env in self._envs:
                 closing.callback(env.close)
 
-    def _step_each(self, actions: Sequence[Any]) -> list[Any]:
+    def _step_each(self, actions: Sequence[Action]) -> list[tuple[Observation, SupportsFloat, bool, bool, Info]]:
         return [env.step(action) for env, action in zip(self._envs, actions, strict=True)]
 
-    def _reset_each(self, seeds: Mapping[int, int | None]) -> list[Any]:
+    def _reset_each(self, seeds: Mapping[int, int | None]) -> list[tuple[Observation, Info]]:
         return [self._envs[b].reset(seed=seed) for b, seed in seeds.items()]
 
-    def _masks(self, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
+    def _masks(self, infos: Sequence[Info]) -> np.ndarray | None:
         if self._spec.masked:
             return np.array([read_mask(self._spec, info.get("action_mask")) for info in infos])
         for info in infos:
@@ -141,13 +143,13 @@ class InSubprocesses(InProcess):
             self.close()
             raise
 
-    def _step_each(self, actions: Sequence[Any]) -> list[Any]:
+    def _step_each(self, actions: Sequence[Action]) -> list[tuple[Observation, SupportsFloat, bool, bool, Info]]:
         return self._call("step", dict(enumerate(actions)))
 
-    def _reset_each(self, seeds: Mapping[int, int | None]) -> list[Any]:
+    def _reset_each(self, seeds: Mapping[int, int | None]) -> list[tuple[Observation, Info]]:
         return self._call("reset", seeds)
 
-    def _call(self, method: str, arguments: Mapping[int, Any]) -> list[Any]:
+    def _call(self, method: str, arguments: Mapping[int, object]) -> list[Any]:
         self._awaiting = True
         for b, argument in arguments.items():
             self._workers[b].send(method, argument)
@@ -172,7 +174,7 @@ class Vectorized:
         _check_shapes(self._spec, obs, self._ended.shape)
         return View(self._to_device(obs), self._masks(info))
 
-    def step(self, action: Any) -> tuple[View, Outcome, np.ndarray]:
+    def step(self, action: Action) -> tuple[View, Outcome, np.ndarray]:
         obs, reward, terminated, truncated, info = self._env.step(self._to_env(action))
         obs = next_obs = self._to_device(obs)
         mask = self._masks(info)
@@ -195,7 +197,7 @@ class Vectorized:
         if self._owned:
             self._env.close()
 
-    def _masks(self, info: dict[str, Any]) -> np.ndarray | None:
+    def _masks(self, info: Info) -> np.ndarray | None:
         if not self._spec.masked:
             if "action_mask" in info:
                 raise _late_mask(self._spec)

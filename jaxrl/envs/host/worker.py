@@ -31,7 +31,7 @@ class Worker:
         self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
         self.send(sys.path, make)
 
-    def send(self, *message: Any) -> None:
+    def send(self, *message: object) -> None:
         with contextlib.suppress(BrokenPipeError):  # `receive` will report the death.
             _write(self._process.stdin, message)
 
@@ -63,12 +63,12 @@ class Worker:
         self._process.wait()
 
 
-def pack(make: Callable[[], Any]) -> bytes:
+def pack(make: Callable[[], object]) -> bytes:
     """`make` for another process. Lambdas, and classes of a script or a notebook, go by value."""
     return pickle.dumps(CloudpickleWrapper(make))
 
 
-def _write(pipe: IO[bytes], message: Any) -> None:
+def _write(pipe: IO[bytes], message: object) -> None:
     pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
     pipe.flush()
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import jax
 import numpy as np
@@ -32,7 +32,7 @@ class Adapter(Env):
     prefix: ClassVar[str]
 
     id: str = ""
-    options: Any = struct.field(pytree_node=False, default_factory=dict)
+    options: Mapping[str, object] = struct.field(pytree_node=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         vars(self)["options"] = FrozenDict({name: _plain(name, value) for name, value in self.options.items()})
@@ -42,7 +42,7 @@ class Adapter(Env):
         """The id in the library's own registry."""
         return self.id.removeprefix(self.prefix)
 
-    def configured(self, options: Mapping[str, Any]) -> Self:
+    def configured(self, options: Mapping[str, object]) -> Self:
         """This env with further `options`, which are checked against the library's."""
         raise NotImplementedError
 
@@ -51,26 +51,26 @@ def broadcasting(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """`function` with implicit rank promotion, which other libraries rely on and a user may have switched off."""
 
     @functools.wraps(function)
-    def allowed(*args: Any) -> _Result:
+    def allowed(*args: object) -> _Result:
         with jax.numpy_rank_promotion("allow"):
             return function(*args)
 
     return allowed
 
 
-def flattened(options: Mapping[str, Any], groups: tuple[str, ...] = ("options", "params")) -> dict[str, Any]:
+def flattened(options: Mapping[str, object], groups: tuple[str, ...] = ("options", "params")) -> dict[str, object]:
     """`options` under dotted names. `groups` are an adapter's own fields, in which a stored run has its options."""
-    flat: dict[str, Any] = {}
+    flat: dict[str, object] = {}
     for name in sorted(options, key=lambda name: name not in groups):
-        if isinstance(options[name], Mapping):
+        if isinstance(group := options[name], Mapping):
             start = "" if name in groups else f"{name}."
-            flat |= {start + key: value for key, value in flattened(options[name], ()).items()}
+            flat |= {start + key: value for key, value in flattened(group, ()).items()}
         else:
             flat[name] = options[name]
     return flat
 
 
-def checked_option(name: str, value: Any, default: Any) -> Any:
+def checked_option(name: str, value: object, default: object) -> object:
     """The option `value`, checked as a flag, a whole number or a float if its `default` is one."""
     if type(default) is bool:
         return checks.flag(name, value)
@@ -79,7 +79,7 @@ def checked_option(name: str, value: Any, default: Any) -> Any:
     return checks.number(name, value, -math.inf) if type(default) is float else value
 
 
-def _plain(name: str, value: Any) -> Any:
+def _plain(name: str, value: object) -> object:
     """`value` in a form that can be hashed and stored."""
     if isinstance(value, tuple | list):
         return tuple(_plain(name, item) for item in value)

@@ -1,7 +1,7 @@
 """Many copies of a JAX env, with fixed dtypes, a time limit and automatic resets."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import UsageError, checks, keys, trees
+from jaxrl._base import Action, Observation, PyTree, UsageError, checks, keys, trees
 from jaxrl.envs.protocol import Env, EnvSpec
 from jaxrl.spaces import encoding
 
@@ -17,8 +17,8 @@ from jaxrl.spaces import encoding
 class Episode(struct.PyTreeNode):
     """Where an episode stands: the env's own `state`, its `obs`, its `mask` [N] or None, and the steps `elapsed`."""
 
-    state: Any
-    obs: Any
+    state: PyTree
+    obs: Observation
     mask: Array | None
     elapsed: Array
 
@@ -26,10 +26,10 @@ class Episode(struct.PyTreeNode):
 class Outcome(NamedTuple):
     """What one step gave. `next_obs` is the true one, also where the episode ended."""
 
-    reward: Any
-    next_obs: Any
-    terminated: Any
-    truncated: Any
+    reward: PyTree
+    next_obs: Observation
+    terminated: PyTree
+    truncated: PyTree
 
 
 def start(env: Env, spec: EnvSpec, key: Array) -> Episode:
@@ -41,7 +41,7 @@ def start(env: Env, spec: EnvSpec, key: Array) -> Episode:
     return Episode(state, _observation(spec, result[1]), _mask(env, spec, state), jnp.zeros((), jnp.int32))
 
 
-def advance(env: Env, spec: EnvSpec, key: Array, episode: Episode, action: Any) -> tuple[Episode, Outcome]:
+def advance(env: Env, spec: EnvSpec, key: Array, episode: Episode, action: Action) -> tuple[Episode, Outcome]:
     """One step of one env, without a reset."""
     result = env.step(key, keys.wrap_all(episode.state), action)
     if not isinstance(result, tuple) or len(result) != 5:
@@ -67,7 +67,7 @@ def start_many(env: Env, spec: EnvSpec, reset_keys: Array) -> Episode:
 
 
 def advance_many(
-    env: Env, spec: EnvSpec, step_keys: Array, episodes: Episode, actions: Any, fresh: Episode
+    env: Env, spec: EnvSpec, step_keys: Array, episodes: Episode, actions: Action, fresh: Episode
 ) -> tuple[Episode, Outcome]:
     """One step of B envs. Each one whose episode ends goes on with its row of `fresh`."""
     episodes, outcome = jax.vmap(lambda *row: advance(env, spec, *row))(step_keys, episodes, actions)
@@ -102,7 +102,7 @@ def describe(env: Env, name: str) -> EnvSpec:
     return EnvSpec(name, observation_space, action_space, masked, spec.agents)
 
 
-def _array(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
+def _array(name: str, value: object, shape: tuple[int, ...] | None = None) -> Array:
     """What an env returned, as an array that is not weakly typed and has the `shape`, if one is given."""
     if value is None or isinstance(value, str | Mapping):
         raise UsageError(f"{name} holds a {type(value).__name__}, where a number or an array is needed.")
@@ -111,12 +111,12 @@ def _array(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array
     return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 
 
-def _same_types(spec: EnvSpec, old: Any, new: Any) -> Any:
+def _same_types(spec: EnvSpec, old: PyTree, new: PyTree) -> PyTree:
     """`new` in the dtypes of `old`, which a loop needs. A cast that would drop information is refused."""
     if jax.tree.structure(old) != jax.tree.structure(new):  # type: ignore[operator]
         raise UsageError(f"{spec.name}.step returns a state of another structure than reset does; make them alike.")
 
-    def cast(path: Any, before: Array, value: Any) -> Array:
+    def cast(path: jax.tree_util.KeyPath, before: Array, value: object) -> Array:
         after = _array(f"The state of {spec.name}", value)
         same = after.dtype == before.dtype
         if after.shape != before.shape or not (same or jnp.can_cast(after.dtype, before.dtype, "same_kind")):
@@ -129,14 +129,14 @@ def _same_types(spec: EnvSpec, old: Any, new: Any) -> Any:
     return jax.tree.map_with_path(cast, old, new)
 
 
-def _observation(spec: EnvSpec, obs: Any) -> Any:
-    def cast(leaf: spaces.Leaf, value: Any) -> Array:
+def _observation(spec: EnvSpec, obs: Observation) -> Observation:
+    def cast(leaf: spaces.Leaf, value: object) -> Array:
         return _array(f"The observation of {spec.name}", value, leaf.shape).astype(encoding.device_dtype(leaf))
 
     return spaces.map_leaves(cast, spec.observation_space, obs)
 
 
-def _mask(env: Env, spec: EnvSpec, state: Any) -> Array | None:
+def _mask(env: Env, spec: EnvSpec, state: PyTree) -> Array | None:
     mask = env.action_mask(keys.wrap_all(state))
     if mask is None:
         return None

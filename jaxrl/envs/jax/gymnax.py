@@ -12,8 +12,9 @@ import jax
 from flax import struct
 from jax import Array
 
-from jaxrl._base import UsageError, checks, records, suggest
+from jaxrl._base import Action, Observation, PyTree, UsageError, checks, records, suggest
 from jaxrl.envs.jax import adapters
+from jaxrl.envs.protocol import StepResult
 
 _INSTALL = "run pip install --no-deps 'gymnax>=1.0.1' and pip install matplotlib seaborn"
 
@@ -29,7 +30,7 @@ class Gymnax(adapters.Adapter):
 
     prefix = "gymnax:"
 
-    params: dict[str, Any] = struct.field(default_factory=dict)
+    params: dict[str, object] = struct.field(default_factory=dict)
 
     @property
     def observation_space(self) -> gymnasium.Space:
@@ -42,18 +43,18 @@ class Gymnax(adapters.Adapter):
         return _gymnax().environments.spaces.gymnax_space_to_gym_space(env.action_space(params))
 
     @adapters.broadcasting
-    def reset(self, key: Array) -> tuple[Any, Any]:
+    def reset(self, key: Array) -> tuple[PyTree, Observation]:
         env, params = self._made()
         obs, state = env.reset_env(key, params)
         return state, obs
 
     @adapters.broadcasting
-    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, key: Array, state: PyTree, action: Action) -> StepResult:
         env, params = self._made()
         obs, state, reward, terminated, _ = env.step_env(key, state, action, params)
         return state, obs, reward, terminated, env.is_truncated(state, params)
 
-    def configured(self, options: Mapping[str, Any]) -> Self:
+    def configured(self, options: Mapping[str, object]) -> Self:
         given = {**self.options, **self.params, **adapters.flattened(options)}
         plain = _construct(self.name, ())
         defaults = {**records.fields(plain.default_params), **_keywords(plain)}
@@ -86,7 +87,7 @@ def _gymnax() -> ModuleType:
 
 
 @functools.cache
-def _construct(name: str, keywords: tuple[tuple[str, Any], ...]) -> Any:
+def _construct(name: str, keywords: tuple[tuple[str, object], ...]) -> Any:
     gymnax = _gymnax()
     if name not in gymnax.registered_envs:
         raise UsageError(f"gymnax has no env {name!r}; {suggest(name, gymnax.registered_envs)}")
@@ -98,6 +99,6 @@ def _construct(name: str, keywords: tuple[tuple[str, Any], ...]) -> Any:
             raise UsageError(f"gymnax cannot make {name} with {dict(keywords)}: {error}") from error
 
 
-def _keywords(env: Any) -> dict[str, Any]:
+def _keywords(env: object) -> dict[str, object]:
     """The keywords of the constructor of `env`, with their defaults."""
     return {name: parameter.default for name, parameter in inspect.signature(type(env)).parameters.items()}

@@ -1,13 +1,11 @@
 """A cooperative game in which the best outcome lies next to the worst ones."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from gymnasium import spaces
 from jax import Array
 
 from jaxrl._base import records
-from jaxrl.envs.protocol import Env
+from jaxrl.envs.protocol import Env, StepResult
 
 _PAYOFFS = ((11, -30, 0, -30), (-30, 7, 6, -20), (0, 6, 5, 0), (-30, -20, 0, 0))
 _CHASERS = ("chaser_0", "chaser_1")
@@ -29,6 +27,6 @@ class Miscoordination(Env):
     def reset(self, key: Array) -> tuple[tuple[()], dict[str, Array]]:
         return (), dict.fromkeys(_CHASERS, jnp.ones(1, jnp.float32))
 
-    def step(self, key: Array, state: tuple[()], action: dict[str, Array]) -> tuple[Any, ...]:
+    def step(self, key: Array, state: tuple[()], action: dict[str, Array]) -> StepResult:
         payoff = jnp.array(_PAYOFFS, jnp.float32)[action["chaser_0"], action["chaser_1"]]
         return *self.reset(key), dict.fromkeys(_CHASERS, payoff), True, False

@@ -1,6 +1,7 @@
 """The particle tasks of Lowe et al. 2017 (arXiv 1706.02275), with the observations, actions and rewards of `mpe2`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,9 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
-from jaxrl._base import records
+from jaxrl._base import AnyArray, records
 from jaxrl._base.settings import count, number
-from jaxrl.envs.protocol import Env
+from jaxrl.envs.protocol import Env, StepResult
 
 _DT, _DAMPING, _STIFFNESS, _MARGIN = 0.1, 0.25, 100.0, 1e-3
 _MOST_OF_A_KIND = 64
@@ -59,7 +60,7 @@ class _Particles(Env):
         strengths = self._strengths(jnp.stack([action[name] for name in names]), _MOVES)
         return strengths[:, 2::2] - strengths[:, 1::2]
 
-    def _by_name(self, rows: Any) -> dict[str, Array]:
+    def _by_name(self, rows: Iterable[Array]) -> dict[str, Array]:
         return dict(zip(self.agents, rows, strict=True))
 
 
@@ -79,7 +80,7 @@ def _distances(origins: Array, others: Array) -> Array:
     return jnp.linalg.norm(_offsets(origins, others), axis=-1)
 
 
-def _contact(position: Array, others: Array, touching: Any) -> Array:
+def _contact(position: Array, others: Array, touching: AnyArray | float) -> Array:
     """The force [N, 2] with which `others` [M, 2] repel discs that come nearer than `touching` [N, M]."""
     distance = _distances(position, others)
     depth = jax.nn.softplus((touching - distance) / _MARGIN) * _MARGIN
@@ -119,7 +120,7 @@ class SimpleSpread(_Particles):
         world = _scatter(key, self.num_agents, self.num_agents)
         return world, self._observe(world)
 
-    def step(self, key: Array, state: World, action: dict[str, Array]) -> tuple[Any, ...]:
+    def step(self, key: Array, state: World, action: dict[str, Array]) -> StepResult:
         touching = 0.3
         world = _move(state, 5 * self._thrust(action, self.agents) + _contact(state.position, state.position, touching))
         bumps = (_distances(world.position, world.position) < touching).sum(1) - 1
@@ -146,7 +147,7 @@ class SimpleSpeakerListener(_Particles):
         world = _scatter(key, 1, 3)
         return world, self._observe(world, jnp.zeros(3, jnp.float32))
 
-    def step(self, key: Array, state: World, action: dict[str, Array]) -> tuple[Any, ...]:
+    def step(self, key: Array, state: World, action: dict[str, Array]) -> StepResult:
         world = _move(state, 5 * self._thrust(action, ("listener_0",)))
         reward = -((world.position[0] - world.landmarks[world.goal]) ** 2).sum()
         obs = self._observe(world, self._strengths(action["speaker_0"], 3))
@@ -179,7 +180,7 @@ class SimpleTag(_Particles):
         world = _scatter(key, len(self.agents), self.num_obstacles, reach=0.9)
         return world, self._observe(world)
 
-    def step(self, key: Array, state: World, action: dict[str, Array]) -> tuple[Any, ...]:
+    def step(self, key: Array, state: World, action: dict[str, Array]) -> StepResult:
         radius, power, top_speed = self._by_kind(0.075, 0.05), self._by_kind(3, 4), self._by_kind(1, 1.3)
         force = power * self._thrust(action, self.agents) + _contact(state.position, state.position, radius + radius.T)
         world = _move(state, force + _contact(state.position, state.landmarks, radius + 0.2))

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl._base import UsageError, checks, extras, records, suggest
+from jaxrl._base import Action, Observation, PyTree, UsageError, checks, extras, records, suggest
 from jaxrl.envs.jax import adapters
+from jaxrl.envs.protocol import StepResult
 
 
 @records.register("playground")
@@ -44,16 +45,16 @@ class Playground(adapters.Adapter):
         return -(-config.episode_length // config.action_repeat)
 
     @adapters.broadcasting
-    def reset(self, key: Array) -> tuple[Any, Any]:
+    def reset(self, key: Array) -> tuple[PyTree, Observation]:
         # The env keeps its key in its state, and a checkpoint holds only plain arrays.
         state = _load(self.name, self.options).reset(jax.random.bits(key, (2,), jnp.uint32))
         return state, state.obs
 
     @adapters.broadcasting
-    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, key: Array, state: PyTree, action: Action) -> StepResult:
         env = _load(self.name, self.options)
 
-        def advance(state: Any) -> Any:
+        def advance(state: PyTree) -> PyTree:
             return env.step(jax.tree.map(lambda leaf: leaf, state), action)  # It writes into the dicts it is given.
 
         state = advance(state)
@@ -68,7 +69,7 @@ class Playground(adapters.Adapter):
         )
         return state, obs, reward, state.done, False
 
-    def configured(self, options: Mapping[str, Any]) -> Self:
+    def configured(self, options: Mapping[str, object]) -> Self:
         given = {**self.options, **adapters.flattened(options)}
         defaults = adapters.flattened(_config(self.name, {}).to_dict(), ())
         checks.known_settings(self.id, given, defaults)
@@ -83,7 +84,7 @@ def _registry() -> ModuleType:
         raise adapters.MissingLibraryError(str(error)) from error
 
 
-def _config(name: str, options: Mapping[str, Any]) -> Any:
+def _config(name: str, options: Mapping[str, object]) -> Any:
     registry = _registry()
     known = [*registry.dm_control_suite.ALL_ENVS, *registry.locomotion.ALL_ENVS, *registry.manipulation.ALL_ENVS]
     if name not in known:
@@ -105,7 +106,7 @@ def _config(name: str, options: Mapping[str, Any]) -> Any:
 
 @functools.cache
 @adapters.broadcasting
-def _load(name: str, options: Mapping[str, Any]) -> Any:
+def _load(name: str, options: Mapping[str, object]) -> Any:
     # The env is kept, so its model must not belong to a trace that happens to be running.
     with jax.ensure_compile_time_eval():
         return _registry().load(name, _config(name, options))
@@ -113,6 +114,6 @@ def _load(name: str, options: Mapping[str, Any]) -> Any:
 
 @functools.cache
 @adapters.broadcasting
-def _observation_size(name: str, options: Mapping[str, Any]) -> Any:
+def _observation_size(name: str, options: Mapping[str, object]) -> PyTree:
     """Playground traces a whole reset to find it."""
     return _load(name, options).observation_size

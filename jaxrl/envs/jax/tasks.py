@@ -1,7 +1,5 @@
 """Small tasks that each need one feature: deep exploration, memory with hybrid actions, or a choice of goals."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,7 @@ from jax import Array
 
 from jaxrl._base import checks, records
 from jaxrl._base.settings import count
-from jaxrl.envs.protocol import Env
+from jaxrl.envs.protocol import Env, StepResult
 
 
 @records.register("deep_sea")
@@ -67,7 +65,7 @@ class CueRecall(Env):
         cue = jax.random.rademacher(key, (), jnp.float32)
         return (cue, jnp.zeros((), jnp.int32)), jnp.stack([cue, jnp.float32(0)])
 
-    def step(self, key: Array, state: tuple[Array, Array], action: dict[str, Array]) -> tuple[Any, ...]:
+    def step(self, key: Array, state: tuple[Array, Array], action: dict[str, Array]) -> StepResult:
         cue, time = state
         answering = time == self.delay
         score = 0.5 * (action["door"] == 1 + (cue > 0)) + 0.5 * (1 - abs(action["dial"][0] - cue) / 2)
