@@ -77,7 +77,9 @@ def _decode(data: bytes) -> str:
         # cp1252 stands for any Windows code page, whose own letters are harmless in a comment.
         return data.decode(encoding, "replace" if encoding.endswith("1252") else "strict")
     except UnicodeDecodeError as error:
-        raise UsageError(f"It is cut short, or is not {encoding.upper()} text; save it as UTF-8.") from error
+        raise UsageError(
+            f"It is not YAML or JSON text in {encoding.upper()}, or is cut short; save it as UTF-8."
+        ) from error
 
 
 def _tidy(text: str) -> str:

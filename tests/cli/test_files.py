@@ -80,9 +80,10 @@ def test_a_short_file_gives_its_values_in_any_encoding(tmp_path, encoding, mark)
     """Detectors that go by statistics take several of these for another encoding, and so change a value."""
     words = ["x", "é", "ÉÈ", "½", "°C", "×2", "±", "runs/€5/best", "“Zoë”"]
     words += [] if encoding == "cp1252" else ["привет", "学习率", "→ ≈ ≤", "🙂"]
-    cases = [("", None), ("# coding: cp1252\na: é", {"a": "é"})]
+    cases = [("# nothing", None), ("# coding: cp1252\nenv: é", {"env": "é"})]
+    cases += [("seed: 1\x1a", {"seed": "1"})] * (encoding == "utf-8")  # DOS's end-of-file mark.
     for word in words:
-        cases += [(text, {"a": word}) for text in (f"a: {word}", f'{{"a":"{word}"}}')]
+        cases += [(text, {"env": word}) for text in (f"env: {word}", f'{{"env":"{word}"}}')]
         cases += [(text, {"seed": "1"}) for text in (f"# {word}\nseed: 1", f"seed: 1 # {word}")]
     for text, expected in cases:
         for end in ("", "\n"):  # An odd and an even length.
