@@ -129,10 +129,14 @@ class InSubprocesses(InProcess):
         return super().reset(seed)
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.hang_up()
-        while self._workers:
-            self._workers.pop().close()
+        try:
+            for worker in self._workers:
+                worker.hang_up()
+            for worker in self._workers:
+                worker.close()
+        finally:  # An interrupt ends the waiting, and leaves no worker.
+            while self._workers:
+                self._workers.pop().kill()
 
     def _start(self) -> None:
         try:

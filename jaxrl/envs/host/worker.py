@@ -29,6 +29,7 @@ class Worker:
         command, self._name = [sys.executable, "-P", __file__], name
         # Outside the terminal's process group, so that Ctrl-C reaches only the parent.
         self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
+        self._deadline = float("inf")
         self.send(sys.path, make)
 
     def send(self, *message: object) -> None:
@@ -50,16 +51,25 @@ class Worker:
         return result
 
     def hang_up(self) -> None:
-        """Let the process close its env and end."""
+        """Let the process close its env and end. The time that it has for that starts now."""
+        self._deadline = min(self._deadline, time.monotonic() + _SECONDS_TO_CLOSE)
         for pipe in (self._process.stdin, self._process.stdout):
             with contextlib.suppress(BrokenPipeError):
                 pipe.close()
 
     def close(self) -> None:
+        """Wait a little for the process to end, and then kill it."""
         self.hang_up()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_SECONDS_TO_CLOSE)
-        self._process.kill()
+            self._process.wait(self._deadline - time.monotonic())
+        self.kill()
+
+    def kill(self) -> None:
+        """End the process if it is still there, with any simulator that it has started."""
+        if self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
         self._process.wait()
 
 
