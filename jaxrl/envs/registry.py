@@ -51,10 +51,10 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: object) -> AnyEn
     """
     checks.flag("subprocesses", subprocesses)
     if isinstance(env, HostEnv):
-        changed = options or subprocesses
-        return (
-            host_env.describe(env.source, env.options | options, subprocesses or env.subprocesses) if changed else env
-        )
+        if not (options or subprocesses):
+            return env
+        changed = host_env.describe(env.source, env.options | options, subprocesses or env.subprocesses)
+        return dataclasses.replace(changed, module=env.module)
     if isinstance(env, str):
         if env.startswith(pettingzoo.PREFIX):
             return host_env.describe(pettingzoo.find(env), options, subprocesses)
@@ -63,7 +63,8 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: object) -> AnyEn
         elif env in BUILT_IN:
             env = BUILT_IN[env]
         else:
-            return host_env.describe(_gymnasium_id(env), options, subprocesses)
+            module = env.removeprefix("gymnasium:").rpartition(":")[0] or None
+            return dataclasses.replace(host_env.describe(_gymnasium_id(env), options, subprocesses), module=module)
     if isinstance(env, gymnasium.Env):
         raise UsageError(f"{env} is one live env; pass its id, a vector env, or a callable: lambda: gymnasium.make(…).")
     if pettingzoo.is_pettingzoo(env):

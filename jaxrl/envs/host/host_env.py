@@ -45,22 +45,29 @@ class HostEnv:
         source: a Gymnasium or PettingZoo id, a callable that returns an env, or a vector env.
         options: keywords for the id or the callable.
         subprocesses: whether each env gets a process of its own.
+        module: the one that was imported to register the id. It is only ever named in a message.
     """
 
     source: Any
     spec: EnvSpec
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     subprocesses: bool = field(default=False, metadata={"compared": False})
+    module: str | None = field(default=None, metadata={"compared": False})
     _open: list[Running] = field(default_factory=list, init=False, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy has no open envs."""
-        return HostEnv, (self.source, self.spec, self.options, self.subprocesses)
+        return HostEnv, (self.source, self.spec, self.options, self.subprocesses, self.module)
 
     @property
     def is_prebuilt(self) -> bool:
         """Whether this is the user's own vector env, of which there is only one."""
         return isinstance(self.source, VectorEnv)
+
+    @property
+    def num_running(self) -> int:
+        """How many envs `running` has open now."""
+        return self._open[0].num_envs if self._open else 0
 
     def open(self, num_envs: int) -> Session:
         """A new session, which the caller closes."""
