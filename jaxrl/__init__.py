@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from jaxrl import addons, advantages, distributions, envs, losses, maddpg, normalizer, ppo, presets, schedules
-    from jaxrl._base.errors import NonFiniteError, UsageError
+    from jaxrl._base.errors import NonFiniteError, StopTraining, UsageError
     from jaxrl.backend.devices import use_all_cores
     from jaxrl.core.stepping import collect, init, step, update
     from jaxrl.envs import Env
@@ -28,6 +28,7 @@ __all__ = [
     "Policy",
     "Rollout",
     "Run",
+    "StopTraining",
     "Sweep",
     "UsageError",
     "addons",
@@ -60,7 +61,7 @@ _HOMES = {
     "Rollout": "experience.rollout",
     "evaluate": "training.evaluation",
     "use_all_cores": "backend.devices",
-    **dict.fromkeys(("NonFiniteError", "UsageError"), "_base.errors"),
+    **dict.fromkeys(("NonFiniteError", "StopTraining", "UsageError"), "_base.errors"),
     **dict.fromkeys(("collect", "init", "step", "update"), "core.stepping"),
     **dict.fromkeys(("sweep", "train"), "training.api"),
     **dict.fromkeys(("Run", "Sweep", "load", "plot"), "training.run"),

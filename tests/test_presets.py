@@ -37,8 +37,8 @@ def test_a_target_brings_its_own_network_in_python_and_in_the_command():
 
 
 def test_a_missing_preset_is_refused_with_the_nearest():
-    with pytest.raises(jaxrl.UsageError, match="no ppo preset for 'CartPole-v0'; did you mean 'CartPole-v1'"):
-        presets.load("ppo", "CartPole-v0")
+    with pytest.raises(jaxrl.UsageError, match="no maddpg preset for 'simple_spred'; did you mean 'simple_spread'"):
+        presets.load("maddpg", "simple_spred")
 
 
 def test_the_interquartile_mean_drops_a_quarter_at_each_end():

@@ -16,6 +16,10 @@ class NonFiniteError(FloatingPointError):
     """Training met a NaN or an infinity. The message says where."""
 
 
+class StopTraining(Exception):
+    """Raise it in a callback to end training at that log point. `train` or `sweep` saves the run, and returns it."""
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown `name`: the nearest known one, or else the choices.
 

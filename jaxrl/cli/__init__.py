@@ -61,6 +61,9 @@ def _command() -> None:
 @click.option("--resume", is_flag=True, help="Go on with the run in DIR, with its own settings.")
 @click.option("--export", metavar="FILE", help="Export the policy when training ends.")
 @click.option("--eval-every", metavar="N", help="Score the policy every N steps, and keep the best one.")
+@click.option("--eval-env", metavar="ENV", help="Score it in this env. Default: the one that trains.")
+@click.option("--eval-episodes", metavar="N", help="Of each evaluation. Default: 10.")
+@click.option("--eval-max-steps", metavar="N", help="Cut its episodes there. Default: 1e4, or a longer time limit.")
 @click.option("--log-every", metavar="N", help="Steps between rows of metrics. Default: a hundredth of the run.")
 @click.option("--checkpoint-seconds", metavar="T", help="Time between checkpoints. Default: 30.")
 @click.option("--tensorboard", is_flag=True, help="Also write the metrics to DIR for TensorBoard.")
@@ -68,8 +71,8 @@ def _command() -> None:
 def _train(**options: object) -> None:
     """Train an agent on ENV.
 
-    ENV is a built-in id such as CartPole-v1, or any Gymnasium id. Settings start from the tuned preset where there is
-    one; the config file overrides it, and flags override both.
+    ENV is a built-in id such as CartPole-v1, or any Gymnasium id. Settings start from the preset for that id, or for
+    that kind of env; the config file overrides it, and flags override both.
     """
     _run("train", options)
 
@@ -79,6 +82,7 @@ def _train(**options: object) -> None:
 @click.option("--env", metavar="ENV", help="Default: the env that the run was trained on.")
 @click.option("--episodes", metavar="N", default="20", help="Default: 20.")
 @click.option("--seed", metavar="S", default="0", help="Of the episodes. Default: 0.")
+@click.option("--max-steps", metavar="N", help="Cut an episode there. Default: 1e5.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each policy.")
 @click.option("--video", metavar="FILE", help="Also record an episode as .gif or .mp4.")
 @_RUN

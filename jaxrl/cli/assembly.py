@@ -12,6 +12,7 @@ from jaxrl.cli.scalars import Scalar, interpret, is_nothing
 from jaxrl.core import Agent, builders
 from jaxrl.core.addon import Addon
 from jaxrl.envs import AnyEnv, Env, registry
+from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.jax import adapters
 from jaxrl.networks import Network
 
@@ -23,12 +24,13 @@ def check_names(algorithm: str, layer: Layer) -> None:
     checks.known_settings(algorithm, layer, ["env", *settings.declared(builders.class_of(algorithm)), *RUN_SETTINGS])
 
 
-def make_agent(algorithm: str, layer: Layer) -> Agent:
+def make_agent(algorithm: str, layer: Layer, env: AnyEnv | None = None) -> Agent:
+    """`env` is that of the layer, if it has been made already."""
     check_names(algorithm, layer)
     cls = builders.class_of(algorithm)
     given = {name: value for name, value in layer.items() if name not in (*RUN_SETTINGS, "env")}
     arguments = {name: _value(name, value, cls.__dataclass_fields__[name]) for name, value in given.items()}
-    return builders.build(cls, make_env(layer.get("env")), arguments)
+    return builders.build(cls, make_env(layer.get("env")) if env is None else env, arguments)
 
 
 def make_env(section: object) -> AnyEnv:
@@ -40,6 +42,14 @@ def make_env(section: object) -> AnyEnv:
     if registry.imports_module(env_id) and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # As under `python -m`, the module may be a file in this folder.
     return with_options(env_id, options)
+
+
+def named_env(env_id: str, options: Layer, stored: object = None) -> AnyEnv:
+    """The env of a flag. If that only names the module of a run's `stored` env, the run's options stay."""
+    same_ids = (env_id, env_id.rpartition(":")[2]) if registry.imports_module(env_id) else ()
+    if isinstance(stored, HostEnv) and stored.source in same_ids:
+        options = {"subprocesses": stored.subprocesses, **stored.options, **options}
+    return make_env(options | {"id": env_id})
 
 
 def with_options(env: str | AnyEnv, options: Layer) -> AnyEnv:

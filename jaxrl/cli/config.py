@@ -94,7 +94,10 @@ def _stored_env(record: Json, arrays: Arrays) -> Layer:
         return options if "id" in options else {"id": registry.id_of(cls()), **options}
     env = records.build(cls, record | {"source": scalars.text("env.source", record.get("source"))})
     options = _restored("options", scalars.mapping("env.options", interpret(env.options, exactly=True)), arrays)
-    return {"id": registry.id_of(env), "subprocesses": env.subprocesses, **options}
+    module = interpret(env.module, exactly=True)
+    # The id then names a module, so the command asks the user for it, and imports nothing.
+    env_id = f"{module}:{env.source}" if module and env.source not in gymnasium.registry else registry.id_of(env)
+    return {"id": env_id, "subprocesses": env.subprocesses, **options}
 
 
 def _restored(name: str, value: Json, arrays: Arrays) -> Json:

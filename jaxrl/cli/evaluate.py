@@ -1,15 +1,19 @@
 """`jaxrl eval`."""
 
 import json
+import sys
 from typing import NamedTuple
 
 import numpy as np
 
-import jaxrl
 from jaxrl._base import NonFiniteError, UsageError
 from jaxrl.cli import assembly, layers, paths, scalars, sources
 from jaxrl.cli.scalars import Scalar
-from jaxrl.envs import EnvSpec, registry
+from jaxrl.envs import AnyEnv, EnvSpec, registry, stored_ids
+from jaxrl.experience import Scores, Trial
+from jaxrl.training import evaluation
+
+_MAX_STEPS = 100_000
 
 
 class Request(NamedTuple):
@@ -19,6 +23,7 @@ class Request(NamedTuple):
     env: str | None
     episodes: str
     seed: str
+    max_steps: str | None
     as_json: bool
     video: str | None
     member: str | None
@@ -29,36 +34,65 @@ class Request(NamedTuple):
 def run(request: Request) -> None:
     episodes = scalars.count("episodes", Scalar(request.episodes))
     seed = scalars.count("seed", Scalar(request.seed), minimum=0)
+    max_steps = _MAX_STEPS if request.max_steps is None else scalars.count("max_steps", Scalar(request.max_steps))
     video = None if request.video is None else paths.to_write("--video", request.video)
     hints = layers.nest(map(layers.assignment, request.hints))
     options = scalars.mapping("env", hints.pop("env", None))
     if "id" in options:
         raise UsageError("--set changes only the env's options; name another env with --env.")
-    named = None if request.env is None else assembly.make_env(options | {"id": request.env})
     for found in sources.from_flags(request.source, request.member, request.best, hints):
-        env = named if named or found.agent is None else assembly.with_options(found.agent.env, options)
-        if env is None:
-            raise UsageError(f"{request.source} does not hold its env; name one with --env.")
-        file = video and paths.labelled(video, found.member)
-        returns = jaxrl.evaluate(found.policy, env, episodes, seed, video=file).astype(np.float64)
-        if not np.isfinite(returns).all():
-            raise NonFiniteError(f"The return of episode {np.isfinite(returns).argmin()} is not finite.")
-        print((_as_json if request.as_json else _as_text)(found, registry.describe(env), returns))
+        env, file = _env(request, options, found), video and paths.labelled(video, found.member)
+        spec, agent = registry.describe(env), found.agent
+        # As many instances as have trained together can play together.
+        num_envs = agent.num_envs if agent is not None and agent.env_spec.name == spec.name else 1
+        scores = evaluation.score(found.policy, env, Trial(episodes, seed, False, max_steps, num_envs=num_envs), file)
+        if not (is_finite := np.isfinite(scores.returns).all(1)).all():
+            raise NonFiniteError(f"The return of episode {is_finite.argmin()} is not finite.")
+        if not scores.ended.all():
+            print(found.label + evaluation.cut_notice(spec.name, scores, max_steps, "--max-steps"), file=sys.stderr)
+        print((_as_json if request.as_json else _as_text)(found, spec, scores))
         if file and not request.as_json:
             print(f"Wrote {file}.")
 
 
-def _as_json(source: sources.Source, spec: EnvSpec, returns: np.ndarray) -> str:
+def _env(request: Request, options: layers.Layer, found: sources.Source) -> AnyEnv:
+    stored = None if found.agent is None else found.agent.env
+    if request.env is not None:
+        return assembly.named_env(request.env, options, stored)
+    if stored is None:
+        raise UsageError(f"{request.source} does not hold its env; name one with --env.")
+    stored_ids.check_is_registered(stored, "give --env {}")
+    return assembly.with_options(stored, options)
+
+
+def _as_json(source: sources.Source, spec: EnvSpec, scores: Scores) -> str:
     member = {} if source.member is None else {"run": source.member}
-    facts = {"env": spec.name, "episodes": len(returns), "mean": returns.mean(), "std": returns.std()}
-    return json.dumps(member | facts | {"returns": returns.tolist()})
+    report = member | {"env": spec.name, "episodes": len(scores.ended)} | _facts(scores.returns.sum(1))
+    if spec.agents:
+        report["agents"] = dict(zip(spec.agents, map(_facts, scores.returns.T), strict=True))
+    if not scores.ended.all():
+        report["cut"] = np.flatnonzero(~scores.ended).tolist()
+    return json.dumps(report)
 
 
-def _as_text(source: sources.Source, spec: EnvSpec, returns: np.ndarray) -> str:
+def _facts(returns: np.ndarray) -> dict[str, object]:
+    returns = returns.astype(np.float64)
+    return {"mean": returns.mean(), "std": returns.std(), "returns": returns.tolist()}
+
+
+def _as_text(source: sources.Source, spec: EnvSpec, scores: Scores) -> str:
     kind = "team return" if len(spec.agents) > 1 else "return"
+    lines = [f"{source.label}{spec.name}: {kind} {_spread(scores.returns.sum(1))}"]
+    if len(spec.agents) > 1:
+        lines += [f"  {name}: {_spread(own)}" for name, own in zip(spec.agents, scores.returns.T, strict=True)]
+    return "\n".join(lines)
+
+
+def _spread(returns: np.ndarray) -> str:
+    returns = returns.astype(np.float64)
     if len(returns) == 1:
-        return f"{source.label}{spec.name}: {kind} {returns[0]:.2f} in one episode."
+        return f"{returns[0]:.2f} in one episode."
     return (
-        f"{source.label}{spec.name}: {kind} {returns.mean():.2f} ± {returns.std():.2f} over {len(returns)} episodes "
+        f"{returns.mean():.2f} ± {returns.std():.2f} over {len(returns)} episodes "
         f"(from {returns.min():.2f} to {returns.max():.2f})."
     )

@@ -10,8 +10,8 @@ from jaxrl.core import Agent, stepping
 from jaxrl.networks.spec import DEEPEST, WIDEST
 
 LIMITS = {
-    **dict.fromkeys(("steps", "max_steps", "seed", "eval_every", "log_every"), 2**62),
-    **{"seeds": 2**16, "episodes": 2**20, "hidden_units": WIDEST, "num_layers": DEEPEST},
+    **dict.fromkeys(("steps", "max_steps", "seed", "eval_every", "eval_max_steps", "log_every"), 2**62),
+    **{"seeds": 2**16, "episodes": 2**20, "eval_episodes": 2**20, "hidden_units": WIDEST, "num_layers": DEEPEST},
 }
 """Of the command's own counts, and those of ML-Agents' files. A setting declares its own limit."""
 

@@ -1,5 +1,6 @@
 """`jaxrl train`. Everything that can be refused is refused before a folder is made or a program compiled."""
 
+import dataclasses
 import sys
 from typing import Any, NamedTuple
 
@@ -14,9 +15,10 @@ from jaxrl.cli import assembly, config, export, layers, limits, mlagents, paths,
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar
 from jaxrl.core import Agent, builders, stepping
-from jaxrl.envs import registry
+from jaxrl.envs import AnyEnv, registry, stored_ids
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.folder import Folder
+from jaxrl.training.watching import OwnEnv, Watching
 
 DEFAULT_STEPS = 1_000_000
 
@@ -41,6 +43,9 @@ class Request(NamedTuple):
     checkpoint_seconds: str | None = None
     tensorboard: bool = False
     distributed: bool = False
+    eval_env: str | None = None
+    eval_episodes: str | None = None
+    eval_max_steps: str | None = None
 
 
 class Plan(NamedTuple):
@@ -79,11 +84,12 @@ def run(request: Request) -> None:
 def plan(request: Request) -> Plan:
     """The checked agent and length of the run. It writes nothing."""
     options, stored = _options(request), _stored(request)
-    algorithm, settings, notices = _settings(request, stored)
+    algorithm, settings, env, notices = _settings(request, stored)
     steps = scalars.count("steps", settings.get("steps", DEFAULT_STEPS))
     seed = scalars.count("seed", settings["seed"], minimum=0) if "seed" in settings else None
     sweep = _sweep(request, seed, stored)
-    agent = assembly.make_agent(algorithm, settings)
+    agent = assembly.make_agent(algorithm, settings, env)
+    options = _with_eval_env(request, options, agent, stored)
     process.cache_traces(agent)
     limits.check_memory(agent, 1 if sweep is None else len(sweep["seeds"]))
     if request.export is not None:
@@ -100,12 +106,32 @@ def _options(request: Request) -> dict[str, Any]:
     """The keywords of `train` that change what is shown and stored, but not what is learned."""
     if request.out is None and (request.resume or request.tensorboard):
         raise UsageError(f"{'--resume' if request.resume else '--tensorboard'} needs the run's folder; give --out DIR.")
-    counts = {"eval_every": request.eval_every, "log_every": request.log_every}
+    counts = {name: getattr(request, name) for name in ("eval_every", "eval_episodes", "eval_max_steps", "log_every")}
     options: dict[str, Any] = {name: scalars.count(name, Scalar(n)) for name, n in counts.items() if n is not None}
     if request.checkpoint_seconds is not None:
         seconds = scalars.setting("checkpoint_seconds", Scalar(request.checkpoint_seconds))
         options["checkpoint_seconds"] = checks.number("checkpoint_seconds", seconds)
     return options | {"tensorboard": request.tensorboard}
+
+
+def _with_eval_env(
+    request: Request, options: dict[str, Any], agent: Agent, stored: Checkpoint | None
+) -> dict[str, Any]:
+    """`options` in full, checked together with what a run that is resumed remembers."""
+    before = Watching() if stored is None else Watching.from_checkpoint(stored)
+    if request.eval_env is not None:
+        options = options | {"eval_env": assembly.named_env(request.eval_env, {}, before.eval_env)}
+    elif isinstance(before.eval_env, OwnEnv):
+        raise UsageError(f"The run in {request.out} is evaluated in your own code; name another env with --eval-env.")
+    else:
+        stored_ids.check_is_registered(before.eval_env, "give --eval-env {}")
+    for name in ("eval_env", "eval_episodes", "eval_max_steps"):
+        if name in options and not (request.eval_every or before.eval_every):
+            raise UsageError(
+                f"--{name.replace('_', '-')} has no effect unless the run is evaluated; give --eval-every."
+            )
+    dataclasses.replace(before, **options).check(agent, request.out is not None)
+    return options
 
 
 def _stored(request: Request) -> Checkpoint | None:
@@ -122,8 +148,8 @@ def _stored(request: Request) -> Checkpoint | None:
     return None
 
 
-def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, list[str]]:
-    """The algorithm, all layers as one, and notices of where they came from."""
+def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, AnyEnv | None, list[str]]:
+    """The algorithm, all layers as one, the env if it had to be made for that, and notices of where they came from."""
     named = {"env": request.env, "algorithm": request.algo, "steps": request.steps, "seed": request.seed}
     pairs = [(name, Scalar(value)) for name, value in named.items() if value is not None]
     flags = layers.nest([*pairs, *map(layers.assignment, request.assignments)])
@@ -149,12 +175,25 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
     except UsageError as error:
         raise UsageError(f"{request.config}: {error}") from error
 
+    env = None
     if stored is None and file.kind == "settings" and not request.no_preset:
-        changed = [name for name, value in given.items() if not scalars.is_nothing(value)]
-        base = presets.find(algorithm, str(layers.env_id(given)), changed)
+        changed, env_id = _changed(given), str(layers.env_id(given))
+        base, name = presets.find(algorithm, env_id, changed), env_id
+        if not base and presets.has_kinds(algorithm):
+            assembly.check_names(algorithm, given)  # Before the env is opened, which may take long.
+            env = assembly.make_env(given.get("env"))
+            num_envs = scalars.count("num_envs", given["num_envs"]) if "num_envs" in changed else None
+            name, base = presets.for_kind(algorithm, registry.describe(env), changed, num_envs)
         if base:
-            notices.append(f"Using the {algorithm} preset for {layers.env_id(given)}; --no-preset turns it off.")
-    return algorithm, layers.stack(base, given), notices
+            notices.append(f"Using the {algorithm} preset for {name}; --no-preset turns it off.")
+    return algorithm, layers.stack(base, given), env, notices
+
+
+def _changed(given: Layer) -> list[str]:
+    """The names of the settings that have a value, and those of the network's fields too, as network.hidden."""
+    network = given["network"] if isinstance(given.get("network"), dict) else {}
+    values = given | {f"network.{name}": value for name, value in network.items()}
+    return [name for name, value in values.items() if not scalars.is_nothing(value)]
 
 
 def _refuse_imports(env_id: object) -> None:

@@ -4,6 +4,6 @@ from jaxrl.experience.best_episodes import BestEpisodes
 from jaxrl.experience.episodes import EpisodeTotals
 from jaxrl.experience.replay import Replay
 from jaxrl.experience.rollout import Minibatch, Rollout, carried_over
-from jaxrl.experience.source import Actor, Collector, Source
+from jaxrl.experience.source import Actor, Collector, Scores, Source, Trial
 from jaxrl.experience.sources import source_of
 from jaxrl.experience.transitions import Transitions

@@ -1,10 +1,9 @@
 """Experience from envs that run in Python: a loop around a session's steps."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +11,10 @@ from jax import Array
 
 from jaxrl._base import Observation, PyTree, UsageError, keys
 from jaxrl.envs.host.host_env import HostEnv
-from jaxrl.envs.host.sessions import Session
+from jaxrl.experience import host_evaluation
 from jaxrl.experience.rollout import Rollout
-from jaxrl.experience.source import Actor, Collector, Source
+from jaxrl.experience.source import Actor, Collector, Scores, Source, Trial
 from jaxrl.policies import AnyPolicy, Noise, numpy_actor
-
-_MOST_EVALUATION_ENVS = 10
 
 
 class HostSource(Source[HostEnv]):
@@ -26,6 +23,11 @@ class HostSource(Source[HostEnv]):
     @property
     def fixed_num_envs(self) -> int | None:
         return self.env.source.num_envs if self.env.is_prebuilt else None
+
+    @property
+    def time_limit(self) -> int | None:
+        registered = gymnasium.registry.get(self.env.source) if isinstance(self.env.source, str) else None
+        return self.env.options.get("max_episode_steps") or getattr(registered, "max_episode_steps", None)
 
     def open(self, num_envs: int) -> HostEnv:
         env = dataclasses.replace(self.env)
@@ -63,43 +65,8 @@ class HostSource(Source[HostEnv]):
         rollout = Rollout(*columns).replace(restarted=np.full(shape[1], restarted))
         return Collector(next_key, None, jax.tree.map(jnp.asarray, memory)), rollout
 
-    def evaluate(
-        self, policy: AnyPolicy, episodes: int, seed: int, sample: bool, max_steps: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each env plays one episode a round. Taking the first episodes to end would favour the short ones."""
-        count = self.fixed_num_envs or min(episodes, _MOST_EVALUATION_ENVS)
-        rounds: list[np.ndarray] = []
-        ended = np.ones(count, bool)
-        with contextlib.closing(self.env.open(count)) as session:
-            while len(rounds) * count < episodes and ended.all():
-                returns, ended = play(policy, session, count, seed + len(rounds) * count, sample, max_steps)
-                rounds.append(returns)
-        return np.concatenate(rounds)[:episodes], ended
-
-
-def play(
-    policy: AnyPolicy,
-    session: Session,
-    count: int,
-    seed: int,
-    sample: bool,
-    max_steps: int,
-    before_step: Callable[[], None] = lambda: None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """One episode in each of the session's `count` envs: the returns [count], and which episodes ended."""
-    view, key = session.reset(seed), keys.from_seed(seed)
-    memory: PyTree = policy.initial_memory(count)
-    returns, ended = np.zeros(count), np.zeros(count, bool)
-    for time in range(max_steps):
-        before_step()
-        action, after = policy.act(view.obs, jax.random.fold_in(key, time) if sample else None, view.mask, memory)
-        view, outcome, valid = session.step(action)
-        memory = jax.tree.map(functools.partial(np.where, valid[:, None]), after, memory)
-        returns += np.where(ended | ~valid, 0.0, outcome.reward.reshape(count, -1).sum(-1))
-        ended |= outcome.terminated | outcome.truncated
-        if ended.all():
-            break
-    return returns, ended
+    def evaluate(self, policy: AnyPolicy, trial: Trial) -> Scores:
+        return host_evaluation.evaluate(self.env, policy, trial)
 
 
 @functools.partial(jax.jit, static_argnames="shape")

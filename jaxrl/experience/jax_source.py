@@ -12,8 +12,9 @@ from jaxrl.backend.memory import size_in_bytes
 from jaxrl.envs import Env, EnvSpec
 from jaxrl.envs.jax import batched
 from jaxrl.envs.jax.batched import Episode
+from jaxrl.experience import jax_evaluation
 from jaxrl.experience.rollout import Rollout
-from jaxrl.experience.source import Actor, Collector, Source
+from jaxrl.experience.source import Actor, Collector, Scores, Source, Trial
 from jaxrl.policies import AnyPolicy
 
 _MOST_BYTES_DRAWN_AHEAD = 32 * 2**20
@@ -23,16 +24,18 @@ _Carry = tuple[Episode, Array | None]
 class JaxSource(Source[Env]):
     is_traceable = True
 
+    @property
+    def time_limit(self) -> int | None:
+        return self.env.max_episode_steps
+
     def first_episodes(self, reset_keys: Array) -> Episode:
         return batched.start_many(self.env, self.spec, reset_keys)
 
     def collect(self, actor: Actor, collector: Collector, shape: tuple[int, int]) -> tuple[Collector, Rollout]:
         return _collect(self.env, self.spec, actor, collector, shape)
 
-    def evaluate(
-        self, policy: AnyPolicy, episodes: int, seed: int, sample: bool, max_steps: int
-    ) -> tuple[Array, Array]:
-        return _evaluate(self.env, self.spec, policy, episodes, sample, keys.from_seed(seed), max_steps)
+    def evaluate(self, policy: AnyPolicy, trial: Trial) -> Scores:
+        return jax_evaluation.evaluate(self.env, self.spec, policy, trial)
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "shape"))
@@ -59,28 +62,3 @@ def _collect(
     )
     collector, rows = sharding.replicate((Collector(next_key, episodes, memory), rows))
     return collector, rows.unpack().replace(valid=jnp.ones(shape, bool))
-
-
-@functools.partial(jax.jit, static_argnames=("spec", "count", "sample"))
-def _evaluate(
-    env: Env, spec: EnvSpec, policy: AnyPolicy, count: int, sample: bool, key: Array, max_steps: int
-) -> tuple[Array, Array]:
-    """One episode in each of `count` envs."""
-    reset_key, key = jax.random.split(key)
-
-    def goes_on(carry: PyTree) -> Array:
-        time, *_, ended = carry
-        return (time < max_steps) & ~ended.all()
-
-    def step(carry: PyTree) -> PyTree:
-        time, now, memory, returns, ended = carry
-        action_key, env_key = jax.random.split(jax.random.fold_in(key, time))
-        action, memory = policy.act(now.obs, action_key if sample else None, now.mask, memory)
-        then, outcome = batched.advance_many(env, spec, jax.random.split(env_key, count), now, action, now)
-        returns += jnp.where(ended, 0.0, outcome.reward.reshape(count, -1).sum(-1))
-        return time + 1, then, memory, returns, ended | outcome.terminated | outcome.truncated
-
-    first = batched.start_many(env, spec, jax.random.split(reset_key, count))
-    start = 0, first, policy.initial_memory(count), jnp.zeros(count, jnp.float32), jnp.zeros(count, bool)
-    *_, returns, ended = jax.lax.while_loop(goes_on, step, start)
-    return returns, ended

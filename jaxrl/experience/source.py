@@ -1,13 +1,15 @@
 """The one interface between an algorithm and whatever it acts in."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxrl._base import Action, AnyArray, Observation, PyTree
+from jaxrl._base import Action, Observation, PyTree
 from jaxrl.envs import EnvSpec
 from jaxrl.experience.rollout import Rollout
 from jaxrl.policies import AnyPolicy, Noise
@@ -36,6 +38,33 @@ class Collector(struct.PyTreeNode):
     memory: Array | None
 
 
+class Trial(NamedTuple):
+    """The episodes that an evaluation plays.
+
+    Attributes:
+        sample: draw actions instead of taking the deterministic ones.
+        max_steps: an episode is cut there.
+        must_end: a cut episode makes the result useless, so that the others need not be played.
+        num_envs: how many instances of the env are known to run side by side.
+        make_room: gets the error if the envs cannot be opened, and closes others. One env is then tried.
+    """
+
+    episodes: int
+    seed: int
+    sample: bool
+    max_steps: int
+    must_end: bool = False
+    num_envs: int = 1
+    make_room: Callable[[Exception], None] | None = None
+
+
+class Scores(NamedTuple):
+    """Each agent's raw return [episodes, N], and whether an episode `ended` [episodes] before it was cut."""
+
+    returns: np.ndarray
+    ended: np.ndarray
+
+
 @dataclass(frozen=True)
 class Source(ABC, Generic[_Env]):
     """Experience from one kind of env. Callers ask what a source can do, and never which kind it is.
@@ -57,12 +86,17 @@ class Source(ABC, Generic[_Env]):
         """The number of envs if they are already running, so that no others can be opened. Otherwise None."""
         return None
 
+    @property
+    def time_limit(self) -> int | None:
+        """The most steps of an episode, if the env declares that."""
+        return None
+
     def open(self, num_envs: int) -> _Env:
         """The env with `num_envs` running copies of its own. Without this, `collect` opens them on first use."""
         return self.env
 
     def close(self) -> None:
-        """Free what is not memory."""
+        """Free what is not memory. A later `collect` opens the envs again."""
 
     def first_episodes(self, reset_keys: Array) -> PyTree:
         """New episodes for `reset_keys` [B], if the envs' state is arrays that a run can store."""
@@ -73,7 +107,5 @@ class Source(ABC, Generic[_Env]):
         """Act for T steps in B envs, where `shape` is (T, B)."""
 
     @abstractmethod
-    def evaluate(
-        self, policy: AnyPolicy, episodes: int, seed: int, sample: bool, max_steps: int
-    ) -> tuple[AnyArray, AnyArray]:
-        """The returns [episodes] in envs that training does not use, and flags that are all true if all have ended."""
+    def evaluate(self, policy: AnyPolicy, trial: Trial) -> Scores:
+        """Play whole episodes. If that takes the envs that `collect` steps, its next rollout has them `restarted`."""

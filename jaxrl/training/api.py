@@ -1,23 +1,28 @@
 """`train` and `sweep`."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
 from jaxrl._base import PathLike, UsageError, checks
 from jaxrl.backend import devices
 from jaxrl.core import Agent, has_own_rate, stepping
+from jaxrl.envs import registry, stored_ids
 from jaxrl.schedules import Linear
 from jaxrl.training import planning
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.folder import Folder
 from jaxrl.training.grid import Grid
-from jaxrl.training.loop import Loop
-from jaxrl.training.options import Callback, Options
+from jaxrl.training.loop import Callback, Loop
 from jaxrl.training.run import Run, Sweep
 from jaxrl.training.snapshot import Snapshot
+from jaxrl.training.watching import Watching
+
+_Result = TypeVar("_Result", Run, Sweep)
 
 
 def train(
@@ -33,6 +38,9 @@ def train(
     checkpoint_seconds: float | None = None,
     tensorboard: bool = False,
     callback: Callback | None = None,
+    eval_env: object = None,
+    eval_episodes: int | None = None,
+    eval_max_steps: int | None = None,
 ) -> Run:
     """Train `agent` until it has learned from `steps` env transitions in all, rounded up to whole updates.
 
@@ -43,14 +51,20 @@ def train(
         seed: 0 by default, or on a resume the run's own.
         out: a folder for the settings, `metrics.csv` and the checkpoint.
         resume: go on with the run in `out`, or start it if there is none yet. For a JAX env on the same devices
-            the result is bit for bit that of a run that never stopped.
+            the result is bit for bit that of a run that never stopped. It is logged, evaluated and saved as before,
+            but for the arguments that you give.
         progress: show a bar, and in a notebook a live curve.
         log_every: env steps between log points, rounded up to whole updates. The default gives at most 100.
-        eval_every: env steps between evaluations of 10 deterministic episodes, each at the next log point. They give
-            the metric `eval_return` and `run.best_policy`.
+        eval_every: env steps between evaluations of the deterministic policy, each at the next log point. They give
+            the metric `eval_return` and `run.best_policy`. One that fails gives a warning, and training goes on.
         checkpoint_seconds: between checkpoints. The default is 30, or more if saving would take over 1% of the time.
         tensorboard: also write the metrics as event files in `out`/tensorboard.
-        callback: called at each log point with a dict of its metrics.
+        callback: called at each log point with a dict of its metrics. It can raise `StopTraining` to get the run so
+            far. Any other error is passed on once the run is saved, and has the run as its attribute `run`.
+        eval_env: anything that `jaxrl.envs.make` takes. The default is the env that trains. If that is a host env
+            and `num_envs` is 1, the one instance serves both, and starts a new episode after each evaluation.
+        eval_episodes: in each evaluation; 10 by default.
+        eval_max_steps: an evaluation episode is cut there. The default is 10,000, or the env's time limit if longer.
 
     Raises:
         FloatingPointError: if an observation, a reward or a loss is not finite. `out` keeps the last good state.
@@ -68,8 +82,8 @@ def train(
             raise UsageError(f"The run in {out} has seed={stored.seed}, not {seed}; leave the seed out to resume it.")
         return stored
 
-    options = Options(progress, log_every, eval_every, checkpoint_seconds, tensorboard, callback)
-    return Run._of(_drive(agent, steps, out, resume, options, start, reopen))
+    watching = Watching(log_every, eval_every, eval_env, eval_episodes, eval_max_steps, checkpoint_seconds, tensorboard)
+    return _drive(agent, steps, out, resume, watching, progress, callback, start, reopen, Run._of)
 
 
 def sweep(
@@ -85,6 +99,9 @@ def sweep(
     checkpoint_seconds: float | None = None,
     tensorboard: bool = False,
     callback: Callback | None = None,
+    eval_env: object = None,
+    eval_episodes: int | None = None,
+    eval_max_steps: int | None = None,
     **lists: Iterable[object],
 ) -> Sweep:
     """Train one run for each seed and each combination of `lists`, all in one compiled program.
@@ -113,8 +130,8 @@ def sweep(
             raise UsageError(f"{out} holds a single run; resume it with train.")
         return Snapshot.from_checkpoint(checkpoint, agent, Grid(chosen_seeds, chosen, horizon=0))
 
-    options = Options(progress, log_every, eval_every, checkpoint_seconds, tensorboard, callback)
-    return Sweep(_drive(agent, steps, out, resume, options, start, reopen))
+    watching = Watching(log_every, eval_every, eval_env, eval_episodes, eval_max_steps, checkpoint_seconds, tensorboard)
+    return _drive(agent, steps, out, resume, watching, progress, callback, start, reopen, Sweep)
 
 
 def _drive(
@@ -122,21 +139,34 @@ def _drive(
     steps: int | None,
     out: PathLike | None,
     resume: bool,
-    options: Options,
+    watching: Watching,
+    progress: bool,
+    callback: Callback | None,
     start: Callable[[Agent, int], Snapshot],
     reopen: Callable[[Checkpoint], Snapshot],
-) -> Snapshot:
+    result: Callable[[Snapshot], _Result],
+) -> _Result:
     stepping.check_is_agent(agent)
-    options.check(agent, out is not None)
+    stored_ids.check_is_registered(agent.env, "import it first, or make the env from {!r}")
+    if callback is not None and not callable(callback):
+        raise UsageError(f"callback={callback!r} must be a function of a dict of metrics.")
+    if watching.eval_env is not None:
+        watching = dataclasses.replace(watching, eval_env=registry.make(watching.eval_env))
     steps = None if steps is None else checks.count("steps", steps)
     if resume and out is None:
         raise UsageError("There is nothing to resume without a folder; give `out`.")
     folder = None if out is None else Folder(out)
-    if steps is None and not (resume and folder and folder.has_checkpoint):
-        raise UsageError("steps is missing; say how many env transitions to train for, such as 200_000.")
+    if not (resume and folder and folder.has_checkpoint):
+        watching.check(agent, folder is not None)
+        if steps is None:
+            raise UsageError("steps is missing; say how many env transitions to train for, such as 200_000.")
     with folder.writing() if folder and devices.is_writer() else contextlib.nullcontext():
         if resume and folder and folder.has_checkpoint:
             snapshot = reopen(folder.read())
+            watching = watching.resuming(snapshot.watching)
+            watching.check(agent, has_folder=True)
+            if snapshot.best is not None and not watching.scores_as(snapshot.watching):
+                snapshot.best = snapshot.best.unscored()
             snapshot.goal = steps = checks.count("steps", steps or snapshot.goal)
             if snapshot.horizon is None:
                 snapshot.agent, snapshot.horizon = snapshot.agent.with_horizon(steps), steps
@@ -150,7 +180,15 @@ def _drive(
             snapshot = start(agent.with_horizon(steps), steps)
             snapshot.goal = snapshot.horizon = steps
         devices.agree(0)  # Every process has read the folder before the first one writes to it.
-        return Loop(snapshot, folder, options).run()
+        snapshot.watching = watching
+        loop = Loop(snapshot, folder, progress, callback)
+        try:
+            loop.run()
+        except BaseException as error:
+            if error is loop.callback_error:
+                vars(error).setdefault("run", result(snapshot))
+            raise
+        return result(snapshot)
 
 
 def _notice_a_spent_rate(agent: Agent, steps: int) -> None:

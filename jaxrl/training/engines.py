@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NamedTuple
 
 import jax
@@ -14,11 +15,12 @@ from jaxrl._base import Metrics, PyTree
 from jaxrl._base.counter import Counter
 from jaxrl.backend import compiler, devices, forms, sharding, trace_cache
 from jaxrl.core import Agent, Fault, State, stepping
-from jaxrl.experience import Rollout
+from jaxrl.experience import Rollout, Source
 from jaxrl.training.history import Tally
 
 _RUNS = "runs"
 _step = jax.jit(stepping.step)
+Collecting = Callable[[], AbstractContextManager[None]]
 
 
 class Status(NamedTuple):
@@ -38,8 +40,8 @@ class Engine:
     tally: Tally
     names: list[str]
 
-    def advance(self, updates: int) -> None:
-        """Start that many updates."""
+    def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
+        """Start that many updates. Envs on the host step within `collecting()`, where the state is between updates."""
         raise NotImplementedError
 
     def prepare(self) -> None:
@@ -55,6 +57,10 @@ class Engine:
 
     def clear_tally(self) -> None:
         self.tally = Tally.empty(len(self.names), np.shape(self.tally.updates))
+
+    def running_sources(self) -> list[Source]:
+        """That of each run, if the engine has opened envs of its own."""
+        return []
 
     def close(self) -> None:
         """Free what is not memory."""
@@ -115,7 +121,7 @@ class Compiled(Engine):
             arguments = placed((_canonical(agent), shapes))
             cls._program(agent).lower(*arguments, placed(Tally.empty(len(metric_names(*arguments)))), np.int32(0))
 
-    def advance(self, updates: int) -> None:
+    def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
         with jax.set_mesh(self._mesh):
             self.state, self.tally = self._run(self.agent, self.state, self.tally, np.int32(updates))
 
@@ -156,7 +162,7 @@ class Vectorized(Engine):
         self.agent, self.state = self._place(stacked), states if offload else self._place(states)
         self.tally = self._place(tallies or Tally.empty(len(names), states.key.shape[:1]))
 
-    def advance(self, updates: int) -> None:
+    def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
         states = self._place(self.state) if self._offload else self.state
         states, self.tally = self._run(self.agent, states, self.tally, np.int32(updates), self._mesh)
         self.state = devices.fetch(states) if self._offload else states
@@ -190,18 +196,29 @@ class Stepped(Engine):
         self.advance(0)
         _learn.lower(self.agent, self.state, stepping.blank_rollout(self.agent, self.state), self.tally).compile()
 
-    def advance(self, updates: int) -> None:
-        # An array that is tied to its device and one that is not would each get a program of their own.
-        self.tally = jax.device_put(self.tally, self.state.key.sharding)
-        for _ in range(updates):
-            if np.asarray(self.state.fault.name)[0]:
-                break
-            state, rollout = stepping.collect(self.agent, self.state)
-            self.state, self.tally = _learn(self.agent, state, rollout, self.tally)
+    def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
+        _step_together([self], updates, collecting)
+
+    def running_sources(self) -> list[Source]:
+        return [self.agent.source]
 
     def close(self) -> None:
         if self._is_open:
             self.agent.source.close()
+
+
+def _step_together(engines: list[Stepped], updates: int, collecting: Collecting) -> None:
+    """All runs collect before any learns, so that they have made the same updates whenever an env fails."""
+    for engine in engines:
+        # An array that is tied to its device and one that is not would each get a program of their own.
+        engine.tally = jax.device_put(engine.tally, engine.state.key.sharding)
+    for _ in range(updates):
+        if not (engines := [engine for engine in engines if not np.asarray(engine.state.fault.name)[0]]):
+            break
+        with collecting():
+            collected = [stepping.collect(engine.agent, engine.state) for engine in engines]
+        for engine, (state, rollout) in zip(engines, collected, strict=True):
+            engine.state, engine.tally = _learn(engine.agent, state, rollout, engine.tally)
 
 
 class Groups(Engine):
@@ -210,7 +227,10 @@ class Groups(Engine):
     def __init__(self, engines: list[Engine], size: int) -> None:
         self._engines, self._size, self.names = engines, size, engines[0].names
 
-    def advance(self, updates: int) -> None:
+    def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
+        if stepped := [engine for engine in self._engines if isinstance(engine, Stepped)]:
+            _step_together(stepped, updates, collecting)
+            return
         for engine in self._engines:
             engine.advance(updates)
 
@@ -228,9 +248,13 @@ class Groups(Engine):
         for engine in self._engines:
             engine.clear_tally()
 
+    def running_sources(self) -> list[Source]:
+        return [source for engine in self._engines for source in engine.running_sources()]
+
     def close(self) -> None:
-        for engine in self._engines:
-            engine.close()
+        with ExitStack() as closing:  # One that raises does not keep the others open.
+            for engine in self._engines:
+                closing.callback(engine.close)
 
     def _joined(self, trees: list[PyTree]) -> PyTree:
         join = np.stack if isinstance(self._engines[0], Stepped) else np.concatenate

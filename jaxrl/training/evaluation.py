@@ -1,17 +1,41 @@
 """Scoring a policy over whole episodes."""
 
+from typing import Literal, overload
+
 import numpy as np
 
 from jaxrl._base import PathLike, UsageError, checks
-from jaxrl.envs import registry
+from jaxrl.envs import AnyEnv, registry, stored_ids
 from jaxrl.envs import video as videos
-from jaxrl.experience import source_of
-from jaxrl.experience.host_source import play
+from jaxrl.experience import Scores, Trial, source_of
+from jaxrl.experience.host_evaluation import play
 from jaxrl.policies import AnyPolicy
 
-_MOST_STEPS = 2**31 - 1  # Compiled code counts them in int32.
 
-
+@overload
+def evaluate(
+    policy: AnyPolicy,
+    env: object,
+    episodes: int = ...,
+    seed: int = ...,
+    *,
+    sample: bool = ...,
+    max_steps: int = ...,
+    video: PathLike | None = ...,
+    by_agent: Literal[False] = ...,
+) -> np.ndarray: ...
+@overload
+def evaluate(
+    policy: AnyPolicy,
+    env: object,
+    episodes: int = ...,
+    seed: int = ...,
+    *,
+    sample: bool = ...,
+    max_steps: int = ...,
+    video: PathLike | None = ...,
+    by_agent: Literal[True],
+) -> dict[str, np.ndarray]: ...
 def evaluate(
     policy: AnyPolicy,
     env: object,
@@ -21,25 +45,43 @@ def evaluate(
     sample: bool = False,
     max_steps: int = 100_000,
     video: PathLike | None = None,
-) -> np.ndarray:
+    by_agent: bool = False,
+) -> np.ndarray | dict[str, np.ndarray]:
     """The raw, undiscounted returns [episodes] of `policy` in `env`; with several agents, the team's sums.
 
     Args:
-        env: anything that `jaxrl.envs.make` takes. Episode k of a host env is reset with `seed + k`.
+        env: anything that `jaxrl.envs.make` takes. A host env is opened once and plays the episodes in turn, and
+            episode k is reset with `seed + k`. A vector env plays them side by side.
         sample: draw actions instead of taking the deterministic ones.
         max_steps: an episode that has not ended by then is an error.
         video: an .mp4 or .gif file for one episode with `seed`, cut at 2,000 steps. A built-in env is drawn by its
             original in Gymnasium or mpe2.
+        by_agent: give a dict of each agent's returns [episodes] in place of their sums.
     """
     episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, minimum=0)
-    sample, max_steps = checks.flag("sample", sample), min(checks.count("max_steps", max_steps), _MOST_STEPS)
-    env = registry.make(env)
+    sample, max_steps = checks.flag("sample", sample), checks.count("max_steps", max_steps)
+    by_agent, env = checks.flag("by_agent", by_agent), registry.make(env)
+    returns, ended = score(policy, env, Trial(episodes, seed, sample, max_steps, must_end=True), video)
+    spec = registry.describe(env)
+    if not ended.all():
+        raise UsageError(f"An episode of {spec.name} did not end in {max_steps:,} steps; give the env a time limit.")
+    return dict(zip(spec.team.names, returns.T, strict=True)) if by_agent else returns.sum(1)
+
+
+def score(policy: AnyPolicy, env: AnyEnv, trial: Trial, video: PathLike | None = None) -> Scores:
+    """`evaluate` with checked arguments. It leaves episodes that were cut to the caller."""
+    stored_ids.check_is_registered(env, "import it, or give the env as {!r}")
     spec = registry.describe(env)
     policy = spec.team.fit(policy, "the policy")
     if video is not None:
         with videos.recording(env, video) as (session, add_frame):
-            play(policy, session, 1, seed, sample, videos.MOST_FRAMES, add_frame)
-    returns, ended = source_of(env, spec).evaluate(policy, episodes, seed, sample, max_steps)
-    if not np.all(ended):
-        raise UsageError(f"An episode of {spec.name} did not end in {max_steps:,} steps; give the env a time limit.")
-    return np.asarray(returns)
+            play(policy, session, 1, trial.seed, trial.sample, videos.MOST_FRAMES, add_frame)
+    return source_of(env, spec).evaluate(policy, trial)
+
+
+def cut_notice(name: str, scores: Scores, max_steps: int, setting: str) -> str:
+    """For `scores` in the env `name` of which some were cut. `setting` moves the limit."""
+    return (
+        f"{np.sum(~scores.ended)} of {len(scores.ended)} evaluation episodes of {name} had not ended after "
+        f"{max_steps:,} steps, and count with their return until then; {setting} sets this limit."
+    )

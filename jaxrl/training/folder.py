@@ -13,7 +13,7 @@ from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import FORMAT_VERSION, Checkpoint, DamagedCheckpointError
 from jaxrl.training.history import History
 
-READABLE = ("algorithm", "subclass", "seed", "goal", "horizon", "sweep", "settings", "versions")
+READABLE = ("algorithm", "subclass", "seed", "goal", "horizon", "sweep", "settings", "watching", "versions")
 
 
 class Folder:
@@ -73,7 +73,7 @@ class Folder:
         with files.atomic_path(self.latest, None if self._latest_is_damaged else self.previous) as temporary:
             checkpoints.write(temporary, checkpoint)
         self._latest_is_damaged = False
-        readable = {"format": FORMAT_VERSION} | {key: checkpoint.description[key] for key in READABLE}
+        readable = {"format": FORMAT_VERSION} | {key: checkpoint.description.get(key) for key in READABLE}
         files.write_text(self.settings, json.dumps(readable, indent=2, ensure_ascii=False) + "\n")
         self.write_metrics(history)
 

@@ -4,115 +4,177 @@ import contextlib
 import dataclasses
 import time
 import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import jax
 import numpy as np
 
-from jaxrl._base import NonFiniteError, trees
+from jaxrl._base import NonFiniteError, StopTraining, trees
 from jaxrl._base.counter import Counter
 from jaxrl.backend import devices
-from jaxrl.training import best, planning, signals
+from jaxrl.training import planning, signals
 from jaxrl.training.engines import Engine, Status
+from jaxrl.training.evaluator import Evaluator
 from jaxrl.training.folder import Folder
-from jaxrl.training.options import Options
-from jaxrl.training.progress import Progress
+from jaxrl.training.progress import Notices, Progress
 from jaxrl.training.snapshot import Snapshot
 from jaxrl.training.tensorboard import Events
 
 _CHUNK_SECONDS = 0.5
 _MOST_SAVING_SHARE = 0.01
+Callback = Callable[[dict[str, Any]], object]
 
 
 class Loop:
     """Takes a snapshot to its goal. Chunks are sized by the clock, which has no effect on any result.
 
     A small state is copied after every chunk, so that it can be saved whatever goes wrong in the next. A large one,
-    such as a replay buffer, exists only once: the snapshot borrows it from the engine between chunks.
+    such as a replay buffer, exists only once: the snapshot borrows it from the engine between chunks. The user's code
+    (a host env, an evaluation, the callback) runs between updates, so if it raises or hangs, no update is lost.
+
+    Attributes:
+        callback_error: what the callback has raised, if that ended the run.
     """
 
-    def __init__(self, snapshot: Snapshot, folder: Folder | None, options: Options) -> None:
-        self._snapshot, self._folder, self._options = snapshot, folder, options
+    _engine: Engine
+
+    def __init__(self, snapshot: Snapshot, folder: Folder | None, progress: bool, callback: Callback | None) -> None:
+        self._snapshot, self._folder, self._watching = snapshot, folder, snapshot.watching
+        self._shows_progress, self._callback = progress and devices.is_writer(), callback
         self._goal, self._per_update = snapshot.goal or 0, snapshot.agent.steps_per_update
-        self._updates_per_point = options.updates_per_point(self._goal, self._per_update)
+        self._updates_per_point = self._watching.updates_per_point(self._goal, self._per_update)
         self._is_small = planning.is_small(snapshot.state)
         self._saved_at, self._saving_took, self._is_saved = time.monotonic(), 0.0, False
         self._failed: set[int] = set()
         self._events: Events | None = None
+        self._notices, self._guard = Notices(devices.is_writer()), signals.Guard(self._rescue, self._farewell)
+        self._is_in_users_code = False
+        self.callback_error: BaseException | None = None
 
-    def run(self) -> Snapshot:
-        snapshot, options = self._snapshot, self._options
+    def run(self) -> None:
+        snapshot = self._snapshot
         start = int(_counts(snapshot.state.steps).min())
         self._save()
         with contextlib.ExitStack() as stack:
-            if self._folder and options.tensorboard and devices.is_writer():
+            if self._folder and self._watching.tensorboard and devices.is_writer():
                 events = Events(self._folder.tensorboard, None if snapshot.grid is None else len(snapshot.grid))
                 self._events = stack.enter_context(contextlib.closing(events))
                 events.write(snapshot.history)
             if start >= self._goal:
-                return snapshot
-            shown = options.progress and devices.is_writer()
-            progress = Progress(snapshot.agent.env_spec.name, start, self._goal, snapshot.history, shown)
+                return
+            progress = Progress(snapshot.agent.env_spec.name, start, self._goal, snapshot.history, self._shows_progress)
             stack.callback(progress.close)
-            engine = stack.enter_context(contextlib.closing(self._start_engine()))
-            engine.prepare()
+            self._start_engine()
             progress.compiled()
-            with signals.deferred() as received:
-                try:
-                    number = self._train(engine, progress, received)
-                finally:
-                    if snapshot.state is not None and not self._is_saved:
-                        self._save()
-        if number:
-            way_on = "and can be resumed: repeat the same call or command, with resume."
-            saved = f" The run is saved in {self._folder.path}, {way_on}" if self._folder else ""
-            signals.pass_on(number, f"Stopped after {int(_counts(snapshot.state.steps).min()):,} steps.{saved}")
-        return snapshot
+            with self._guard, contextlib.ExitStack() as ending:
+                ending.callback(self._close_engine)
+                ending.callback(self._rescue)
+                with contextlib.suppress(signals.Interrupted):
+                    self._train(progress)
+        if self._guard.number:
+            signals.pass_on(self._guard.number, self._farewell())
 
-    def _start_engine(self) -> Engine:
+    def _start_engine(self) -> None:
         given = dataclasses.replace(self._snapshot)
         self._snapshot.state = devices.fetch(given.state) if self._is_small else None
-        return planning.make_engine(given)
+        self._engine = planning.make_engine(given)
+        del given  # A large state must not be held here too.
+        try:
+            self._engine.prepare()
+        except BaseException:
+            self._engine.close()
+            raise
 
-    def _train(self, engine: Engine, progress: Progress, received: list[int]) -> int:
-        """Chunk after chunk, until the goal or a signal, whose number is the result."""
-        snapshot, status, chunk, number = self._snapshot, engine.read(), 1, 0
+    def _close_engine(self) -> None:
+        with contextlib.suppress(signals.Interrupted), self._guard.waiting():
+            try:
+                self._engine.close()
+            except Exception as error:
+                warnings.warn(f"An env could not be closed: {type(error).__name__}: {error}", stacklevel=2)
+
+    def _train(self, progress: Progress) -> None:
+        """Chunk after chunk, until the goal, a signal or the callback ends it."""
+        snapshot, engine, guard, evaluator = self._snapshot, self._engine, self._guard, self._evaluator()
+        status, chunk, is_stopped = engine.read(), 1, False
         mark = _counts(status.steps), snapshot.seconds
-        while (left := self._updates_left(status)) and not number:
+        while (left := self._updates_left(status)) and not is_stopped:
             updates = min(chunk, left, self._updates_per_point - self._updates_past_point(status))
             if not self._is_small:
                 snapshot.state = None
             began = time.monotonic()
-            engine.advance(updates)
+            engine.advance(updates, self._collecting)
             status = engine.read()
             self._check(status)
             took, steps = time.monotonic() - began, _counts(status.steps)
             fitting = min(max(int(updates * _CHUNK_SECONDS / took), 1), 4 * chunk, 2**30)
-            chunk, is_due, number = devices.agree(fitting, self._is_due(), max(received, default=0))
+            chunk, is_due, number = devices.agree(fitting, self._is_due(), guard.number)
+            guard.number, is_stopped = max(guard.number, number), bool(number)
             is_last = not self._updates_left(status)
             is_point = is_last or not self._updates_past_point(status)
             is_evaluated = is_point and self._is_evaluated(steps, is_last)
             is_needed = self._is_small or is_due or number or is_last or is_evaluated
             state = engine.fetch_state(copy=self._is_small) if is_needed else None
-            seconds, rows, winner = snapshot.seconds + took, [], snapshot.best
+            seconds, rows = snapshot.seconds + took, []
             if is_point:
-                rows.append(status.tally.summary(engine.names))
+                rows.append(status.tally.summary(engine.names) | (evaluator.blank(steps.shape) if evaluator else {}))
                 speed = np.asarray((steps - mark[0]) / (seconds - mark[1]), np.float32)
                 rows[0] |= {"steps": steps, "seconds": np.full(steps.shape, seconds), "steps_per_second": speed}
-                if self._options.eval_every:
-                    rows[0]["eval_return"] = np.full(steps.shape, np.nan, np.float32)
-                if is_evaluated:
-                    rows[0]["eval_return"], winner = best.evaluate_and_keep_best(snapshot.agents(), state, winner)
                 engine.clear_tally()
                 mark = steps, seconds
             # Nothing above has touched the snapshot, so an error there leaves it as it was after the last chunk.
-            snapshot.state, snapshot.seconds, snapshot.best, state = state, seconds, winner, None
+            snapshot.state, snapshot.seconds, state = state, seconds, None
             snapshot.tally, self._is_saved = None if is_point else status.tally, False
             snapshot.history.rows += rows
+            if evaluator and is_evaluated:
+                # Compiled code cannot hang, and may well take a while.
+                with contextlib.nullcontext() if evaluator.is_traceable else self._in_users_code():
+                    metrics, winner = evaluator.evaluate(snapshot.state, snapshot.best)
+                rows[0] |= metrics
+                snapshot.best = winner
             progress.show(int(steps.max()))
             if is_due:
                 self._save()
-            if is_point and devices.is_writer():
-                self._report()
-        return number
+            if is_point:
+                is_stopped = self._report() or is_stopped
+
+    def _evaluator(self) -> Evaluator | None:
+        if self._watching.eval_every is None:
+            return None
+        agents = self._snapshot.agents()
+        sources = self._engine.running_sources() or [agent.source for agent in agents]
+        return Evaluator(agents, sources, self._watching, self._notices)
+
+    @contextlib.contextmanager
+    def _in_users_code(self) -> Iterator[None]:
+        self._is_in_users_code = True
+        with self._guard.waiting():
+            yield
+        self._is_in_users_code = False  # After an error it stays true, for `_rescue`.
+
+    @contextlib.contextmanager
+    def _collecting(self) -> Iterator[None]:
+        with self._in_users_code():
+            if self._guard.number:
+                raise signals.Interrupted
+            yield
+
+    def _rescue(self) -> None:
+        """Save the last finished update, if it is to be had. The guard calls this too, while the user's code hangs."""
+        snapshot = self._snapshot
+        if self._is_in_users_code and jax.process_count() == 1:
+            self._is_in_users_code, status = False, self._engine.read()
+            if snapshot.state is None or (_counts(status.updates) != _counts(snapshot.state.updates)).any():
+                snapshot.state, self._is_saved = self._engine.fetch_state(copy=self._is_small), False
+                snapshot.tally = status.tally if np.any(status.tally.updates) else None
+        if snapshot.state is not None and not self._is_saved:
+            self._save()
+
+    def _farewell(self) -> str:
+        way_on = "and can be resumed: repeat the same call or command, with resume."
+        saved = f" The run is saved in {self._folder.path}, {way_on}" if self._folder else ""
+        state = self._snapshot.state
+        return f"Stopped{'' if state is None else f' after {int(_counts(state.steps).min()):,} steps'}.{saved}"
 
     def _updates_left(self, status: Status) -> int:
         """For the run that is furthest behind, among those that have not failed."""
@@ -124,7 +186,7 @@ class Loop:
 
     def _is_evaluated(self, steps: np.ndarray, is_last: bool) -> bool:
         """Whether this log point is the last, or the first at or past a multiple of `eval_every`."""
-        every, rows = self._options.eval_every, self._snapshot.history.rows
+        every, rows = self._watching.eval_every, self._snapshot.history.rows
         return every is not None and (
             is_last or steps.max() // every > (np.max(rows[-1]["steps"]) // every if rows else 0)
         )
@@ -146,7 +208,7 @@ class Loop:
         self._failed = failed
 
     def _is_due(self) -> bool:
-        interval = self._options.checkpoint_seconds
+        interval = self._watching.checkpoint_seconds
         interval = max(30.0, self._saving_took / _MOST_SAVING_SHARE) if interval is None else interval
         return self._folder is not None and time.monotonic() - self._saved_at >= interval
 
@@ -157,15 +219,35 @@ class Loop:
         self._saved_at = time.monotonic()
         self._saving_took = self._saved_at - began
 
-    def _report(self) -> None:
-        history, callback = self._snapshot.history, self._options.callback
-        if self._folder is not None:
-            self._folder.write_metrics(history)
-        if self._events is not None:
-            self._events.write(history)
-        if callback is not None:
-            callback(
-                {name: np.array(value) if value.ndim else value.item() for name, value in history.rows[-1].items()}
+    def _report(self) -> bool:
+        """Pass a log point on. The result says whether the callback has stopped the run, on all processes alike."""
+        history, is_stopped = self._snapshot.history, False
+        if devices.is_writer():
+            if self._folder is not None:
+                self._folder.write_metrics(history)
+            if self._events is not None:
+                self._events.write(history)
+            try:
+                self._call_back(history.rows[-1])
+            except BaseException as error:
+                is_stopped = True
+                self.callback_error = None if isinstance(error, StopTraining | signals.Interrupted) else error
+        (is_stopped,) = map(bool, devices.agree(is_stopped))
+        if is_stopped and self._snapshot.state is None:
+            self._snapshot.state = self._engine.fetch_state(copy=False)
+        if self.callback_error is not None:
+            raise self.callback_error
+        return is_stopped
+
+    def _call_back(self, row: dict[str, np.ndarray]) -> None:
+        if self._callback is None:
+            return
+        metrics = {name: np.array(value) if value.ndim else value.item() for name, value in row.items()}
+        with self._in_users_code():
+            answer = self._callback(metrics)
+        if answer is False or answer is np.False_:  # It stops Stable-Baselines3, but here it may be an accident.
+            self._notices.once(
+                "false", "The callback returned False, which is ignored; raise jaxrl.StopTraining to stop."
             )
 
 

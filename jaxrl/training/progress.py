@@ -18,6 +18,18 @@ def in_notebook() -> bool:
     return getattr(shell, "kernel", None) is not None
 
 
+class Notices:
+    """Lines for the user, which stay clear of the bar."""
+
+    def __init__(self, shown: bool) -> None:
+        self._shown, self._topics = shown, set[str]()
+
+    def once(self, topic: str, text: str) -> None:
+        if self._shown and topic not in self._topics:
+            self._topics.add(topic)
+            tqdm.write(text, sys.stderr)
+
+
 class Progress:
     """Counts one run's steps. A sweep shows the mean return of its runs, and the speed of all together."""
 

@@ -104,8 +104,9 @@ class Run(_Results):
         """The policy with the highest `eval_return`, in a run that was trained with `eval_every`."""
         if (best := self._source.best) is None:
             raise UsageError("This run has not been evaluated, so it has no best policy; train with eval_every.")
-        if np.isnan(best.score):  # A run of a sweep that failed before its first evaluation.
-            self._source.fault.raise_if_found()
+        if np.isnan(best.score) and np.isnan(self.metrics["eval_return"]).all():
+            self._source.fault.raise_if_found()  # A run of a sweep that failed before its first evaluation.
+            raise UsageError("Every evaluation of this run has failed, so it has no best policy; take its last one.")
         return jax.device_put(best.policy)
 
     @property

@@ -1,41 +1,140 @@
-"""Holding back Ctrl-C and SIGTERM until training is at a point where it can be saved."""
+"""Holding back Ctrl-C and SIGTERM until training can be saved, but never waiting for long on the user's code."""
 
 import contextlib
+import os
 import signal
+import socket
 import sys
 import threading
-from collections.abc import Iterator
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Self
 
 from jaxrl.training.progress import in_notebook
 
+_PATIENCE_SECONDS = 3.0
+_SECONDS_BETWEEN_INTERRUPTS = 1.0
+_INTERRUPTS = 2
+_DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 
-@contextlib.contextmanager
-def deferred() -> Iterator[list[int]]:
-    """The signals that have arrived. A second Ctrl-C interrupts at once."""
-    received: list[int] = []
 
-    def note(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
+class Interrupted(BaseException):
+    """Training ends for a signal. Like `KeyboardInterrupt`, it passes an env's `except Exception`."""
+
+
+class _Wait:
+    """One stay in the user's code."""
+
+    is_given_up = False
+
+
+class Guard:
+    """In its block, a signal is only noted, as `number`. A second Ctrl-C interrupts at once.
+
+    Code that may hang runs under `waiting`. If it is still running three seconds after a signal, a thread calls
+    `save` and then interrupts it. If that does not help either, as in a C library, the thread ends the process with
+    the words of `farewell`.
+    """
+
+    def __init__(self, save: Callable[[], None], farewell: Callable[[], str]) -> None:
+        self.number = 0
+        self._save, self._farewell = save, farewell
+        self._wait: _Wait | None = None
+        self._had_ctrl_c = self._is_interrupting = False
+        self._saving, self._is_over, self._undo = threading.Lock(), threading.Event(), contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        # Only the main thread can handle signals, and a handler of the user's own is left alone.
+        is_main = threading.current_thread() is threading.main_thread()
+        self._taken = [number for number, usual in _DEFAULTS.items() if is_main and signal.getsignal(number) == usual]
+        if not self._taken:
+            return self
+        # A Python handler runs only once the main thread is back in Python. The wake-up socket is written at once.
+        self._bell, self._ear = map(self._undo.enter_context, socket.socketpair())
+        self._bell.setblocking(False)
+        for number in self._taken:
+            self._undo.callback(signal.signal, number, signal.signal(number, self._handle))
+        if (other := signal.set_wakeup_fd(self._bell.fileno())) != -1:
+            signal.set_wakeup_fd(other)  # An event loop depends on it.
+        else:
+            self._undo.callback(signal.set_wakeup_fd, -1)
+        watcher = threading.Thread(target=self._watch, daemon=True)
+        watcher.start()
+        self._undo.callback(watcher.join)
+        self._undo.callback(self._ring, 0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+        self._undo.close()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """A block in which another thread may call `save`. If it does, the block ends with `Interrupted`."""
+        self._wait = wait = _Wait()
+        try:
+            yield
+        finally:
+            self._wait = None
+            with self._saving:
+                if wait.is_given_up:
+                    raise Interrupted
+
+    def _handle(self, number: int, _: object) -> None:
+        if self._is_interrupting:
+            self._is_interrupting = False
+            if self._wait is not None and self._wait.is_given_up:
+                raise Interrupted
+            return
+        if number == signal.SIGINT and self._had_ctrl_c:
             raise KeyboardInterrupt
-        received.append(number)
+        self._had_ctrl_c |= number == signal.SIGINT
+        self.number = max(self.number, number)
+        self._ring(number)
 
-    # Only the main thread can handle signals, and a handler of the user's own is left alone.
-    defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
-    is_main = threading.current_thread() is threading.main_thread()
-    taken = {number: handler for number, handler in defaults.items() if is_main and signal.getsignal(number) == handler}
-    for number in taken:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        for number, handler in taken.items():
-            signal.signal(number, handler)
+    def _ring(self, number: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._bell.send(bytes([number]))
+
+    def _watch(self) -> None:
+        while (number := self._ear.recv(1)[0]) not in self._taken:
+            if not number:
+                return
+        self.number = max(self.number, number)
+        wait, due, interrupts = None, 0.0, 0
+        while not self._is_over.wait(0.05):
+            with self._saving:
+                if self._wait is not wait:
+                    wait, due, interrupts = self._wait, time.monotonic() + _PATIENCE_SECONDS, 0
+                if wait is None or time.monotonic() < due:
+                    continue
+                self._give_up(wait, is_last=interrupts >= _INTERRUPTS)
+                due, interrupts = time.monotonic() + _SECONDS_BETWEEN_INTERRUPTS, interrupts + 1
+
+    def _give_up(self, wait: _Wait, is_last: bool) -> None:
+        if not wait.is_given_up:
+            wait.is_given_up = True
+            try:
+                self._save()
+            except Exception:  # The process must end all the same.
+                traceback.print_exc()
+        if is_last and _ends_the_program(self.number):
+            with contextlib.suppress(OSError, ValueError):
+                print(f"\n{self._farewell()}", file=sys.stderr, flush=True)
+                sys.stdout.flush()
+            os._exit(128 + self.number)
+        self._is_interrupting = True
+        signal.pthread_kill(threading.main_thread().ident or 0, self.number)
 
 
 def pass_on(number: int, message: str) -> None:
-    """Let the signal end the program, now that the run is saved. At a prompt, Ctrl-C ends only the training."""
+    """Let the signal end the program, now that the run is saved."""
     print(message, file=sys.stderr)
-    if number != signal.SIGINT:
-        raise SystemExit(128 + number)
-    if not (in_notebook() or hasattr(sys, "ps1")):
-        raise KeyboardInterrupt
+    if _ends_the_program(number):
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def _ends_the_program(number: int) -> bool:
+    """At a prompt, Ctrl-C ends only the training."""
+    return number != signal.SIGINT or not (in_notebook() or hasattr(sys, "ps1"))

@@ -18,6 +18,7 @@ from jaxrl.training.best import Best
 from jaxrl.training.checkpoint import Checkpoint
 from jaxrl.training.grid import Grid
 from jaxrl.training.history import History, Tally
+from jaxrl.training.watching import Watching
 
 
 @dataclasses.dataclass
@@ -31,6 +32,7 @@ class Snapshot:
         tally: the metrics since the last log point, if training stopped between two.
         seconds: spent training so far, without compiling.
         best: the winner of the periodic evaluations, if there have been any.
+        watching: how it is logged, evaluated and saved.
     """
 
     agent: Agent
@@ -43,6 +45,7 @@ class Snapshot:
     tally: Tally | None = None
     seconds: float = 0.0
     best: Best | None = None
+    watching: Watching = dataclasses.field(default_factory=Watching)
 
     def whole(self) -> "Snapshot":
         return self
@@ -56,9 +59,8 @@ class Snapshot:
         assert self.grid is not None
         state, tally, best = trees.take((self.state, self.tally, self.best), index)
         seed, history = self.grid.seeds[index % len(self.grid.seeds)], self.history.of_run(index)
-        return Snapshot(
-            self.agents()[index], state, seed, None, history, self.goal, self.horizon, tally, self.seconds, best
-        )
+        own = {"state": state, "seed": seed, "history": history, "tally": tally, "best": best}
+        return dataclasses.replace(self, agent=self.agents()[index], grid=None, **own)
 
     @property
     def title(self) -> str:
@@ -95,6 +97,7 @@ class Snapshot:
             "goal": self.goal,
             "horizon": self.horizon,
             "seconds": self.seconds,
+            "watching": self.watching.encode(arrays),
             "versions": _versions(),
         }
         return Checkpoint(description, arrays)
@@ -111,6 +114,7 @@ class Snapshot:
             snapshot.history, snapshot.seconds = History(checkpoint.section("metrics")), stored["seconds"]
             snapshot.tally = Tally(**checkpoint.section("tally")) if checkpoint.section("tally") else None  # type: ignore[arg-type]
             snapshot.best = Best.from_checkpoint(checkpoint, snapshot.policy)
+            snapshot.watching = Watching.from_checkpoint(checkpoint)
         return snapshot
 
 

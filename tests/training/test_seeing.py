@@ -5,7 +5,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxrl
-from jaxrl.training import best
+from jaxrl.experience import Scores
+from jaxrl.experience.host_source import HostSource
+from jaxrl.experience.jax_source import JaxSource
+from jaxrl.training import evaluator
 from jaxrl.training.figures import Curve
 from jaxrl.training.history import Tally
 from tests.support import agents as toys
@@ -35,7 +38,7 @@ def test_evaluation_comes_at_the_first_log_point_past_each_multiple_and_changes_
 def test_the_best_policy_is_the_one_that_scored_highest(watched):
     run, out, _ = watched
     for policy in (run.best_policy, jaxrl.load(out).best_policy):
-        score = jaxrl.evaluate(policy, "CartPole-v1", best.EPISODES, best.SEED).mean()
+        score = jaxrl.evaluate(policy, "CartPole-v1", evaluator.EPISODES, evaluator.SEED).mean()
         assert score == np.nanmax(run.metrics["eval_return"])
     with pytest.raises(jaxrl.UsageError, match="eval_every"):
         _ = jaxrl.Run(run.agent, run.state).best_policy
@@ -43,7 +46,7 @@ def test_the_best_policy_is_the_one_that_scored_highest(watched):
 
 def test_each_run_of_a_sweep_keeps_its_own_best(tmp_path, monkeypatch):
     scores = iter([1.0, 5.0, 2.0, 3.0])
-    monkeypatch.setattr(best, "evaluate", lambda *_: np.array([next(scores)]))
+    monkeypatch.setattr(HostSource, "evaluate", lambda *_: Scores(np.array([[next(scores)]]), np.ones(1, bool)))
     agent = cartpole("gymnasium:CartPole-v1").with_horizon(64)
     jaxrl.sweep(agent, 64, [0, 1], out=tmp_path, eval_every=32, progress=False)
     runs = jaxrl.load(tmp_path)
@@ -74,13 +77,13 @@ def test_only_the_return_and_the_length_are_weighted_by_the_episodes_that_ended(
 
 def test_a_step_limit_past_32_bits_is_as_good_as_none(watched):
     usual, endless = (
-        jaxrl.evaluate(watched[0].policy, "CartPole-v1", best.EPISODES, max_steps=limit) for limit in (500, 1e12)
+        jaxrl.evaluate(watched[0].policy, "CartPole-v1", evaluator.EPISODES, max_steps=limit) for limit in (500, 1e12)
     )
     assert endless.tolist() == usual.tolist()
 
 
 def test_a_run_of_a_sweep_that_failed_before_any_evaluation_has_no_best_policy(monkeypatch):
-    monkeypatch.setattr(best, "evaluate", lambda *_: np.ones(1))
+    monkeypatch.setattr(JaxSource, "evaluate", lambda *_: Scores(np.ones((1, 1)), np.ones(1, bool)))
     envs = [toys.Drift(), toys.Drift(at=2.0, in_reward=np.nan)]
     with pytest.warns(UserWarning, match="Run 1 of the sweep has failed"):
         runs = jaxrl.sweep(toys.drifting(), 16, eval_every=16, progress=False, env=envs)
@@ -147,7 +150,7 @@ def test_host_episodes_are_those_of_a_plain_gymnasium_loop(watched, tmp_path):
             total, ended = total + reward, terminated or truncated
         expected.append(total)
     assert jaxrl.evaluate(policy, "gymnasium:CartPole-v1", 12, seed=5).tolist() == expected
-    jaxrl.evaluate(policy, "CartPole-v1", best.EPISODES, seed=5, video=tmp_path / "pole.mp4")
+    jaxrl.evaluate(policy, "CartPole-v1", evaluator.EPISODES, seed=5, video=tmp_path / "pole.mp4")
     with imageio.get_reader(tmp_path / "pole.mp4") as film:
         assert (film.count_frames(), film.get_data(0).shape) == (expected[0], (400, 600, 3))
 

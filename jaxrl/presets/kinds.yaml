@@ -1,0 +1,28 @@
+# For an env that has no preset of its own. docs/learning.md says how these were chosen, and has their results.
+# They keep the default steps and a constant learning rate, so a run can be taken further. They leave num_envs alone, since
+# an env may allow only so many instances: rollout_length is for the default 4, and shrinks as num_envs grows.
+
+ppo:
+  discrete actions:
+    steps: 1_000_000
+    rollout_length: 256
+    num_minibatches: 8
+    learning_rate: 3.0e-4
+    normalize_observations: true
+    normalize_rewards: true
+
+  continuous control:
+    steps: 1_000_000
+    rollout_length: 512
+    num_minibatches: 16
+    num_epochs: 10
+    learning_rate: 3.0e-4
+    entropy_coefficient: 0.0
+    normalize_observations: true
+    normalize_rewards: true
+
+  pixels:
+    steps: 1_000_000
+    normalize_observations: true  # Of any vectors beside the images.
+    normalize_rewards: true
+    network: {hidden: [256], activation: relu}
