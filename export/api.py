@@ -3,12 +3,14 @@
 import dataclasses
 import importlib
 import os
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jaxrl._base import Observation, PathLike, UsageError, checks, extras
 from jaxrl.core import TrainingParts, targets
+from jaxrl.envs import registry
 from jaxrl.policies import AnyPolicy
 from jaxrl.training.run import Run, Sweep
 
@@ -55,17 +57,22 @@ def save(
         format: torchscript, pt2, onnx or checkpoint. None goes by the suffix of `path`.
         tolerance: the largest difference that passes, as a share of the output's scale.
         observations: a batch of raw observations to verify on, beside those drawn from the space and the normaliser.
-        masked: whether a `.pt2` program, whose arguments are fixed, takes a mask. None says yes for a run whose env
-            gives masks. The other formats always can.
+        masked: whether a `.pt2` or ONNX file of the torch target requires a mask, or takes none. None gives ONNX an
+            optional mask, and `.pt2` a required one if the run's env gives masks. The other formats always take one.
+            A mask that is part of the observation is obeyed in any case.
     """
     tolerance = checks.number("tolerance", tolerance)
     masked = None if masked is None else checks.flag("masked", masked)
     policy, parts = _policy_and_parts(source)
     path, target, format = _checked(policy, path, target, format)
-    if masked is not None and format != "pt2":
-        raise UsageError(f"masked={masked} is only for .pt2, since {format} takes a mask or none; leave it out.")
-    if masked is None:
-        masked = format != "pt2" or ("env_spec" in parts.settings and parts.settings["env_spec"].masked)
+    if masked is not None and (target != "torch" or format not in ("pt2", "onnx")):
+        raise UsageError(
+            f"masked={masked} is only for .pt2 and .onnx of the torch target, since {target}'s {format} has fixed "
+            "arguments or takes a mask or none; leave it out."
+        )
+    if masked is None and format == "pt2":
+        masked = "env_spec" in parts.settings and parts.settings["env_spec"].masked
+    _warn_of_losses(policy, parts, target)
     difference = _import_with_torch("saving").save(policy, parts, path, target, format, tolerance, observations, masked)
     return Report(path, target, format, difference, tolerance)
 
@@ -79,6 +86,7 @@ def to_torch(source: Source, target: str = "torch") -> "torch.nn.Module":
     """The policy as an eager module with the interface of `target`, on the CPU and with its own copy of the weights."""
     target, (policy, parts) = checks.choice("target", target, targets.TARGETS), _policy_and_parts(source)
     targets.check(target, policy)
+    _warn_of_losses(policy, parts, target)
     return _import_with_torch("saving").to_torch(policy, parts, target)
 
 
@@ -110,6 +118,27 @@ def _checked(policy: AnyPolicy, path: object, target: str, format: str | None) -
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"Cannot write {path}, as {folder} is not a folder that can be written to; choose another.")
     return path, target, _import_with_torch("saving").choose_format(policy, path, target, format)
+
+
+def _warn_of_losses(policy: AnyPolicy, parts: TrainingParts, target: str) -> None:
+    """Say what acted in training that the export will not have."""
+    if "env" in parts.settings:
+        registry.warn_of_wrappers(parts.settings["env"], "export")
+    spec = parts.settings.get("env_spec")
+    for member in targets.members(policy):
+        if target != "torch" and not targets.LIMITS[target].masks:
+            if member.model.network.action_mask or (spec and spec.masked):
+                warnings.warn(
+                    f"The policy was trained with an action mask, and the {target} target takes none, so it may choose "
+                    "forbidden actions; use target='torch'.",
+                    stacklevel=3,
+                )
+        elif target != "torch" and member.model.mask_leaves:
+            warnings.warn(
+                f"The {target} target does not read the mask in {member.model.network.action_mask}, so give it to its "
+                "own mask input as well, or use target='torch'.",
+                stacklevel=3,
+            )
 
 
 def _policy_and_parts(source: object) -> tuple[AnyPolicy, TrainingParts]:

@@ -5,6 +5,7 @@ Each function takes and returns a policy of NumPy arrays, and computes in float6
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -51,7 +52,7 @@ def with_critic(policy: Policy, separate: bool = False, all_streams: bool = Fals
     return Policy(model, params, policy.normalizers)
 
 
-def in_units(policy: Policy, action_range: float | None) -> Policy:
+def in_units(policy: Policy, action_range: encoding.ActionRange) -> Policy:
     """With unsquashed continuous outputs in the units of another `Network.action_range`."""
     model = policy.model
     if not model.continuous_size or model.network.squash:
@@ -60,10 +61,18 @@ def in_units(policy: Policy, action_range: float | None) -> Policy:
     action = policy.params["action"] | {"mean": scaled(policy.params["action"]["mean"], ratio, shift)}
     if model.network.std == "free":
         action["log_std"] = (action["log_std"] + np.log(ratio)).astype(np.float32)
+    elif model.network.std == "state" and (ratio != 1).any():
+        action["log_std"] = scaled(action["log_std"], 1.0, np.log(ratio))
+        warnings.warn(
+            f"The target clips log σ to {list(LOG_STD_BOUNDS)} in the env's units, and the policy does so before "
+            f"action_range={model.network.action_range!r} scales it. Their noise differs wherever either clips it; the "
+            "deterministic actions are the same. To avoid that, train with action_range=None.",
+            stacklevel=2,
+        )
     return with_network(policy, {"action": action}, action_range=action_range)
 
 
-def change_of_units(model: Model, action_range: float | None) -> tuple[np.ndarray, np.ndarray]:
+def change_of_units(model: Model, action_range: encoding.ActionRange) -> tuple[np.ndarray, np.ndarray]:
     """The ratio and the shift [C] that turn an unsquashed output of `model` into one of another `action_range`."""
     own, theirs = (encoding.action_scaling(model.action_space, x) for x in (model.network.action_range, action_range))
     unit = nonzero(theirs.scale).astype(np.float64)

@@ -48,14 +48,14 @@ def save(
     format: str,
     tolerance: float,
     observations: Observation | None,
-    masked: bool,
+    masked: bool | None,
 ) -> float:
     """Write the file of the target `name` if it passes verification, and return its largest difference from JAX."""
     target, (policy, parts) = TARGETS[name], _exported_part(policy, parts)
-    trajectories = verification.trajectories(policy, masked, observations)
+    trajectories = verification.trajectories(policy, masked is not False, observations)
     exported = target.adapt(policy, parts)
     inputs, outputs = (target.onnx_signature if format == "onnx" else target.signature)(exported)
-    signature = [spec for spec in inputs if masked or not spec.name.startswith("mask")], outputs
+    signature = [spec for spec in inputs if masked is not False or not spec.name.startswith("mask")], outputs
     text = description.write(name, exported, signature, target.details(exported))
     match format:
         case "torchscript":
@@ -65,7 +65,7 @@ def save(
             example = arguments(exported, list(map(verification.drawn_inputs, trajectories)))
             data = pt2.write(target.module(exported), example, text)
         case "onnx":
-            graph = onnx_graph.Graph(target.opset)
+            graph = onnx_graph.Graph(target.opset, defaults=not masked)
             data = graph.serialize(signature, target.build_onnx(graph, exported), text)
         case _:
             data = target.write(exported, parts, text)

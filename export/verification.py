@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from jaxrl import spaces
 from jaxrl._base import Observation, UsageError
 from jaxrl.core import targets
+from jaxrl.distributions import split_branches
 from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies import AnyPolicy, Policy
@@ -102,7 +103,8 @@ def largest_difference(
             ]
             outputs = jax.tree.map(np.asarray, run(inputs))
             for member, model, (given, expected), actual in zip(team, models, step, outputs, strict=True):
-                found += _differences(member.model, model, given.mask, expected, actual)
+                mask = member.model.allowed(spaces.join(member.model.observation_space, given.obs), given.mask)
+                found += _differences(member.model, model, mask, expected, actual)
             memories = [actual.memory for actual in outputs]
     return max(found)
 
@@ -180,24 +182,40 @@ def _trajectory(
     for _ in range(steps):
         pairs = zip(spaces.leaves(model.observation_space), policy.normalizers, strict=True)
         obs = [draw(leaf, normalizer, BATCH, random) for leaf, normalizer in pairs]
+        for index, part in zip(model.mask_leaves, _observed_mask(model, random), strict=True):
+            obs[index] = part
         obs = obs if given is None else [np.concatenate(pair) for pair in zip(given, obs, strict=True)]
-        mask = None
-        if masked and model.branches:
-            scores = [random.random((rows, size)) for size in model.branches]
-            mask = np.concatenate([(x > 0.4) | (x == x.max(-1, keepdims=True)) for x in scores], -1)
+        whole = spaces.join(model.observation_space, obs)
+        mask = _draw_mask(model, rows, random, model.allowed(whole)) if masked and model.branches else None
+        narrowed = spaces.split(model.observation_space, encoding.without_wide_integers(model.observation_space, whole))
         with jax.default_matmul_precision("highest"):
-            features, expected = jax.tree.map(np.array, _reference(policy, obs, memory))
+            features, expected = jax.tree.map(np.array, _reference(policy, narrowed, memory))
         trajectory.append((Inputs(obs, list(features), mask, memory), expected))
         memory = expected.memory
     return trajectory
+
+
+def _draw_mask(model: Model, rows: int, random: np.random.Generator, within: ArrayLike | None = None) -> np.ndarray:
+    """Bool [rows, N], with a choice in each branch, and only among those that `within` [rows, N] allows."""
+    within = np.ones((rows, sum(model.branches)), bool) if within is None else np.asarray(within)
+    scores = [random.random(part.shape) * part for part in split_branches(within, model.branches)]
+    return np.concatenate([(x > 0.4) | (x == x.max(-1, keepdims=True)) for x in scores], -1) & within
+
+
+def _observed_mask(model: Model, random: np.random.Generator) -> list[np.ndarray]:
+    """A drawn mask as the parts [BATCH, ...] of the observation that hold it."""
+    if not (leaves := [spaces.leaves(model.observation_space)[index] for index in model.mask_leaves]):
+        return []
+    parts = split_branches(_draw_mask(model, BATCH, random), [leaf.size for leaf in leaves])
+    return [part.reshape(BATCH, *leaf.shape).astype(leaf.dtype) for leaf, part in zip(leaves, parts, strict=True)]
 
 
 @jax.jit
 def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None) -> tuple[Features, Outputs]:
     model = policy.model
     obs = spaces.join(model.observation_space, leaves)
-    distribution, next_memory = policy.distribution(obs, None, memory)
-    continuous, discrete = distribution
+    embedding, next_memory = model.embed(policy.params, "actor", policy.features(obs), memory)
+    continuous, discrete = distribution = model.distribution(policy.params, embedding)
     outputs = Outputs(memory=next_memory, value=policy.value(obs, memory) if model.streams else None)
     if continuous is not None:
         outputs = outputs._replace(mean=distribution.gaussian.loc, log_std=distribution.gaussian.log_std)  # type: ignore[union-attr]
@@ -207,7 +225,7 @@ def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None
 
 
 def _differences(
-    model: Model, exported: Model, mask: np.ndarray | None, reference: Outputs, outputs: Outputs
+    model: Model, exported: Model, mask: ArrayLike | None, reference: Outputs, outputs: Outputs
 ) -> Iterator[tuple[float, str]]:
     """For each output that the export gives, its difference as a share of its scale, and its name."""
     expected, actual = (

@@ -28,10 +28,13 @@ _IR_VERSIONS = {9: 4, 17: 8}
 
 
 class Graph:
-    """The nodes so far. `graph("Add", value, array)` adds one and returns its output."""
+    """The nodes so far. `graph("Add", value, array)` adds one and returns its output.
 
-    def __init__(self, opset: int) -> None:
-        self.opset = opset
+    Some runtimes, such as Unity's Sentis, take an input that has a default for a constant. Without `defaults` none has.
+    """
+
+    def __init__(self, opset: int, defaults: bool = True) -> None:
+        self.opset, self._has_defaults = opset, defaults
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
 
@@ -44,11 +47,15 @@ class Graph:
         return outputs
 
     def constant(self, values: ArrayLike, name: str | None = None) -> Value:
-        """Whole numbers are int64 and all others float32. With the `name` of an input, it is that input's default."""
+        """Whole numbers are int64 and all others float32."""
         array = np.asarray(values)
         array = np.asarray(array, np.int64 if array.dtype.kind == "i" else np.float32, order="C")
         self._constants.append(numpy_helper.from_array(array, name or f"constant_{len(self._constants)}"))
         return self._constants[-1].name
+
+    def optional_input(self, name: Value, default: ArrayLike) -> Value:
+        """The input `name`. If the signature lacks it, it is always the `default`."""
+        return self.constant(default, name) if self._has_defaults else name
 
     def cast(self, value: Value, dtype: str) -> Value:
         return self("Cast", value, to=element_type(dtype))

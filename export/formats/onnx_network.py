@@ -10,6 +10,7 @@ from jaxrl import spaces
 from jaxrl._base import Params
 from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON, LOG_STD_BOUNDS, RESNET_CHANNELS
 from jaxrl.policies import Policy
+from jaxrl.spaces import encoding
 
 from .. import weights
 from ..folding import std_of
@@ -35,7 +36,7 @@ def network(graph: Graph, policy: Policy, features: Sequence[Value], memory: Val
     for index, leaf in enumerate(spaces.leaves(policy.model.observation_space)):
         value, normalizer = features[index], policy.normalizers[index]
         if f"encoder_{index}" in body:
-            value = _encoder(graph, spec.encoder_for(leaf.shape), body[f"encoder_{index}"], value)
+            value = _encoder(graph, spec.encoder_for(encoding.feature_shape(leaf)), body[f"encoder_{index}"], value)
         elif normalizer is not None:
             value = graph("Div", graph("Sub", value, normalizer.mean), std_of(normalizer))
             value = value if math.isinf(normalizer.clip) else graph.clip(value, -normalizer.clip, normalizer.clip)

@@ -46,7 +46,8 @@ def bounded_box(low: np.ndarray, high: np.ndarray, where: str) -> spaces.Box:
         raise UsageError(f"the bounds {where}, {str(low.tolist())[:60]} to {str(high.tolist())[:60]}, make no Box")
     with np.errstate(over="ignore"):
         sides = [side.astype(np.float32).tolist() for side in (low, high)]
-    return spaces.Box(low.shape, "float32", *(tuple(side[:1] if len(set(side)) == 1 else side) for side in sides))
+    lows, highs = (tuple(side[:1] if len(set(side)) == 1 else side) for side in sides)
+    return spaces.Box(low.shape, "float32", lows, highs)
 
 
 def one_choice(size: int) -> spaces.Discrete:

@@ -32,7 +32,7 @@ class _Units(NamedTuple):
     scale: np.ndarray
 
     @classmethod
-    def of(cls, model: Model, output_range: float | None) -> "_Units":
+    def of(cls, model: Model, output_range: encoding.ActionRange) -> "_Units":
         center, scale, _, _ = encoding.action_scaling(model.action_space, output_range)
         return cls(center, scale + (scale == 0))
 

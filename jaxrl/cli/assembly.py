@@ -73,7 +73,11 @@ def _value(path: str, value: object, field: dataclasses.Field[object]) -> object
     if name.endswith("network"):
         return _record(path, {"type": "network"} | scalars.mapping(path, value), Network)
     if isinstance(value, dict):
-        return interpret(value) if isinstance(default, str) else _record(path, value, schedules.Schedule)
+        return (
+            interpret(value)
+            if isinstance(default, str) or name == "image_layout"
+            else _record(path, value, schedules.Schedule)
+        )
     if name.endswith("hidden") and isinstance(value, Scalar):
         raise UsageError(f"{path}={value} must list the layers' widths in brackets, such as [64,64].")
     if name == "horizon":  # A float, since it may be infinite.

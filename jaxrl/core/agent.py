@@ -13,15 +13,16 @@ from jaxrl._base import Metrics, PyTree, UsageError, records, settings
 from jaxrl._base.counter import Counter
 from jaxrl._base.settings import choice, count, setting
 from jaxrl.backend import forms
+from jaxrl.core import notices, reading
 from jaxrl.core.addon import LossTerm, RewardSignal, checked_addons
 from jaxrl.core.faults import Fault
 from jaxrl.core.optimizer import CustomOptimizer, checked_optimizer, has_own_rate
 from jaxrl.core.targets import TARGETS
 from jaxrl.core.training_parts import TrainingParts
-from jaxrl.envs import AnyEnv, EnvSpec
+from jaxrl.envs import AnyEnv, EnvSpec, registry
 from jaxrl.experience import Actor, Collector, EpisodeTotals, Rollout, Source, source_of
 from jaxrl.networks import Network
-from jaxrl.networks.spec import as_network
+from jaxrl.networks.spec import as_network, given_fields
 from jaxrl.policies import AnyPolicy
 
 static = functools.partial(struct.field, pytree_node=False)
@@ -102,10 +103,42 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
     def steps_per_update(self) -> int:
         return self.num_envs * self.rollout_length
 
+    @property
+    def reading(self) -> str:
+        """One line on which parts of the env are images, where its mask comes from and how actions are scaled."""
+        return reading.describe(self.env_spec, self.network)
+
     def completed(self) -> Self:
         """This agent with what its settings leave open filled in. The builder calls it once each is checked."""
         fitted = None if self.init_from is None else self.env_spec.team.fit(self.init_from, "init_from")
         return self.replace(network=self.network or Network(), addons=self.addons or {}, init_from=fitted)
+
+    def with_network(
+        self, defaults: Mapping[str, Any], inherited: Network | None = None, fits_actions: bool = False
+    ) -> Self:
+        """With every field of the network settled, and with it how the env is read.
+
+        Args:
+            defaults: the algorithm's own fields. The user's and the target's come before them.
+            inherited: the network with the fields of `init_from`, if there is one. Only the mask is then sought anew.
+            fits_actions: stretch the outputs over the action bounds, unless the user or the target has a range.
+        """
+        team = self.env_spec.team
+        if inherited is None:
+            network, defaults = reading.read(self.network, defaults, self.target, team, fits_actions)
+        else:
+            network, defaults = inherited, records.fields(inherited)
+        if "action_mask" not in given_fields(self.network):
+            network = reading.with_found_mask(network, team, registry.offered_mask(self.env, network.action_mask))
+        notices.warn_of_network(self.env_spec.name, team.models(network), defaults)
+        return self.with_reading(network)
+
+    def with_reading(self, network: Network) -> Self:
+        """With `network`, and with an env that takes its mask from where that says."""
+        env, spec = registry.with_mask(self.env, self.env_spec, network.action_mask)
+        for model in spec.team.models(network):
+            notices.warn_of_unused_mask(spec.name, model)
+        return self.replace(env=env, env_spec=spec, network=network)
 
     def check(self) -> None:
         """Refuse settings that do not go together. The builder calls it last."""

@@ -45,6 +45,7 @@ def build(cls: type[_Agent], env: object, given: Mapping[str, Any], **others: An
     agent = cls(env=made, env_spec=spec, **given, **others)
     agent = agent.replace(**settings.checked(agent)).completed()
     agent.check()
+    registry.warn_of_wrappers(made, "training")
     return agent
 
 

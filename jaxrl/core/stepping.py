@@ -15,7 +15,8 @@ from jaxrl.core.agent import Agent, State
 from jaxrl.core.faults import Fault
 from jaxrl.experience import Actor, Collector, EpisodeTotals, Rollout
 from jaxrl.experience import rollout as rollouts
-from jaxrl.spaces import branches
+from jaxrl.experience.episodes import env_metrics
+from jaxrl.spaces import branches, encoding
 
 _State = TypeVar("_State", bound=State)
 
@@ -103,7 +104,13 @@ def collect(agent: Agent[_State], state: _State) -> tuple[_State, Rollout]:
 def update(agent: Agent[_State], state: _State, rollout: Rollout) -> tuple[_State, Metrics]:
     """Learn from `rollout` [T, num_envs, ...]. The metrics are float32 scalars."""
     _check_is_single(state)
-    return _update(agent, state, rollout)
+    if not isinstance(rollout, Rollout):
+        raise UsageError(f"rollout is a {type(rollout).__name__}; pass a jaxrl.Rollout, as `collect` gives.")
+    narrow = functools.partial(encoding.without_wide_integers, agent.env_spec.observation_space)
+    # A host env's own metrics come and go, so they stay out of the compiled update.
+    plain = rollout.replace(obs=narrow(rollout.obs), next_obs=narrow(rollout.next_obs), episode_metrics=None)
+    state, metrics = _update(agent, state, plain)
+    return state, metrics | {name: jnp.float32(total) / count for name, (total, count) in env_metrics(rollout).items()}
 
 
 @jax.jit

@@ -37,6 +37,7 @@ class Limits:
     stretches: bool = True
     branches: float = 1
     hybrid: bool = False
+    masks: bool = False
     encoders: tuple[str, ...] = ()
     memory: bool = False
     activations: tuple[str, ...] = ACTIVATIONS
@@ -57,6 +58,7 @@ _MLAGENTS = Limits(
     action_range=3.0,
     branches=math.inf,
     hybrid=True,
+    masks=True,
     encoders=("simple", "match3", "fully_connected", "nature_cnn", "resnet"),
     memory=True,
     activations=("swish",),
@@ -109,17 +111,17 @@ TARGETS = ("torch", *LIMITS)
 # The fields of `Network` that the PyTorch modules and the ONNX writer know. Any other must be at its default.
 _EXPORTED_FIELDS = (
     "hidden activation memory_size encoder shared_critic critic_hidden critic_only layer_norm batch_norm std "
-    "initial_log_std squash action_range inverse_temperature initializer epsilons"
+    "initial_log_std squash action_range inverse_temperature initializer epsilons image_layout action_mask"
 )
 
 
-def network_defaults(target: str | None, observation_space: spaces.Space) -> dict[str, Any]:
-    """The fields of `Network` that a builder picks for `target`, where the user has not."""
+def network_defaults(target: str | None, *observation_spaces: spaces.Space) -> dict[str, Any]:
+    """The fields of `Network` that a builder picks for `target`. The encoder suits the laid-out spaces."""
     limits = LIMITS.get(target or "torch")
     if limits is None:
         return {}
-    leaves = spaces.leaves(observation_space)
-    sides = [min(leaf.shape[:2]) for leaf in leaves if isinstance(leaf, spaces.Box) and leaf.is_image]
+    leaves = [leaf for space in observation_spaces for leaf in spaces.leaves(space)]
+    sides = [min(leaf.image_shape[:2]) for leaf in leaves if isinstance(leaf, spaces.Box) and leaf.is_image]
     fitting = [name for name in limits.encoders if sides and min(sides) >= SMALLEST_SIDE[name]]
     return {**limits.network, **({"encoder": fitting[0]} if fitting else {})}
 
@@ -210,7 +212,7 @@ def _network_differences(limits: Limits, policy: Policy) -> Iterator[str]:
         yield "layer_norm=True"
     if network.memory_size and not limits.memory:
         yield f"memory_size={network.memory_size}"
-    encoders = sorted({network.encoder_for(image.shape) for image in model.images})
+    encoders = sorted({network.encoder_for(image.image_shape) for image in model.images})
     if len(encoders) > 1 or not set(encoders) <= set(limits.encoders):
         yield f"the image encoder {' beside '.join(encoders)} (it has one of {', '.join(limits.encoders)})"
     if model.continuous_size:
@@ -235,10 +237,11 @@ def _head_differences(limits: Limits, model: Model) -> Iterator[str]:
     elif network.squash:
         if not limits.stretches and (own.center.any() or (own.scale != 1).any()):
             yield "squash=True with action bounds other than [−1, 1]"
-    elif (network.action_range is None) != (limits.action_range is None) and not encoding.is_bounded(
-        *encoding.action_scaling(model.action_space, None)[2:]
-    ).all():
+    elif (
+        isinstance(network.action_range, float) == (limits.action_range is None)
+        and not encoding.is_bounded(*encoding.action_scaling(model.action_space, None)[2:]).all()
+    ):
         yield f"action_range={network.action_range} with unbounded actions (it has {limits.action_range})"
-    elif network.std == "state" and (own.scale != theirs.scale).any():
-        # Rescaling would shift log σ, but not the bounds that it is clipped to.
+    elif network.std == "state" and (own.scale != theirs.scale).any() and limits.action_range is not None:
+        # Rescaling shifts log σ, but not the bounds that it is clipped to. Export warns of that for the env's units.
         yield f"action_range={network.action_range} with std='state' (it has {limits.action_range})"

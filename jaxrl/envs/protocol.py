@@ -1,5 +1,6 @@
 """What a JAX env looks like, and what the library needs to know about any env."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -70,6 +71,10 @@ class Env(Part):
     def action_mask(self, state: PyTree) -> Array | None:
         """[N], nonzero for the choices allowed in `state`; None if the env has no masks."""
         return None
+
+    def episode_metrics(self, state: PyTree) -> Mapping[str, ArrayLike]:
+        """Numbers about the episode whose last state is `state`, by name. Their means are logged as `env/NAME`."""
+        return {}
 
 
 @records.register("env_spec")

@@ -1,20 +1,23 @@
 """From whatever a user calls an env to one that the library can step."""
 
 import dataclasses
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 from flax import struct
-from gymnasium.vector import VectorEnv
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxrl._base import Action, Observation, PyTree, UsageError, checks, suggest
-from jaxrl.envs.host import host_env, modules, pettingzoo
+from jaxrl.envs.host import host_env, modules, pettingzoo, vector, wrappers
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.jax import adapters, batched, classic, miscoordination, particles, tasks
 from jaxrl.envs.jax.gymnax import Gymnax
 from jaxrl.envs.jax.playground import Playground
 from jaxrl.envs.protocol import Env, EnvSpec, StepResult
+from jaxrl.spaces import masks
 
 AnyEnv = Env | HostEnv
 BUILT_IN: dict[str, type[Env]] = {
@@ -40,9 +43,9 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: object) -> AnyEn
 
     Args:
         env: a built-in id, a Gymnasium id (`gymnasium:` in front forces that; `module:id` imports the module that
-            registers it), `gymnax:` or `playground:` and an id of that library, `pettingzoo:` and a module with a
-            `parallel_env`, a JAX env, a Gymnasium vector env, or a callable that returns a Gymnasium env or a
-            PettingZoo parallel env.
+            registers it), `module:Name` for an env class or a function in a module, `gymnax:` or `playground:` and an
+            id of that library, `pettingzoo:` and a module with a `parallel_env`, a JAX env, a vector env of Gymnasium,
+            SuperSuit or Stable-Baselines3, or a callable that returns a Gymnasium env or a PettingZoo parallel env.
         subprocesses: give each host env a process of its own. It pays when a step takes a millisecond or more.
         **options: fields of a JAX env, settings of a gymnax or Playground env, or keywords for a host env.
 
@@ -62,6 +65,8 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: object) -> AnyEn
             env = adapter(env)
         elif env in BUILT_IN:
             env = BUILT_IN[env]
+        elif (own := _attribute(env)) is not None:
+            env = own
         else:
             return host_env.describe(_gymnasium_id(env), options, subprocesses)
     if isinstance(env, gymnasium.Env):
@@ -71,7 +76,7 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: object) -> AnyEn
         raise UsageError(f"{env} is one live env; pass a pettingzoo: id, or a callable such as its parallel_env.")
     if isinstance(env, type) and issubclass(env, Env):
         env = env()
-    if isinstance(env, VectorEnv) or (callable(env) and not isinstance(env, Env)):
+    if vector.is_vector_env(env) or (callable(env) and not isinstance(env, Env)):
         return host_env.describe(env, options, subprocesses)
     if not isinstance(env, Env):
         for method, prefix in [("step_env", "gymnax:"), ("mjx_model", "playground:")]:
@@ -86,7 +91,43 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: object) -> AnyEn
 
 
 def describe(env: AnyEnv) -> EnvSpec:
-    return env.spec if isinstance(env, HostEnv) else batched.describe(env, name_of(env))
+    return env.spec_in_use if isinstance(env, HostEnv) else batched.describe(env, name_of(env))
+
+
+def offered_mask(env: AnyEnv, preferred: masks.MaskSource = None) -> masks.MaskSource:
+    """Where `env` gives a mask outside its observation, or None for the usual place.
+
+    `preferred` is where a trained policy got its mask, and is taken if this env has one there too.
+    """
+    if not isinstance(env, HostEnv):
+        return None
+    if masks.is_beside_observation(preferred) and preferred != env.mask:
+        try:
+            return env.with_mask(preferred).mask
+        except UsageError as error:
+            if not env.spec_in_use.masked:
+                warnings.warn(
+                    f"The policy was trained with the mask {preferred}, and acts without one: {error}", stacklevel=2
+                )
+    return None if masks.key_in("obs", env.mask) else env.mask
+
+
+def warn_of_wrappers(env: AnyEnv, use: wrappers.Use) -> None:
+    if isinstance(env, HostEnv):
+        wrappers.warn(env.spec.name, env.wrappers, use)
+
+
+def with_mask(env: AnyEnv, spec: EnvSpec, source: masks.MaskSource) -> tuple[AnyEnv, EnvSpec]:
+    """`env` and its `spec`, with the mask that `source` names in place of any that was found."""
+    if isinstance(env, HostEnv):
+        env = env.with_mask(source)
+        return env, env.spec_in_use
+    if masks.is_beside_observation(source) and not (spec.masked and source == "env.action_mask"):
+        raise UsageError(
+            f"action_mask={source!r}, but {spec.name} runs in JAX, where a mask is a part of the observation or comes "
+            "from the method action_mask(state); leave the setting out."
+        )
+    return env, dataclasses.replace(spec, masked=False) if source is False else spec
 
 
 def name_of(env: Env) -> str:
@@ -115,16 +156,28 @@ def _adapter(env_id: str) -> type[adapters.Adapter] | None:
     return next((adapter for adapter in ADAPTERS if env_id.startswith(adapter.prefix)), None)
 
 
+def _attribute(name: str) -> object:
+    """For `module:Name`, the env class or function of that name, unless the module registers it as an id."""
+    module, _, attribute = name.removeprefix("gymnasium:").rpartition(":")
+    if not module:
+        return None
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise UsageError(f"{module!r} in {name!r} is not a module name or a prefix; {suggest(module, PREFIXES)}")
+    if (imported := modules.imported(module, name)) is None:
+        raise UsageError(f"{module!r} in {name!r} is not an installed module or a prefix; {suggest(module, PREFIXES)}")
+    if attribute in gymnasium.registry or not attribute.isidentifier():
+        return None
+    if hasattr(imported, attribute):
+        return getattr(imported, attribute)
+    kinds = (Env, gymnasium.Env)
+    own = [key for key, x in vars(imported).items() if isinstance(x, type) and issubclass(x, kinds) and x not in kinds]
+    if own and not any(spec.name == attribute for spec in gymnasium.registry.values()):
+        raise UsageError(f"The module {module} has no env {attribute!r}; {suggest(attribute, own)}")
+    return None
+
+
 def _gymnasium_id(name: str) -> str:
-    module, _, env_id = name.removeprefix("gymnasium:").rpartition(":")
-    if module:
-        if not all(part.isidentifier() for part in module.split(".")):
-            raise UsageError(f"{module!r} in {name!r} is not a module name or a prefix; {suggest(module, PREFIXES)}")
-        if modules.imported(module, name) is None:
-            raise UsageError(
-                f"{module!r} in {name!r} is not an installed module or a prefix; {suggest(module, PREFIXES)}"
-            )
-    return host_env.find_gymnasium(env_id, tuple(BUILT_IN)).id
+    return host_env.find_gymnasium(name.rpartition(":")[2], tuple(BUILT_IN)).id
 
 
 def _with_options(env: Env, options: dict[str, object]) -> Env:
@@ -152,3 +205,6 @@ class _Static(Env):
 
     def action_mask(self, state: PyTree) -> Array | None:
         return self.env.action_mask(state) if hasattr(self.env, "action_mask") else None
+
+    def episode_metrics(self, state: PyTree) -> Mapping[str, ArrayLike]:
+        return self.env.episode_metrics(state) if hasattr(self.env, "episode_metrics") else {}

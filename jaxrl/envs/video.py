@@ -35,7 +35,10 @@ def recording(env: registry.AnyEnv, out: PathLike) -> Iterator[tuple[Session, Ca
         settings = {"duration": 1000 / rate, "loop": 0} if is_gif else {"fps": rate, "macro_block_size": 2}
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.atomic_path(path) as temporary, imageio.get_writer(temporary, **settings) as writer:
-            yield InProcess([single], drawn.spec), lambda: writer.append_data(_frame(single, drawn.spec.name))
+            yield (
+                InProcess([single], drawn.spec_in_use, drawn.mask),
+                lambda: writer.append_data(_frame(single, drawn.spec.name)),
+            )
 
 
 def _drawable(env: registry.AnyEnv) -> HostEnv:
@@ -53,7 +56,7 @@ def _drawable(env: registry.AnyEnv) -> HostEnv:
     elif callable(env.source):
         return env
     drawn: Any = registry.make(source, render_mode="rgb_array", **options)
-    return drawn
+    return drawn.with_mask(env.mask) if isinstance(env, HostEnv) else drawn
 
 
 def _frame(env: gymnasium.Env, name: str) -> np.ndarray:

@@ -4,8 +4,20 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxrl._base import AnyArray
 from jaxrl.envs import EnvSpec
 from jaxrl.experience.rollout import Rollout, carried_over
+
+ENV_METRICS = "env"
+
+
+def env_metrics(rollout: Rollout) -> dict[str, tuple[AnyArray, AnyArray]]:
+    """The sum of each of the env's own metrics over the episodes that gave it, and their number."""
+    totals: dict[str, tuple[AnyArray, AnyArray]] = {}
+    for name, values in (rollout.episode_metrics or {}).items():
+        given = values == values
+        totals[f"{ENV_METRICS}/{name}"] = values.__array_namespace__().where(given, values, 0).sum(), given.sum()
+    return totals
 
 
 class EpisodeTotals(struct.PyTreeNode):

@@ -1,5 +1,6 @@
 """Experience from envs that run in Python: a loop around a session's steps."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl._base import Observation, PyTree, UsageError, keys
+from jaxrl.envs.host import values
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.host.sessions import Session
 from jaxrl.experience.rollout import Rollout
@@ -50,17 +52,24 @@ class HostSource(Source[HostEnv]):
         memory = jax.tree.map(np.zeros_like if restarted else np.asarray, collector.memory)
         explore = numpy_actor.explorer(actor, noise) or _jitted_explorer(actor, noise)
         rows = []
+        metrics: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(shape, np.nan, np.float32))
         for time in range(shape[0]):
             action, sample, next_memory = explore(view.obs, view.mask, memory, time)
             next_view, outcome, valid = running.session.step(action)
-            rows.append((view.obs, action, *outcome, sample, view.mask, valid, memory))
+            rows.append((view.obs, action, *outcome[:4], sample, view.mask, valid, memory))
+            if outcome.episode_metrics:
+                for name, row in outcome.episode_metrics.items():
+                    metrics[name][time] = row
             if next_memory is not None:
                 memory = np.where(valid[:, None], next_memory, memory)
                 memory[outcome.terminated | outcome.truncated] = 0
             view = next_view
         running.view, running.continues = view, np.asarray(next_key).tobytes()
         columns = jax.tree.map(lambda *steps: np.array(steps), *rows)
-        rollout = Rollout(*columns).replace(restarted=np.full(shape[1], restarted))
+        rollout = Rollout(*columns).replace(
+            restarted=np.full(shape[1], restarted), episode_metrics=dict(metrics) or None
+        )
+        running.has_warned = running.has_warned or values.warn_of_far_values(self.spec, rollout.obs)
         return Collector(next_key, None, jax.tree.map(jnp.asarray, memory)), rollout
 
     def evaluate(

@@ -49,7 +49,7 @@ def _collect(
         (now, memory), (noise, step_keys, reset) = carry, drawn
         action, sample, next_memory = actor.explore(now.obs, now.mask, memory, noise)
         then, outcome = batched.advance_many(env, spec, step_keys, now, action, reset if ahead else start_many(reset))
-        row = Rollout(now.obs, action, *outcome, sample=sample, mask=now.mask, memory=memory)
+        row = Rollout(now.obs, action, **outcome._asdict(), sample=sample, mask=now.mask, memory=memory)
         return (then, trees.zero_rows(row.ended, next_memory)), packing.pack(row)
 
     resets = jax.vmap(start_many)(sharding.split(reset_keys, 1)) if ahead else reset_keys

@@ -35,6 +35,7 @@ class Rollout(struct.PyTreeNode):
         log_prob: [T, B], or [T, B, C + K] by action column, of `sample`. Give it if the policy that acted was not
             the one in the state.
         restarted: [B], true where an env was reset since the last rollout without its episode having ended.
+        episode_metrics: the env's own numbers [T, B] by name, at the last step of an episode and NaN elsewhere.
     """
 
     obs: Observation
@@ -49,6 +50,7 @@ class Rollout(struct.PyTreeNode):
     memory: Array | None = None
     log_prob: Array = _OPTIONAL
     restarted: Array | None = None
+    episode_metrics: dict[str, Array] | None = None
 
     @property
     def ended(self) -> Array:
@@ -86,7 +88,8 @@ class Minibatch(Rollout):
 
 def blank(spec: EnvSpec, batch: tuple[int, ...] = ()) -> Rollout:
     """Zeros [*batch, ...] in the first six fields."""
-    obs, action = (encoding.zeros(space, batch) for space in (spec.observation_space, spec.action_space))
+    obs = encoding.zeros(spec.observation_space, batch, encoding.observed_dtype)
+    action = encoding.zeros(spec.action_space, batch)
     flags = jnp.zeros(batch, bool)
     return Rollout(obs, action, jnp.zeros(batch + spec.reward_shape, jnp.float32), obs, flags, flags)
 

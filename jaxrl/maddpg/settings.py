@@ -14,7 +14,8 @@ from jaxrl.core import MOST_EPOCHS, LossTerm, OffPolicy, targets
 from jaxrl.core.addon import has_params
 from jaxrl.maddpg import actors
 from jaxrl.networks import Model, Network, QNetwork
-from jaxrl.policies import MultiAgentPolicy, Policy
+from jaxrl.networks.spec import given_fields
+from jaxrl.policies import MultiAgentPolicy, Policy, is_normalized
 from jaxrl.schedules import Coefficient, Linear, coefficient
 from jaxrl.spaces import encoding
 
@@ -78,8 +79,6 @@ class MADDPGSettings(OffPolicy):
 
     def completed(self) -> Self:
         spec = self.env_spec
-        if spec.masked:
-            raise UsageError(f"{spec.name} has action masks, which MADDPG cannot learn with; drop them, or use PPO.")
         usual = (_FOR_TEAMS if len(spec.agents) > 1 else _FOR_DDPG) | {"output_penalty": 0.0 if self.shared else 1e-3}
         agent = super().completed()
         agent = agent.replace(
@@ -87,22 +86,28 @@ class MADDPGSettings(OffPolicy):
             critics=_critic_of_each(self.critics, spec.team.names),
             init_from=trees.map_instances(_deterministic_actor, agent.init_from, Policy),
         )
-        return agent.replace(network=agent._full_network())
+        agent = agent._with_full_network()
+        if agent.env_spec.masked or agent.network.action_mask:
+            raise UsageError(
+                f"{spec.name} has action masks, which MADDPG cannot learn with; use PPO, or ignore them with "
+                "network.action_mask=False."
+            )
+        return agent
 
-    def _full_network(self) -> Network:
+    def _with_full_network(self) -> Self:
         """What the user gave, then what `init_from` has, then the target's choices, then MADDPG's."""
         network, spec = self.network, self.env_spec
         if self.init_from is not None:
             for policy in spec.team.split(self.init_from):  # Their own critics are left behind.
-                network = network.inheriting(policy.model.network, free=["critic_hidden"], dropped=["shared_critic"])
-            return network
+                network = network.inheriting(policy.model.network, ["critic_hidden", "action_mask"], ["shared_critic"])
+            return self.with_network({}, network)
         scaling = encoding.action_scaling(spec.action_space, None)
         squash = bool(encoding.is_bounded(scaling.low, scaling.high).all())
         if (limits := targets.LIMITS.get(self.target or "torch")) and ("none", squash) not in limits.heads:
             squash = not squash if spaces.continuous_size(spec.action_space) else False
-        own = {"activation": "relu", "initializer": "torch", "squash": squash}
-        for_target = targets.network_defaults(self.target, spec.observation_space)
-        return network.with_defaults(**own | for_target | {"std": "none"})
+        fields: dict[str, Any] = {"std": "none"} | given_fields(network)  # Whatever the target would choose.
+        deterministic = self.replace(network=Network(**fields))
+        return deterministic.with_network({"activation": "relu", "initializer": "torch", "squash": squash})
 
     def check(self) -> None:
         self._check_network()
@@ -123,8 +128,8 @@ class MADDPGSettings(OffPolicy):
         if network.shared_critic:
             raise UsageError("A MADDPG critic also sees actions, so it has its own body; leave shared_critic out.")
         if network.batch_norm:
-            leaves = spaces.leaves(self.env_spec.observation_space)
-            if network.body is not None or not all(isinstance(x, spaces.Box) and not x.is_image for x in leaves):
+            leaves = [leaf for model in self.models for leaf in spaces.leaves(model.observation_space)]
+            if network.body is not None or not all(map(is_normalized, leaves)):
                 raise UsageError(
                     "batch_norm needs Box observations that are not images, and a built-in body; turn it off."
                 )

@@ -44,7 +44,7 @@ class Body(nn.Module):
         network, parts = self.network, list(features)
         for index, leaf in enumerate(spaces.leaves(self.space)):
             if isinstance(leaf, spaces.Box) and leaf.is_image:
-                kind, width = network.encoder_for(leaf.shape), network.hidden[0]
+                kind, width = network.encoder_for(leaf.image_shape), network.hidden[0]
                 parts[index] = ImageEncoder(kind, width, network.initializer, name=f"encoder_{index}")(parts[index])
         values = jnp.concatenate(parts, axis=-1)
         if network.batch_norm:

@@ -15,7 +15,7 @@ from jaxrl.networks.body import Body
 from jaxrl.networks.heads import ActionHead, ValueHead
 from jaxrl.networks.layers import apply
 from jaxrl.networks.spec import Network, as_network
-from jaxrl.spaces import Space, encoding
+from jaxrl.spaces import Space, encoding, images, masks
 from jaxrl.spaces.encoding import Features
 
 EXTRINSIC = "extrinsic"
@@ -52,10 +52,13 @@ class Model:
         for name in ("observation_space", "action_space"):
             vars(self)[name] = spaces.from_gymnasium(getattr(self, name), name)
         vars(self).update(network=as_network("network", self.network), streams=tuple(self.streams))
+        if self.network.image_layout is not None:
+            vars(self)["observation_space"] = images.laid_out(self.observation_space, self.network.image_layout)
         self._check_critic_only()
+        self.mask_leaves  # noqa: B018 (It refuses a mask that does not fit.)
         if self.network.body is None:
             for image in self.images:
-                self.network.encoder_for(image.shape)
+                self.network.encoder_for(image.image_shape)
                 if not self.network.hidden or self.network.critic_hidden == ():
                     raise UsageError("An image encoder is as wide as the first hidden layer; give at least one.")
         scaling = encoding.action_scaling(self.action_space, None)
@@ -105,6 +108,19 @@ class Model:
     @property
     def images(self) -> list[spaces.Box]:
         return [x for x in spaces.leaves(self.observation_space) if isinstance(x, spaces.Box) and x.is_image]
+
+    @property
+    def mask_leaves(self) -> tuple[int, ...]:
+        """The leaves of `actor_space` that hold the action mask; empty if the observation has none."""
+        return masks.leaves_in_observation(self.actor_space, self.action_space, self.network.action_mask)
+
+    def allowed(self, obs: Observation, mask: Array | None = None) -> Array | None:
+        """The choices [..., N] that `mask` and any mask in `obs` [..., *shape] both allow. None if there is neither."""
+        if not (indices := self.mask_leaves):
+            return mask
+        parts, batch = spaces.split(self.actor_space, obs), encoding.batch_shape(self.actor_space, obs)
+        observed = jnp.concatenate([jnp.reshape(parts[index], (*batch, -1)) != 0 for index in indices], -1)
+        return observed if mask is None else observed & (mask != 0)
 
     @property
     def continuous_size(self) -> int:

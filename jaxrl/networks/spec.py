@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from jaxrl._base import UsageError, checks, records, settings
 from jaxrl._base.settings import choice, count, flag, number, setting
 from jaxrl.distributions import EXACT, Epsilons
 from jaxrl.networks import custom
+from jaxrl.spaces import images, masks
+from jaxrl.spaces.encoding import FIT, ActionRange
 
 ACTIVATIONS = ("tanh", "relu", "swish", "elu", "gelu", "leaky_relu")
 INITIALIZERS = ("orthogonal", "mlagents", "torch")
@@ -47,6 +49,10 @@ def _keys(name: str, keys: object) -> tuple[str, ...]:
     if not isinstance(keys, tuple | list) or not all(isinstance(key, str) for key in keys):
         raise UsageError(f"{name}={keys!r} must list keys of the observation, such as ['privileged_state'].")
     return tuple(keys)
+
+
+def _action_range(name: str, value: object) -> ActionRange:
+    return checks.choice(name, value, [FIT]) if isinstance(value, str) else checks.number(name, value, above=True)
 
 
 def _body(name: str, body: object) -> nn.Module:
@@ -89,11 +95,12 @@ class Network:
     )
     initial_log_std: float = number(0.0, "where a free log σ starts.", low=-math.inf)
     squash: bool = flag(False, "pass continuous outputs through tanh, and stretch them over the action bounds.")
-    action_range: float | None = number(
+    action_range: ActionRange = setting(
         None,
+        _action_range,
         "stretch outputs in [−range, range] over the action bounds. None leaves them in the env's units (or means 1 "
-        "with `squash`). Actions are clipped to the bounds either way.",
-        above=True,
+        'with `squash`), and "fit" is 1 for the axes that have both bounds and None for the others. Actions are '
+        "clipped to the bounds either way. `ppo.standard` fits them unless you give a value.",
     )
     inverse_temperature: float = number(1.0, "a fixed factor on the logits.", above=True)
     initializer: str = choice("orthogonal", INITIALIZERS, '"orthogonal", "mlagents" or "torch" (PyTorch\'s default).')
@@ -109,6 +116,19 @@ class Network:
         _keys,
         'the keys of a Dict observation that the actor does not see. None means "privileged_state" where there is '
         "one, as in MuJoCo Playground. The critic then has its own body, and sees everything.",
+    )
+    image_layout: images.Layouts | None = setting(
+        None,
+        images.checked,
+        'the axes of the images, such as "chw" or "thwc" (h height, w width, c channels, t stacked frames), "flat" for '
+        "no image, or a dict of those by key. Builders work it out from the shapes unless you give it. None reads "
+        'three axes as "hwc".',
+    )
+    action_mask: masks.MaskSource = setting(
+        None,
+        masks.checked_source,
+        'where the env gives its mask: "obs.KEY", "info.KEY" or "env.METHOD". Builders look for it unless you give it. '
+        'None takes only `info["action_mask"]` or a JAX env\'s `action_mask`, and False ignores every mask.',
     )
 
     def __new__(cls, *args: object, **kwargs: object) -> "Network":
@@ -129,7 +149,7 @@ class Network:
 
     def with_defaults(self, **defaults: Any) -> "Network":
         """This network, with `defaults` in the fields that were not given when it was made."""
-        return Network(**{**defaults, **{name: getattr(self, name) for name in vars(self)["_given"]}})
+        return Network(**defaults | given_fields(self))
 
     def inheriting(self, source: "Network", free: Collection[str] = (), dropped: Collection[str] = ()) -> "Network":
         """For `init_from`: `source` without its `dropped` fields. Only the `free` ones may be given otherwise."""
@@ -143,7 +163,7 @@ class Network:
         return network
 
     @property
-    def output_range(self) -> float | None:
+    def output_range(self) -> ActionRange:
         """The half-width of the continuous outputs, after any squash, that is stretched over the action bounds."""
         return 1.0 if self.squash else self.action_range
 
@@ -167,6 +187,18 @@ class Network:
             if field.name in ("hidden", "activation") or getattr(self, field.name) != field.default
         ]
         return f"Network({', '.join(shown)})"
+
+
+def given_fields(network: Network) -> dict[str, Any]:
+    """The fields that were given when `network` was made, and neither left at a default nor worked out."""
+    return {name: getattr(network, name) for name in vars(network)["_given"]}
+
+
+def with_inferred(network: Network, inferred: Mapping[str, object]) -> Network:
+    """`network` with fields that were worked out for one env. They count as not given, so another env gets its own."""
+    changed = dataclasses.replace(network, **inferred)  # type: ignore[arg-type]
+    vars(changed)["_given"] = tuple(name for name in given_fields(network) if name not in inferred)
+    return changed
 
 
 def as_network(name: str, network: object) -> Network:

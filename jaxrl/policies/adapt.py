@@ -7,7 +7,7 @@ from jaxrl import spaces
 from jaxrl._base import UsageError
 from jaxrl.networks import Model
 from jaxrl.policies.policy import Policy
-from jaxrl.spaces import Box, Leaf, Space, encoding
+from jaxrl.spaces import Box, Leaf, Space, encoding, images
 
 
 def fit_to_spaces(policy: object, observation_space: Space, action_space: Space, name: str) -> Policy:
@@ -19,6 +19,7 @@ def fit_to_spaces(policy: object, observation_space: Space, action_space: Space,
     """
     if not isinstance(policy, Policy):
         raise UsageError(f"{name} is a {type(policy).__name__}; pass one agent's Policy, such as run.policy.")
+    observation_space = images.laid_out(observation_space, policy.model.network.image_layout)
     policy = _ignoring_other_keys(policy, observation_space)
     model = policy.model
 

@@ -31,7 +31,7 @@ _SUPPORTED_FIELDS: dict[type, str] = {
     Policy: "model params normalizers value_scale",
     Model: "observation_space action_space network streams",
     Network: "hidden activation std squash action_range inverse_temperature "
-    "encoder shared_critic critic_hidden critic_only initial_log_std initializer epsilons",
+    "encoder shared_critic critic_hidden critic_only initial_log_std initializer epsilons image_layout action_mask",
     Normalizer: "mean variance count rounding epsilon clip",
     spaces.Box: "shape dtype low high",
     spaces.Discrete: "sizes start dtype",

@@ -15,7 +15,7 @@ from jaxrl._base import Action, AnyArray, Observation, Params, Scalar, UsageErro
 from jaxrl.distributions import Hybrid, Sample
 from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
-from jaxrl.spaces import encoding
+from jaxrl.spaces import encoding, masks
 from jaxrl.spaces.encoding import Features
 
 Normalizers = tuple[Normalizer | None, ...]
@@ -50,7 +50,8 @@ class Policy(struct.PyTreeNode):
             obs: raw observations [B, ...], in the structure of their space. NumPy in gives NumPy actions out, in
                 the env's own dtype. Entries that only the critic sees may be left out.
             key: draws a sample. Without one the action is deterministic.
-            mask: [B, N], nonzero for allowed, with the discrete branches joined in the space's order.
+            mask: [B, N], nonzero for allowed, with the discrete branches joined in the space's order. A mask that is
+                part of the observation is obeyed without it.
             memory: [B, M]. Zeros or None start an episode.
 
         Returns:
@@ -112,7 +113,7 @@ class Policy(struct.PyTreeNode):
         through steps that are not `valid` [T, B].
         """
         embedding, memory = self.model.embed(self.params, "actor", self.features(obs), memory, ended, valid)
-        return self.model.distribution(self.params, embedding, mask), memory
+        return self.model.distribution(self.params, embedding, self.model.allowed(obs, mask)), memory
 
     def initial_memory(self, batch: int) -> Array | None:
         """Zeros [batch, M], or None for a policy without memory."""
@@ -148,11 +149,14 @@ class Policy(struct.PyTreeNode):
         obs = spaces.map_leaves(
             lambda _, x: x if isinstance(x, jax.Array) else np.asarray(x), model.observation_space, obs
         )
+        obs = encoding.without_wide_integers(model.observation_space, obs)
         batch = encoding.batch_shape(model.observation_space, obs)
         if mask is not None:
             if not model.branches:
                 raise UsageError("A mask was given, but this policy has no discrete actions; leave it out.")
             checks.shape("mask", mask, (*batch, sum(model.branches)))
+            if isinstance(mask, np.ndarray):
+                masks.check_values(mask, "mask")
         if memory is not None:
             if not model.network.memory_size:
                 raise UsageError("A memory was given, but this policy has none; leave it out.")
@@ -167,10 +171,12 @@ class Policy(struct.PyTreeNode):
 
 def create_normalizers(space: spaces.Space, **settings: Any) -> Normalizers:
     """A fresh `Normalizer` for each Box of `space` that is not an image."""
-    return tuple(
-        Normalizer.create((leaf.size,), **settings) if isinstance(leaf, spaces.Box) and not leaf.is_image else None
-        for leaf in spaces.leaves(space)
-    )
+    return tuple(Normalizer.create((x.size,), **settings) if is_normalized(x) else None for x in spaces.leaves(space))
+
+
+def is_normalized(leaf: spaces.Leaf) -> bool:
+    """Whether `leaf` is a vector, which running statistics can standardise."""
+    return isinstance(leaf, spaces.Box) and not leaf.is_image
 
 
 def update_normalizers(

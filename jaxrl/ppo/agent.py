@@ -128,10 +128,11 @@ class PPO(PPOSettings):
     def learn(self, state: PPOState, rollout: Rollout, key: Array) -> UpdateResult:
         """Estimate advantages, run the phases, train the reward signals, and move the normalisers."""
         old_policy = self.policy(state)
+        rollout = rollout.replace(mask=self.model.allowed(rollout.obs, rollout.mask))
         rollout = preparation.with_log_probs(old_policy, rollout, self.recipe.ratio_per_column)
         normalizers, steps = state.normalizers, state.steps
         if self.normalize_observations:
-            normalizers = update_normalizers(normalizers, self.env_spec.observation_space, rollout.obs, rollout.valid)
+            normalizers = update_normalizers(normalizers, self.model.observation_space, rollout.obs, rollout.valid)
         if self.recipe.counts_first:
             state, steps = state.replace(normalizers=normalizers), steps.add(rollout.valid.sum())
         agent = self.with_schedules_at(state, steps.as_float())

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import advantages, losses, schedules
+from jaxrl import advantages, losses, schedules, spaces
 from jaxrl._base import UsageError, checks
 from jaxrl._base.settings import count, flag, setting
-from jaxrl.core import MOST_EPOCHS, MOST_ROWS, Agent, LossTerm, RewardSignal, static, targets
+from jaxrl.core import MOST_EPOCHS, MOST_ROWS, Agent, LossTerm, RewardSignal, notices, static, targets
 from jaxrl.networks import EXTRINSIC, Model
-from jaxrl.policies import Policy, create_normalizers
+from jaxrl.policies import Policy, create_normalizers, is_normalized
 from jaxrl.ppo import warm_start
 from jaxrl.ppo.objectives import PolicyLoss
 from jaxrl.ppo.state import PPOState
@@ -26,6 +26,7 @@ class Recipe:
 
     Attributes:
         network: the recipe's defaults for the fields of `Network`.
+        fits_actions: unless the user gives an `action_range`, the outputs are stretched over any finite bounds.
         ratio_per_column: clip one ratio for each action column, and average the Gaussian's entropy over them.
         standardize_minibatches: standardise advantages in each minibatch instead of once for the rollout.
         counts_first: the normalisers and the schedules take in a rollout before it is learned from, not after.
@@ -34,6 +35,7 @@ class Recipe:
     """
 
     network: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    fits_actions: bool = False
     ratio_per_column: bool = False
     standardize_minibatches: bool = False
     counts_first: bool = False
@@ -143,12 +145,10 @@ class PPOSettings(Agent[PPOState]):
         """The network has the user's fields, then those of `init_from`, of the target and of the recipe."""
         if (spec := self.env_spec).agents:
             raise UsageError(f"{spec.name} has {len(spec.agents)} agents, and PPO trains one; use maddpg.")
-        agent = super().completed()
+        agent, inherited = super().completed(), None
         if isinstance(agent.init_from, Policy):
-            agent = agent.replace(network=agent.network.inheriting(agent.init_from.model.network))
-        else:
-            for_target = targets.network_defaults(self.target, spec.observation_space)
-            agent = agent.replace(network=agent.network.with_defaults(**{**self.recipe.network, **for_target}))
+            inherited = agent.network.inheriting(agent.init_from.model.network, free=["action_mask"])
+        agent = agent.with_network(self.recipe.network, inherited, self.recipe.fits_actions)
         return agent.replace(addons={name: addon.set_up(agent.model, name) for name, addon in agent.addons.items()})
 
     def check(self) -> None:
@@ -168,5 +168,9 @@ class PPOSettings(Agent[PPOState]):
                 "fewer minibatches or normalize_advantages=False."
             )
         self.model.check_body()
+        if not self.network.memory_size and self.sequence_length not in (None, type(self).sequence_length):
+            notices.warn_of_no_effect("sequence_length", self.sequence_length, "network.memory_size is 0")
+        if self.normalize_observations and not any(map(is_normalized, spaces.leaves(self.model.observation_space))):
+            notices.warn_of_no_effect("normalize_observations", True, "images and choices are never normalised")
         if self.target is not None:
             targets.check(self.target, jax.eval_shape(type(self).first_policy, self, jax.random.key(0)))

@@ -18,7 +18,7 @@ class StandardPPO(PPO):
     """
 
     algorithm = "ppo"
-    recipe = Recipe(standardize_minibatches=True, adam_epsilon=1e-5)
+    recipe = Recipe(fits_actions=True, standardize_minibatches=True, adam_epsilon=1e-5)
 
     num_minibatches: int = 4
     learning_rate: Coefficient = 2.5e-4

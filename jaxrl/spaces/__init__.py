@@ -1,5 +1,6 @@
 """Gymnasium's spaces as frozen, hashable records that can be static under `jit` and stored as JSON."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,25 +12,46 @@ from numpy.typing import ArrayLike
 
 from jaxrl._base import PyTree, UsageError, records
 
+FLAT = "flat"
+
 
 @records.register("box")
 @dataclass(frozen=True)
 class Box:
-    """Numbers of any shape and dtype. `low` and `high` are flat, and have one entry if all are equal."""
+    """Numbers of any shape and dtype. `low` and `high` are flat, and have one entry if all are equal.
+
+    `layout` says what each axis of an image is, as `spaces.images` explains. None is "hwc" for three axes, else flat.
+    """
 
     shape: tuple[int, ...]
     dtype: str = "float32"
     low: tuple[float, ...] = (-math.inf,)
     high: tuple[float, ...] = (math.inf,)
+    layout: str | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
+    def axes(self) -> str:
+        """The layout, also where it is not given."""
+        return self.layout or ("hwc" if len(self.shape) == 3 else FLAT)
+
+    @property
     def is_image(self) -> bool:
-        """Three axes are read as height, width and channels."""
-        return len(self.shape) == 3
+        return self.axes != FLAT
+
+    @property
+    def image_order(self) -> tuple[int, ...]:
+        """The positions of an image's height, of its width, and of the axes that make up its channels."""
+        return self.axes.index("h"), self.axes.index("w"), *(k for k, axis in enumerate(self.axes) if axis in "ct")
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """The height, the width and the channels of an image, as a network sees it."""
+        height, width, *others = (self.shape[axis] for axis in self.image_order)
+        return height, width, math.prod(others)
 
     @property
     def is_pixels(self) -> bool:
@@ -142,6 +164,31 @@ def leaves(space: Space) -> tuple[Leaf, ...]:
     if isinstance(space, Leaf):
         return (space,)
     return tuple(leaf for part in space.parts for leaf in leaves(part))
+
+
+def paths(space: Space) -> tuple[str, ...]:
+    """For each of `leaves(space)`, the keys and positions that lead to it, joined by dots. A lone leaf has ""."""
+    if isinstance(space, Leaf):
+        return ("",)
+    pairs = zip(getattr(space, "keys", range(len(space.parts))), space.parts, strict=True)
+    return tuple(f"{key}.{path}" if path else str(key) for key, part in pairs for path in paths(part))
+
+
+def by_path(space: Space) -> dict[str, Leaf]:
+    return dict(zip(paths(space), leaves(space), strict=True))
+
+
+def label(name: str, path: str) -> str:
+    """What a message calls the part at `path` of the value `name`, such as "obs.camera"."""
+    return f"{name}.{path}" if path else name
+
+
+def replace_leaves(space: Space, new: Iterable[Leaf]) -> Space:
+    """`space` with the `new` leaves in place of its own."""
+    remaining = iter(new)
+    if isinstance(space, Leaf):
+        return next(remaining)
+    return dataclasses.replace(space, parts=tuple(replace_leaves(part, remaining) for part in space.parts))
 
 
 def split(space: Space, value: PyTree) -> list[PyTree]:

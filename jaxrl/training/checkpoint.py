@@ -15,6 +15,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxrl._base import AnyArray, Json, PyTree, UsageError, files
+from jaxrl.core import reading
 from jaxrl.core.faults import NAME_BYTES
 
 FORMAT_VERSION = 1
@@ -96,6 +97,8 @@ def read(path: Path) -> Checkpoint:
         for name, kind in _FIELDS.items():
             if not isinstance(description[name], kind):
                 raise TypeError(f"{name} is a {type(description[name]).__name__}")
+        # A run that does not say how its env is read has the defaults, and must not have its reading worked out anew.
+        description["settings"]["network"] = dict.fromkeys(reading.FIELDS) | description["settings"]["network"]
         checkpoint = Checkpoint(description, arrays)
         _check_shapes(checkpoint)
     return checkpoint
@@ -140,6 +143,8 @@ def restore(template: PyTree, arrays: Mapping[str, np.ndarray], prefix: str, bat
             raise UsageError(f"The checkpoint has no {key}; load it with the agent that it was trained with.")
         left.remove(key)
         array = arrays[key].view(wanted.dtype) if wanted.dtype == "bfloat16" else arrays[key]
+        if array.dtype.kind in "iu" and wanted.dtype == np.float32 and {"obs", "next_obs"} & set(key.split("/")):
+            array = array.astype(np.float32)  # Runs of format 1 may hold a Box of wide whole numbers in 32 bits.
         if (array.shape, array.dtype) != (batch + wanted.shape, wanted.dtype):
             raise UsageError(
                 f"{key} is {array.dtype}{list(array.shape)} in the checkpoint, but the agent needs "

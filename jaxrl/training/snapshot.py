@@ -11,7 +11,8 @@ import numpy as np
 from jaxrl._base import Json, PyTree, UsageError, records, trees
 from jaxrl._base.counter import Counter
 from jaxrl._base.records import CustomPartError
-from jaxrl.core import Agent, Fault, State, builders, stepping
+from jaxrl.core import Agent, Fault, State, builders, reading, stepping
+from jaxrl.networks.spec import given_fields
 from jaxrl.policies import AnyPolicy
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.best import Best
@@ -146,6 +147,7 @@ def _matched(agent: Agent, checkpoint: Checkpoint) -> Agent:
     agent = agent if stored["horizon"] is None else agent.with_horizon(stored["horizon"])
     if agent.algorithm != stored["algorithm"]:
         raise UsageError(f"The run was trained with {stored['algorithm']}, not with {agent.algorithm}.")
+    agent = _with_stored_reading(agent, stored["settings"]["network"])
     given_arrays: dict[str, np.ndarray] = {}
     given = records.encode(builders.settings_of(agent), given_arrays, "settings") | {"agent": _subclass(agent)}
     # Runs of format 1 may not say which class their agent had, and may have the target as it was typed.
@@ -163,6 +165,15 @@ def _matched(agent: Agent, checkpoint: Checkpoint) -> Agent:
             "run from its policy with init_from."
         )
     return agent
+
+
+def _with_stored_reading(agent: Agent, network: Json) -> Agent:
+    """A run reads its env as it did in training, whatever a builder would work out today."""
+    kept = {name: records.decode(network[name], {}) for name in reading.FIELDS}
+    kept = {name: value for name, value in kept.items() if name not in given_fields(agent.network)}
+    if all(getattr(agent.network, name) == value for name, value in kept.items()):
+        return agent
+    return agent.with_reading(dataclasses.replace(agent.network, **kept))
 
 
 @functools.cache

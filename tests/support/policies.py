@@ -11,7 +11,7 @@ def random_policy(observed, acted, seed=0, streams=(), **network):
     model, rng = Model(observed, acted, Network(**{"hidden": (4,), **network}), streams), np.random.default_rng(seed)
     shapes = jax.eval_shape(model.init, jax.random.key(0))
     params = jax.tree.map(lambda leaf: rng.normal(0, 0.5, leaf.shape).astype(np.float32), shapes)
-    return Policy(model, params, (None,) * len(spaces.leaves(observed)))
+    return Policy(model, params, (None,) * len(spaces.leaves(model.observation_space)))
 
 
 def constant_policy(observed, acted, head, **network):

@@ -56,7 +56,7 @@ def curiosity(policy: Policy, parts: TrainingParts) -> StateDict | None:
     if (name := _curiosity_name(parts)) is None or (model := parts.model) is None:
         return None
     icm = parts.settings["addons"][name]
-    encoders = {icm.dynamics(model).model.network.encoder_for(image.shape) for image in model.images}
+    encoders = {icm.dynamics(model).model.network.encoder_for(image.image_shape) for image in model.images}
     if len(encoders) > 1 or not encoders <= set(targets.LIMITS["mlagents"].encoders):
         warnings.warn(
             f"ML-Agents has no curiosity with the image encoder {' beside '.join(sorted(encoders))}, so the checkpoint "

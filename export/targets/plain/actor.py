@@ -7,7 +7,7 @@ from jaxrl import spaces
 from jaxrl.policies import Policy
 
 from ... import layers
-from .inputs import Affine, ImageInput, VectorInput
+from .inputs import Affine, ImageInput, ObservedMask, VectorInput
 from .outputs import Continuous, Discrete, Output
 
 
@@ -26,7 +26,7 @@ class Actor(nn.Module):
         self.inputs = nn.ModuleList()
         for index, leaf in enumerate(spaces.leaves(model.observation_space)):
             if isinstance(leaf, spaces.Box) and leaf.is_image:
-                encoder = layers.image_encoder(network.encoder_for(leaf.shape), body[f"encoder_{index}"])
+                encoder = layers.image_encoder(network.encoder_for(leaf.image_shape), body[f"encoder_{index}"])
                 self.inputs.append(ImageInput(leaf, encoder))
             else:
                 self.inputs.append(VectorInput(leaf, policy.normalizers[index]))
@@ -36,6 +36,7 @@ class Actor(nn.Module):
         self.continuous = Continuous(policy) if model.continuous_size else None
         self.discrete = Discrete(policy) if model.branches else None
         self.logits_size = sum(model.branches)
+        self.observed_mask = ObservedMask(model) if model.mask_leaves else None
 
         self.outputs = nn.ModuleList()
         totals = {spaces.Box: model.continuous_size, spaces.Discrete: len(model.branches)}
@@ -64,6 +65,8 @@ class Actor(nn.Module):
         if mask is not None and self.logits_size == 0:
             raise ValueError("A mask was given, but this policy has no discrete actions; leave it out.")
         embedding, memory = self.embed(obs, memory)
+        if self.observed_mask is not None:
+            mask = self.observed_mask.forward(obs, mask)
         numbers = choices = embedding
         if self.continuous is not None:
             numbers = self.continuous.forward(embedding, draw)

@@ -1,5 +1,6 @@
 """The ONNX graph from raw observations to the env's deterministic actions."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from ...description import Signature, TensorSpec
 from ...formats import onnx_network
 from ...formats.onnx_graph import Graph, Session, Value
 from ...verification import Inputs, Outputs, from_actions
-from .inputs import one_hot_table
+from .inputs import channels_first, one_hot_table
 
 
 class _AgentSpecs(NamedTuple):
@@ -43,16 +44,22 @@ def build(graph: Graph, policy: AnyPolicy) -> list[Value]:
         leaves = spaces.leaves(model.observation_space)
         features = [_encode(graph, leaf, spec.name) for leaf, spec in zip(leaves, own.obs, strict=True)]
         heads = onnx_network.network(graph, member, features, own.memory[0].name if own.memory else None, agent)
-        choices = ""
-        if own.mask:
-            mask = graph.constant(np.ones((1, sum(model.branches))), name=own.mask[0].name)
-            mask = graph.cast(graph.cast(mask, "bool"), "float32")
-            branches = onnx_network.masked_branches(graph, heads.scores, mask, model.branches, -1e30)
-            choices = onnx_network.greedy(graph, branches)
+        choices = _choose(graph, model, own, heads.scores) if own.mask else ""
         values += _decode(graph, model, heads.mean, choices)
         if own.memory:
             values.append(graph.reshape(heads.memory, -1, model.network.memory_size))
     return values
+
+
+def _choose(graph: Graph, model: Model, own: _AgentSpecs, scores: Value) -> Value:
+    """The best allowed choices [B, K]. As in JAX, a score that is NaN counts as the best."""
+    allowed = graph.cast(graph.optional_input(own.mask[0].name, np.ones((1, sum(model.branches)))), "bool")
+    if model.mask_leaves:
+        specs = [own.obs[index] for index in model.mask_leaves]
+        parts = [graph.reshape(graph.cast(spec.name, "bool"), -1, math.prod(spec.shape[1:])) for spec in specs]  # type: ignore[arg-type]
+        allowed = graph("And", allowed, graph.join(parts))
+    scores = graph("Where", allowed, graph("Where", graph("IsNaN", scores), math.inf, scores), -1e30)
+    return onnx_network.greedy(graph, graph.split(scores, model.branches))
 
 
 def run(session: Session, policy: AnyPolicy, team: list[Inputs]) -> list[Outputs]:
@@ -60,7 +67,7 @@ def run(session: Session, policy: AnyPolicy, team: list[Inputs]) -> list[Outputs
     feeds: dict[str, np.ndarray] = {}
     for own, inputs in zip(agents, team, strict=True):
         arrays = [*inputs.obs, *(array for array in (inputs.memory, inputs.mask) if array is not None)]
-        pairs = zip(own.obs + own.memory + own.mask, arrays, strict=True)
+        pairs = zip(own.obs + own.memory + own.mask * (inputs.mask is not None), arrays, strict=True)
         feeds |= {spec.name: np.asarray(array, spec.dtype) for spec, array in pairs}
     results = session(feeds)
     return [
@@ -111,7 +118,9 @@ def _encode(graph: Graph, leaf: spaces.Leaf, value: Value) -> Value:
     if isinstance(leaf, spaces.Box) and leaf.is_pixels:
         value = graph("Div", value, 255.0)
     if isinstance(leaf, spaces.Box) and leaf.is_image:
-        return graph("Transpose", value, perm=[0, 3, 1, 2])
+        order, shape = channels_first(leaf)
+        value = value if order == sorted(order) else graph("Transpose", value, perm=order)
+        return value if len(order) == len(shape) else graph.reshape(value, *shape)
     return value if len(leaf.shape) == 1 else graph.reshape(value, -1, leaf.size)
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from jaxrl import spaces
+from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
 
 from ... import layers
@@ -42,18 +43,46 @@ class VectorInput(nn.Module):
 
 
 class ImageInput(nn.Module):
-    """[..., H, W, C] to features [..., D]."""
+    """An image [..., *shape] in any layout to features [..., D]."""
 
     def __init__(self, leaf: spaces.Box, encoder: nn.Module) -> None:
         super().__init__()
         self.shape, self.pixels, self.encoder = list(leaf.shape), leaf.is_pixels, encoder
+        self.rank, self.order, self.planes = len(leaf.shape), *channels_first(leaf)
 
     def forward(self, obs: Tensor) -> Tensor:
-        if list(obs.shape[-3:]) != self.shape:
+        if list(obs.shape[-self.rank :]) != self.shape:
             raise ValueError(f"obs has shape {list(obs.shape)}, but the space needs a batch of {self.shape}.")
         images = obs.float() / 255.0 if self.pixels else obs.float()
-        features = self.encoder(images.reshape([-1] + self.shape).permute(0, 3, 1, 2))  # noqa: RUF005
-        return features.reshape(list(obs.shape[:-3]) + [features.shape[-1]])  # noqa: RUF005
+        images = images.reshape([-1] + self.shape).permute(self.order)  # noqa: RUF005
+        features = self.encoder(images.reshape(self.planes))
+        return features.reshape(list(obs.shape[: -self.rank]) + [features.shape[-1]])  # noqa: RUF005
+
+
+def channels_first(leaf: spaces.Box) -> tuple[list[int], list[int]]:
+    """The order of axes, and then the shape, that turn a batch of images into [B, C, H, W]."""
+    (rows, columns, *others), (height, width, channels) = leaf.image_order, leaf.image_shape
+    return [0, *(1 + axis for axis in (*others, rows, columns))], [-1, channels, height, width]
+
+
+class ObservedMask(nn.Module):
+    """The choices [..., N] that the mask in the observation, and any other `mask`, allow."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        leaves = spaces.leaves(model.actor_space)
+        self.indices, self.ranks = list(model.mask_leaves), [len(leaves[index].shape) for index in model.mask_leaves]
+
+    def forward(self, obs: list[Tensor], mask: Tensor | None) -> Tensor:
+        parts: list[Tensor] = []
+        for position, index in enumerate(self.indices):
+            parts.append(obs[index].unsqueeze(-1).flatten(-self.ranks[position] - 1) != 0)
+        allowed = torch.cat(parts, -1)
+        if mask is None:
+            return allowed
+        if mask.shape != allowed.shape:
+            raise ValueError(f"mask has shape {list(mask.shape)}, but {list(allowed.shape)} is needed.")
+        return allowed & (mask != 0)
 
 
 class OneHot(nn.Module):

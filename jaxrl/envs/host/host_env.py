@@ -12,13 +12,13 @@ from typing import Any
 import gymnasium
 import jax
 from gymnasium.envs import registration
-from gymnasium.vector import VectorEnv
 
 from jaxrl import spaces
 from jaxrl._base import UsageError, records, suggest
-from jaxrl.envs.host import pettingzoo, worker
-from jaxrl.envs.host.sessions import InProcess, InSubprocesses, Session, Vectorized, View, read_mask
+from jaxrl.envs.host import pettingzoo, stacking, vector, worker, wrappers
+from jaxrl.envs.host.sessions import InProcess, InSubprocesses, Session, View, checked_reset
 from jaxrl.envs.protocol import EnvSpec
+from jaxrl.spaces import masks
 
 # A step of Gymnasium's vectorised CartPole costs as much as eight single ones, and its resets waste steps.
 _LEAST_NATIVE_ENVS = 10
@@ -33,6 +33,7 @@ class Running:
     num_envs: int
     view: View | None = None
     continues: bytes | None = None
+    has_warned: bool = False
 
 
 @records.register("host_env")
@@ -43,38 +44,63 @@ class HostEnv:
 
     Attributes:
         source: a Gymnasium or PettingZoo id, a callable that returns an env, or a vector env.
+        spec: it is `masked` if the env gives `info["action_mask"]`, whether or not that is the `mask` in use.
         options: keywords for the id or the callable.
         subprocesses: whether each env gets a process of its own.
+        mask: where the mask comes from, as in `Network.action_mask`.
+        mask_fault: what is wrong with a `mask` that was found, and not chosen.
+        wrappers: the names of those that `host.wrappers` warns of.
     """
 
     source: Any
     spec: EnvSpec
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     subprocesses: bool = field(default=False, metadata={"compared": False})
+    mask: masks.MaskSource = field(default=None, metadata={"compared": False})
+    mask_fault: str = field(default="", metadata={"compared": False})
+    wrappers: tuple[str, ...] = field(default=(), metadata={"compared": False})
     _open: list[Running] = field(default_factory=list, init=False, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy has no open envs."""
-        return HostEnv, (self.source, self.spec, self.options, self.subprocesses)
+        return HostEnv, tuple(records.fields(self).values())
 
     @property
     def is_prebuilt(self) -> bool:
         """Whether this is the user's own vector env, of which there is only one."""
-        return isinstance(self.source, VectorEnv)
+        return vector.is_vector_env(self.source)
+
+    @property
+    def spec_in_use(self) -> EnvSpec:
+        """`spec`, which is `masked` if sessions give a mask beside the observation."""
+        is_named = masks.is_beside_observation(self.mask)
+        return dataclasses.replace(self.spec, masked=self.mask is not False and (is_named or self.spec.masked))
+
+    def with_mask(self, source: masks.MaskSource) -> "HostEnv":
+        """This env with its mask from `source`. One that has not been seen yet is tried on one env."""
+        if source == self.mask:
+            if self.mask_fault:
+                raise UsageError(f"{self.mask_fault.rstrip('.')}, or set network.action_mask=False to ignore it.")
+            return self
+        env = dataclasses.replace(self, mask=source, mask_fault="")
+        if masks.is_beside_observation(source):
+            with contextlib.closing(dataclasses.replace(env, subprocesses=False).open(1)) as session:
+                session.reset(0)
+        return env
 
     def open(self, num_envs: int) -> Session:
         """A new session, which the caller closes."""
         if self.is_prebuilt:
-            return Vectorized(self.source, self.spec, owned=False)
+            return vector.Vectorized(self.source, self.spec_in_use, self.mask, owned=False)
         if self.subprocesses:
-            return InSubprocesses(self._packed(), num_envs, self.spec)
+            return InSubprocesses(self._packed(), num_envs, self.spec_in_use, self.mask)
         make = factory(self.source, self.options)
         with contextlib.ExitStack() as opened:
             envs = [opened.enter_context(contextlib.closing(make())) for _ in range(num_envs)]
             if len({id(env.unwrapped) for env in envs}) < num_envs:
                 raise UsageError(f"{self.spec.name} returns the same env on each call; make a new one every time.")
             opened.pop_all()
-        return InProcess(envs, self.spec)
+        return InProcess(envs, self.spec_in_use, self.mask)
 
     def running(self, num_envs: int) -> Running:
         """The session that training steps. It opens on first use, and closes with `close` or with this object."""
@@ -93,17 +119,16 @@ class HostEnv:
     def _native(self, num_envs: int) -> Session | None:
         """The id's own vector env, if it has one that pays and that shows what a single env shows."""
         is_id = isinstance(self.source, str) and self.source in gymnasium.registry
-        if not is_id or self.subprocesses or self.spec.masked or num_envs < _LEAST_NATIVE_ENVS:
+        if not is_id or self.subprocesses or self.spec_in_use.masked or num_envs < _LEAST_NATIVE_ENVS:
             return None
         try:
-            vector = gymnasium.make_vec(self.source, num_envs, "vector_entry_point", **self.options)
+            native = gymnasium.make_vec(self.source, num_envs, "vector_entry_point", **self.options)
         except (gymnasium.error.Error, TypeError):  # It has none, or none that takes these options or wrappers.
             return None
         with contextlib.suppress(UsageError):
-            found = _spec(vector, vector.single_observation_space, vector.single_action_space)
-            if dataclasses.replace(found, name=self.spec.name) == self.spec:
-                return Vectorized(vector, self.spec, owned=True)
-        vector.close()
+            if _spec(self.spec.name, native.single_observation_space, native.single_action_space) == self.spec_in_use:
+                return vector.Vectorized(native, self.spec_in_use, self.mask, owned=True)
+        native.close()
         return None
 
     def _packed(self) -> bytes:
@@ -119,13 +144,16 @@ class HostEnv:
 
 
 def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEnv:
-    """Look at one env of `source` to learn its spaces, and whether it has masks."""
-    if isinstance(source, VectorEnv):
+    """Look at one env of `source` to learn its spaces, where it has a mask, and which wrappers it has."""
+    if vector.is_vector_env(source):
         if options or subprocesses:
             raise UsageError("A vector env is already built, so it takes no options; pass an id or a callable.")
-        spec = _spec(source, source.single_observation_space, source.single_action_space)
-        masks = source.reset()[1].get("action_mask")
-        return HostEnv(source, _with_mask(spec, None if masks is None else masks[0]))
+        driver = vector.driver_of(source)
+        spec, (obs, all_infos) = _spec(driver.name, *driver.spaces), driver.reset(None)
+        stacking.converter(spec.observation_space, source.num_envs, spec.name)(obs)
+        by_method = {name: lambda name=name: driver.call(name)[0] for name in masks.NAMES if driver.has_method(name)}
+        first_info = vector.row_of(all_infos, 0, (*masks.NAMES, *masks.LOOSE_NAMES))
+        return _with_found_mask(HostEnv(source, spec, wrappers=wrappers.names(source)), first_info, by_method)
     try:
         env = factory(source, options)()
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
@@ -135,18 +163,23 @@ def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEn
             raise
         cause = str(error).partition(" was raised")[0]  # Gymnasium goes on to repeat the options.
         raise UsageError(f"{source} does not take the options {options}: {cause}") from error
-    if isinstance(env, VectorEnv):
+    if vector.is_vector_env(env):
         return describe(env, {}, subprocesses)
     if not isinstance(env, gymnasium.Env):
         raise UsageError(f"The callable returned a {type(env).__name__}; it must return a Gymnasium or PettingZoo env.")
-    try:
-        spec = _spec(env, env.observation_space, env.action_space)
-        first = env.reset(seed=0)
-        if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)):
-            raise UsageError(f"{spec.name}.reset must return (obs, info), with a dict for info.")
-        return HostEnv(source, _with_mask(spec, first[1].get("action_mask")), options, subprocesses)
-    finally:
-        env.close()
+    with contextlib.closing(env):
+        if isinstance(env, pettingzoo.AllAgents):
+            name, agents = env.name, env.agents
+        else:
+            name, agents = env.spec.id if env.spec else type(env.unwrapped).__name__, ()
+        if callable(env.observation_space):  # The wrapper of PettingZoo's tutorials gets its spaces when it is reset.
+            env.reset(seed=0)
+        spec = dataclasses.replace(_spec(name, env.observation_space, env.action_space), agents=agents)
+        obs, info = checked_reset(name, env.reset(seed=0))
+        stacking.stacker(spec.observation_space, 1, name)([obs])
+        by_method = {name: env.get_wrapper_attr(name) for name in masks.NAMES if worker.has_method(env, name)}
+        described = HostEnv(source, spec, options, subprocesses, wrappers=wrappers.names(env))
+        return _with_found_mask(described, info or {}, by_method)
 
 
 def factory(source: Any, options: dict[str, Any]) -> Callable[[], gymnasium.Env]:
@@ -171,21 +204,35 @@ def find_gymnasium(env_id: str, others: tuple[str, ...] = ()) -> registration.En
     raise UsageError(f"Unknown env {env_id!r}; {hint}")
 
 
-def _spec(env: gymnasium.Env | VectorEnv, observation_space: gymnasium.Space, action_space: gymnasium.Space) -> EnvSpec:
-    if isinstance(env, pettingzoo.AllAgents):
-        name, agents = env.name, env.agents
-    else:
-        name, agents = env.spec.id if env.spec else type(env.unwrapped).__name__, ()
+def _spec(name: str, observation_space: object, action_space: object) -> EnvSpec:
     return EnvSpec(
         name,
         spaces.from_gymnasium(observation_space, f"observation space of {name}"),
         spaces.from_gymnasium(action_space, f"action space of {name}"),
-        agents=agents,
     )
 
 
-def _with_mask(spec: EnvSpec, mask: object) -> EnvSpec:
-    if mask is None:
-        return spec
-    read_mask(spec, mask)
-    return dataclasses.replace(spec, masked=True)
+def _with_found_mask(env: HostEnv, info: Mapping[str, Any], by_method: Mapping[str, Callable[[], object]]) -> HostEnv:
+    """`env` with the first mask that it offers after a reset, in its `info` or by a method."""
+    spec = env.spec
+    if info.get("action_mask") is not None:
+        masks.flatten(spec.action_space, info["action_mask"], f"The action mask of {spec.name}")
+        return dataclasses.replace(env, spec=dataclasses.replace(spec, masked=True))
+    if not spaces.branches(spec.action_space):
+        return env
+    given = [key for key in (*masks.NAMES, *masks.LOOSE_NAMES) if info.get(key) is not None]
+    offers = {f"env.{name}": method for name, method in by_method.items()}
+    offers |= {f"info.{key}": functools.partial(info.get, key) for key in given}
+    for source, get in offers.items():
+        try:
+            masks.flatten(spec.action_space, get(), f"The action mask {source} of {spec.name}")
+        except Exception as error:
+            if source.partition(".")[2] in masks.LOOSE_NAMES:
+                continue
+            fault = (
+                str(error) if isinstance(error, UsageError) else f"{source} of {spec.name} raised {error!r}; mend it"
+            )
+            # The user may yet choose another source, or none, so this is raised only when the mask is taken.
+            return dataclasses.replace(env, mask=source, mask_fault=fault)
+        return dataclasses.replace(env, mask=source)
+    return env

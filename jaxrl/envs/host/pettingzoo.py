@@ -8,7 +8,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from jaxrl import spaces
 from jaxrl._base import Action, Observation, PyTree, UsageError
 from jaxrl.envs.host import modules
 
@@ -33,11 +32,11 @@ class AllAgents(gymnasium.Env):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, object] | None = None
-    ) -> tuple[Observation, dict[str, np.ndarray]]:
+    ) -> tuple[Observation, dict[str, PyTree]]:
         obs, infos = self.env.reset(seed=seed, options=options)
         return self._by_name(obs), self._info(infos)
 
-    def step(self, action: Action) -> tuple[Observation, PyTree, bool, bool, dict[str, np.ndarray]]:
+    def step(self, action: Action) -> tuple[Observation, PyTree, bool, bool, dict[str, PyTree]]:
         obs, rewards, terminations, truncations, infos = self.env.step({k: action[n] for n, k in self._ids.items()})
         terminated, truncated = self._by_name(terminations), self._by_name(truncations)
         gone = [name for name in self.agents if terminated[name] or truncated[name]]
@@ -58,21 +57,22 @@ class AllAgents(gymnasium.Env):
                 raise self._refusal(f"{name} is absent from a step of {self.name}")
         return {name: values[key] for name, key in self._ids.items()}
 
-    def _info(self, infos: dict[Hashable, dict[str, PyTree]]) -> dict[str, np.ndarray]:
-        """All agents' masks, joined, if any of them has one."""
-        masks = {name: infos.get(key, {}).get("action_mask") for name, key in self._ids.items()}
-        if all(mask is None for mask in masks.values()):
-            return {}
-        space: Any = spaces.from_gymnasium(self.action_space)
-        joined = [np.ones(sum(spaces.branches(space[n]))) if m is None else np.hstack(m) for n, m in masks.items()]
-        return {"action_mask": np.concatenate(joined)}
+    def _info(self, infos: dict[Hashable, dict[str, PyTree]]) -> dict[str, PyTree]:
+        """Each agent's mask by name, if any of them has one."""
+        masks = {name: (infos.get(key) or {}).get("action_mask") for name, key in self._ids.items()}
+        return {"action_mask": None if all(mask is None for mask in masks.values()) else masks}
 
     def _refusal(self, what: str) -> UsageError:
         return UsageError(f"{what}; all agents must stay to the end, so wrap it, e.g. in SuperSuit's black_death_v3.")
 
 
 def is_pettingzoo(env: object) -> bool:
-    """Whether `env` is a live PettingZoo env of either kind. Nothing is imported to find out."""
+    """Whether `env` is a live PettingZoo env of either kind. Nothing is imported to find out.
+
+    One that is a Gymnasium env as well, as the single-agent wrapper of PettingZoo's tutorials is, counts as that.
+    """
+    if isinstance(env, gymnasium.Env):
+        return False
     package = sys.modules.get("pettingzoo")
     return package is not None and isinstance(env, package.ParallelEnv | package.AECEnv)
 

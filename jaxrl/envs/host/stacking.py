@@ -1,29 +1,54 @@
 """Between the values of single host envs and NumPy batches. The usual space, a single array, takes short cuts."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from jaxrl import spaces
 from jaxrl._base import Action, Observation, PyTree
-from jaxrl.spaces import Leaf, Space, encoding
+from jaxrl.envs.host import values
+from jaxrl.spaces import Leaf, Space
 
 
-def converter(space: Space, dtype_of: Callable[[Leaf], DTypeLike]) -> Callable[[PyTree], PyTree]:
-    """A function that copies a batch of `space` into new arrays, since an env may reuse its own."""
+def snapshot(obs: Observation) -> Observation:
+    """A copy of one env's `obs`. The env, or another instance of it, may write into the same arrays next."""
+    if isinstance(obs, np.ndarray):
+        return obs.copy()
+    if isinstance(obs, Mapping):
+        return {key: snapshot(part) for key, part in obs.items()}
+    if isinstance(obs, tuple | list):
+        return [snapshot(part) for part in obs]
+    return obs if isinstance(obs, int | float | np.generic) else copy.deepcopy(obs)
+
+
+def converter(space: Space, count: int, owner: str) -> Callable[[PyTree], Observation]:
+    """A function that checks a batch [count, ...] of `owner`'s observations, and copies it in the dtypes of JAX."""
+    checks = [
+        values.ObservedPart(leaf, count, owner, path)
+        for path, leaf in zip(spaces.paths(space), spaces.leaves(space), strict=True)
+    ]
     if isinstance(space, Leaf):
-        dtype = np.dtype(dtype_of(space))
-        return lambda batch: np.array(batch, dtype)
-    return lambda batch: spaces.map_leaves(lambda leaf, array: np.array(array, dtype_of(leaf)), space, batch)
+        return checks[0].convert
+    return lambda batch: spaces.join(
+        space, [part.convert(array) for part, array in zip(checks, spaces.split(space, batch), strict=True)]
+    )
 
 
-def stacker(space: Space) -> Callable[[Sequence[Observation]], Observation]:
-    """A function from B observations to one batch [B, ...], in the dtypes that JAX holds."""
-    convert = converter(space, encoding.device_dtype)
+def stacker(space: Space, count: int, owner: str) -> Callable[[Sequence[Observation]], Observation]:
+    """`converter` for a list of `count` observations."""
+    convert = converter(space, count, owner)
     if isinstance(space, Leaf):
         return convert
     return lambda rows: convert(spaces.join(space, zip(*(spaces.split(space, row) for row in rows), strict=True)))
+
+
+def in_own_dtypes(space: Space) -> Callable[[Action], Action]:
+    """A function that copies a batch of actions into the dtypes of `space`."""
+    if isinstance(space, Leaf):
+        dtype = np.dtype(space.dtype)
+        return lambda batch: np.array(batch, dtype)
+    return lambda batch: spaces.map_leaves(lambda leaf, array: np.array(array, leaf.dtype), space, batch)
 
 
 def unstacker(space: Space) -> Callable[[Action], Sequence[Action]]:
@@ -31,7 +56,7 @@ def unstacker(space: Space) -> Callable[[Action], Sequence[Action]]:
     if isinstance(space, spaces.Discrete) and not space.shape:
         return lambda batch: batch.tolist()
     if isinstance(space, Leaf):
-        convert = converter(space, lambda leaf: leaf.dtype)
+        convert = in_own_dtypes(space)
         if space.shape:
             return lambda batch: list(convert(batch))
         return lambda batch: [np.array(row) for row in convert(batch)]  # A Box of no axes must stay an array.

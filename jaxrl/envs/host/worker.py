@@ -5,6 +5,7 @@ Ctrl-C that is meant to make training save.
 """
 
 import contextlib
+import inspect
 import os
 import pickle
 import signal
@@ -16,6 +17,7 @@ import traceback
 from collections.abc import Callable
 from typing import IO, Any
 
+import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
 _SECONDS_TO_CLOSE = 3.0
@@ -24,12 +26,12 @@ _SECONDS_TO_CLOSE = 3.0
 class Worker:
     """The parent's end. Each `send` is answered by one `receive`, and so is the making of the env."""
 
-    def __init__(self, make: bytes, name: str) -> None:
-        """`make` comes from `pack`, and `name` says which env this is in an error."""
+    def __init__(self, name: str, make: bytes, mask_method: str | None, info_keys: tuple[str, ...]) -> None:
+        """`name` says which env this is in an error, and `make` comes from `pack`. Only `info_keys` come back."""
         command, self._name = [sys.executable, "-P", __file__], name
         # Outside the terminal's process group, so that Ctrl-C reaches only the parent.
         self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
-        self.send(sys.path, make)
+        self.send(sys.path, make, mask_method, info_keys)
 
     def send(self, *message: object) -> None:
         with contextlib.suppress(BrokenPipeError):  # `receive` will report the death.
@@ -63,6 +65,37 @@ class Worker:
         self._process.wait()
 
 
+class MaskInInfo:
+    """An env whose mask comes from a `method`, as for sb3-contrib. Its result goes into `info`, under "method()"."""
+
+    def __init__(self, env: Any, method: str) -> None:
+        self._env, self._method, self.close = env, method, env.close
+
+    def reset(self, *, seed: int | None) -> tuple[object, ...]:
+        *values, info = self._env.reset(seed=seed)
+        return *values, self._with_mask(info)
+
+    def step(self, action: object) -> tuple[object, ...]:
+        *values, info = self._env.step(action)
+        is_over = any(map(np.any, values[2:]))  # A game that is over may have no mask.
+        return *values, info if is_over else self._with_mask(info)
+
+    def _with_mask(self, info: dict[str, object] | None) -> dict[str, object] | None:
+        if not self._env.has_wrapper_attr(self._method):
+            return info
+        found = self._env.get_wrapper_attr(self._method)
+        return {**(info or {}), f"{self._method}()": found() if callable(found) else found}
+
+
+def has_method(env: Any, name: str) -> bool:
+    """Whether `env`, or an env that it wraps, has a method `name` that needs no arguments."""
+    try:
+        inspect.signature(env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)).bind()
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
+
+
 def pack(make: Callable[[], object]) -> bytes:
     """`make` for another process. Lambdas, and classes of a script or a notebook, go by value."""
     return pickle.dumps(CloudpickleWrapper(make))
@@ -75,10 +108,11 @@ def _write(pipe: IO[bytes], message: object) -> None:
 
 def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     """Answer until the parent hangs up or the env raises."""
-    sys.path[:], make = pickle.load(requests)
-    env = None
+    sys.path[:], make, mask_method, info_keys = pickle.load(requests)
+    env: Any = None
     try:
         env, result = pickle.loads(make)(), None
+        env = MaskInInfo(env, mask_method) if mask_method else env
         while True:
             _write(replies, (result, None))
             if not requests.peek(1):  # type: ignore[attr-defined]
@@ -86,7 +120,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
             method, argument = pickle.load(requests)
             *values, info = env.step(argument) if method == "step" else env.reset(seed=argument)
             # The rest of `info` is never used, and may be large or impossible to send.
-            result = (*values, {"action_mask": info["action_mask"]} if "action_mask" in info else {})
+            result = (*values, {key: info[key] for key in info_keys if key in (info or ())})
     except Exception as error:
         _write(replies, (f"{type(error).__name__}: {error}", traceback.format_exc().rstrip()))
     finally:

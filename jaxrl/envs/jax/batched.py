@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -24,12 +25,16 @@ class Episode(struct.PyTreeNode):
 
 
 class Outcome(NamedTuple):
-    """What one step gave. `next_obs` is the true one, also where the episode ended."""
+    """What one step gave. `next_obs` is the true one, also where the episode ended.
+
+    `episode_metrics` has the env's own numbers by name, with NaN where no episode ended, or is None.
+    """
 
     reward: PyTree
     next_obs: Observation
     terminated: PyTree
     truncated: PyTree
+    episode_metrics: dict[str, PyTree] | None = None
 
 
 def start(env: Env, spec: EnvSpec, key: Array) -> Episode:
@@ -58,7 +63,8 @@ def advance(env: Env, spec: EnvSpec, key: Array, episode: Episode, action: Actio
     truncated = _array(f"The truncated flag of {spec.name}", truncated, ()).astype(bool)
     if env.max_episode_steps is not None:
         truncated |= elapsed >= env.max_episode_steps
-    return Episode(state, obs, _mask(env, spec, state), elapsed), Outcome(reward, obs, terminated, truncated)
+    outcome = Outcome(reward, obs, terminated, truncated, _episode_metrics(env, spec, state, terminated | truncated))
+    return Episode(state, obs, _mask(env, spec, state), elapsed), outcome
 
 
 def start_many(env: Env, spec: EnvSpec, reset_keys: Array) -> Episode:
@@ -86,7 +92,7 @@ def describe(env: Env, name: str) -> EnvSpec:
         checks.count("max_episode_steps", env.max_episode_steps)
     observation_space = spaces.from_gymnasium(env.observation_space, f"observation space of {name}")
     action_space = spaces.from_gymnasium(env.action_space, f"action space of {name}")
-    spec = EnvSpec(name, observation_space, action_space, agents=tuple(env.agents))
+    spec = EnvSpec(name, observation_space, action_space, masked=True, agents=tuple(env.agents))
 
     def trial() -> Episode:
         key = jax.random.key(0)
@@ -99,7 +105,33 @@ def describe(env: Env, name: str) -> EnvSpec:
             f"{name} treats a JAX array as a Python or NumPy value ({str(error).splitlines()[0].rstrip('.')}); use "
             "jax.numpy, and jnp.where in place of `if`."
         ) from error
+    if masked:
+        _refuse_additive_mask(env, spec)
     return EnvSpec(name, observation_space, action_space, masked, spec.agents)
+
+
+def _refuse_additive_mask(env: Env, spec: EnvSpec) -> None:
+    """Compiled code cannot raise, so a mask of floats is looked at once, here. An additive one allows nothing."""
+
+    def first_mask(key: Array) -> Array:
+        return jnp.asarray(env.action_mask(env.reset(key)[0]))
+
+    if not jnp.issubdtype(jax.eval_shape(first_mask, jax.random.key(0)).dtype, jnp.floating):
+        return
+    mask = jax.jit(first_mask)(jax.random.key(0))
+    if not isinstance(mask, jax.core.Tracer) and not (np.asarray(mask) > 0).any():
+        raise UsageError(
+            f"The action mask of {spec.name} is {mask.tolist()} after a reset, but a mask has 1 for an allowed choice "
+            "and 0 for a forbidden one; turn one that is added to the logits into `mask == 0`."
+        )
+
+
+def _episode_metrics(env: Env, spec: EnvSpec, state: PyTree, ended: Array) -> dict[str, Array] | None:
+    metrics = env.episode_metrics(keys.wrap_all(state))
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise UsageError(f"{spec.name}.episode_metrics must return a dict of numbers by name.")
+    arrays = {name: _array(f"The metric {name!r} of {spec.name}", value, ()) for name, value in metrics.items()}
+    return {name: jnp.where(ended, array.astype(jnp.float32), jnp.nan) for name, array in arrays.items()} or None
 
 
 def _array(name: str, value: object, shape: tuple[int, ...] | None = None) -> Array:
@@ -131,13 +163,13 @@ def _same_types(spec: EnvSpec, old: PyTree, new: PyTree) -> PyTree:
 
 def _observation(spec: EnvSpec, obs: Observation) -> Observation:
     def cast(leaf: spaces.Leaf, value: object) -> Array:
-        return _array(f"The observation of {spec.name}", value, leaf.shape).astype(encoding.device_dtype(leaf))
+        return _array(f"The observation of {spec.name}", value, leaf.shape).astype(encoding.observed_dtype(leaf))
 
     return spaces.map_leaves(cast, spec.observation_space, obs)
 
 
 def _mask(env: Env, spec: EnvSpec, state: PyTree) -> Array | None:
-    mask = env.action_mask(keys.wrap_all(state))
+    mask = env.action_mask(keys.wrap_all(state)) if spec.masked else None
     if mask is None:
         return None
     return _array(f"The action mask of {spec.name}", mask, (sum(spaces.branches(spec.action_space)),)) != 0

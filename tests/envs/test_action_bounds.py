@@ -1,0 +1,95 @@
+"""With the defaults, PPO explores and learns within any finite action bounds."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+import jaxrl
+from jaxrl import Network, ppo
+from tests.support.ordinary_envs import Showing
+
+INF = np.inf
+
+
+def box(low, high):
+    return Box(np.float32(low), np.float32(high))
+
+
+def first_actions(agent):
+    return jaxrl.collect(agent, jaxrl.init(agent, jax.random.key(0)))[1].action.reshape(512, -1)
+
+
+def test_the_first_actions_spread_over_finite_bounds_and_leave_the_others_alone():
+    acted = box([15, -900, 0, -INF, 40, -INF, 7], [30, 900, 0.001, INF, INF, 1, 7])
+    actions = first_actions(ppo.standard(lambda: Showing(acted=acted)))
+    quartiles = np.quantile(actions, [0.25, 0.75], axis=0)  # Those of a unit normal are ±0.674.
+    center, scale = np.array([22.5, 0, 0.0005, 0, 40, 0, 7]), np.array([7.5, 900, 0.0005, 1, 1, 1, 0])
+    expected = np.clip(center + np.array([[-0.674], [0.674]]) * scale, acted.low, acted.high)
+    assert (np.abs(quartiles - expected) <= 0.2 * scale).all()
+    assert actions[:, 3].max() > 2
+
+
+@pytest.mark.parametrize(
+    ("acted", "fitted"),
+    [
+        (box([15], [30]), 1.0),
+        (box([-1], [1]), None),
+        (box([-INF, 0], [INF, INF]), None),
+        (box([-3e38], [3e38]), None),
+        (Box(np.iinfo(np.int64).min, np.iinfo(np.int64).max, (1,), np.int64), None),
+        (box([-INF, 15], [INF, 30]), "fit"),
+    ],
+)
+def test_the_range_that_a_builder_chooses(acted, fitted):
+    assert ppo.standard(lambda: Showing(acted=acted)).network.action_range == fitted
+
+
+def test_a_given_range_and_the_originals_recipes_mean_what_they_did():
+    def make():
+        return Showing(acted=box([15], [30]))
+
+    with pytest.warns(UserWarning, match=r"lies in \[15, 30\], but the network's outputs start near 0"):
+        assert (first_actions(ppo.standard(make, network=Network(action_range=None))) == 15).all()
+    with pytest.warns(UserWarning, match="set network.action_range='fit'"):
+        assert ppo.mushroom(make).network.action_range is None
+    assert ppo.standard(make, network=Network(action_range=2)).network.action_range == 2
+    assert ppo.standard(make, target="mlagents").network.action_range == 3
+    assert ppo.standard(make, target="mushroom").network.action_range == 1
+    assert ppo.mlagents(make).network.action_range == 3
+
+
+class Aim(jaxrl.Env):
+    """Pays for being near the point that lies `share` of the way from each lower bound to the upper one."""
+
+    bounds: str
+    observation_space = Box(0, 1, (1,))
+    max_episode_steps = 10
+    action_space = property(lambda self: BOUNDS[self.bounds])
+
+    def reset(self, key):
+        return jnp.zeros(1), jnp.zeros(1)
+
+    def step(self, key, state, action):
+        return state, state, -jnp.abs(self.miss(action)).mean(), False, False
+
+    def miss(self, action):
+        low, high = self.action_space.low, self.action_space.high
+        return (action - low) / (high - low) - np.float32([7 / 15, 0.85, 0.2])[: len(low)]
+
+
+BOUNDS = {
+    "far": box([15], [30]),
+    "wide": box([-900, -900], [900, 900]),
+    "narrow": box([0, 0, 0], [0.001] * 3),
+    "mixed": box([15, -900, 0], [30, 900, 0.001]),
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("bounds", BOUNDS)
+def test_the_defaults_learn_a_best_action_to_within_5_percent_of_the_range(bounds):
+    env = Aim(bounds)
+    for run in jaxrl.sweep(ppo.standard(env), 200_000, range(3), progress=False):
+        assert np.abs(env.miss(run.policy.act(np.zeros((1, 1), np.float32))[0][0])).max() < 0.05
