@@ -13,6 +13,8 @@ from jaxrl.core import Agent, builders
 from jaxrl.envs import EnvSpec, registry
 from jaxrl.experience import source_of
 from jaxrl.networks import Network
+from jaxrl.policies import is_normalized
+from jaxrl.spaces import images
 
 __all__ = ["Preset", "load"]
 
@@ -53,13 +55,17 @@ def for_kind(
 
     `changed` also names the fields of a network, as "network.hidden". `num_envs` is None unless the user gives it.
     """
-    if any(isinstance(leaf, spaces.Box) and leaf.is_image for leaf in spaces.leaves(spec.observation_space)):
+    observed = spec.observation_space
+    layouts = {path: images.guess(box).layout for path, box in images.candidates(observed).items()}
+    leaves = spaces.leaves(images.laid_out(observed, layouts))
+    if any(isinstance(leaf, spaces.Box) and leaf.is_image for leaf in leaves):
         kind = "pixels"
     else:
         kind = "continuous control" if spaces.continuous_size(spec.action_space) else "discrete actions"
     preset, defaults = _table(_KINDS)[algorithm][kind], settings.defaults(builders.ALGORITHMS[algorithm])
     dropped = {"network"} if "init_from" in changed or "target" in changed else set()
-    if "init_from" in changed:  # New statistics would change what its weights see.
+    # New statistics would change what the weights of `init_from` see.
+    if "init_from" in changed or not any(map(is_normalized, leaves)):
         dropped.add("normalize_observations")
     if any(name in changed for name in _DECIDE_THE_SIZES):
         dropped |= {"rollout_length", "num_minibatches"}
