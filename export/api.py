@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jaxrl._base import Observation, PathLike, UsageError, checks, extras
+from jaxrl._base import Observation, PathLike, UsageError, checks, extras, x64
 from jaxrl.core import TrainingParts, targets
 from jaxrl.envs import registry
 from jaxrl.policies import AnyPolicy
@@ -37,6 +37,7 @@ class Report:
         )
 
 
+@x64.off
 def save(
     source: Source,
     path: PathLike,
@@ -82,6 +83,7 @@ def check(source: Source, path: PathLike, target: str) -> None:
     _checked(_policy_and_parts(source)[0], path, target, None)
 
 
+@x64.off
 def to_torch(source: Source, target: str = "torch") -> "torch.nn.Module":
     """The policy as an eager module with the interface of `target`, on the CPU and with its own copy of the weights."""
     target, (policy, parts) = checks.choice("target", target, targets.TARGETS), _policy_and_parts(source)
@@ -90,6 +92,7 @@ def to_torch(source: Source, target: str = "torch") -> "torch.nn.Module":
     return _import_with_torch("saving").to_torch(policy, parts, target)
 
 
+@x64.off
 def load(path: PathLike, source: str | None = None, **hints: object) -> AnyPolicy:
     """The `Policy`, or the `MultiAgentPolicy`, in a checkpoint of any target. It never runs code from the file.
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl._base import NonFiniteError, UsageError
+from jaxrl._base import NonFiniteError, UsageError, x64
 from jaxrl.cli import assembly, layers, paths, scalars, sources
 from jaxrl.cli.scalars import Scalar
 from jaxrl.envs import AnyEnv, EnvSpec, registry, stored_ids
@@ -31,6 +31,7 @@ class Request(NamedTuple):
     hints: tuple[str, ...]
 
 
+@x64.off
 def run(request: Request) -> None:
     episodes = scalars.count("episodes", Scalar(request.episodes))
     seed = scalars.count("seed", Scalar(request.seed), minimum=0)

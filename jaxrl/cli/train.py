@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxrl
 from jaxrl import presets
-from jaxrl._base import UsageError, checks, records
+from jaxrl._base import UsageError, checks, records, x64
 from jaxrl.backend import devices
 from jaxrl.cli import assembly, config, export, layers, limits, mlagents, paths, process, scalars, sources
 from jaxrl.cli.layers import Layer
@@ -59,6 +59,7 @@ class Plan(NamedTuple):
     notices: list[str]
 
 
+@x64.off
 def run(request: Request) -> None:
     if request.distributed:
         process.join_cluster()

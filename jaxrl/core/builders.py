@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from jaxrl._base import UsageError, checks, settings
+from jaxrl._base import UsageError, checks, settings, x64
 from jaxrl.core.agent import Agent
 from jaxrl.envs import registry
 from jaxrl.experience import source_of
@@ -33,6 +33,7 @@ def builder(cls: type[_Agent], name: str) -> Callable[..., _Agent]:
     return function
 
 
+@x64.off
 def build(cls: type[_Agent], env: object, given: Mapping[str, Any], **others: Any) -> _Agent:
     """A checked agent from a user's `env` and settings. `others` are fields that are not settings."""
     checks.known_settings(cls.algorithm, given, ["env", *settings.declared(cls)])

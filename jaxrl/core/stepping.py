@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl._base import Metrics, UsageError, keys
+from jaxrl._base import Metrics, UsageError, keys, x64
 from jaxrl._base.counter import Counter
 from jaxrl.backend import compiler, forms, trace_cache
 from jaxrl.core.agent import Agent, State
@@ -31,6 +31,7 @@ def _check_is_single(state: State) -> None:
         raise UsageError(f"This state is a stack of {len(state.key)}; step it with jax.vmap(jaxrl.step, (None, 0)).")
 
 
+@x64.off
 def state_shapes(agent: Agent[_State]) -> _State:
     """The state of `agent` with shapes in place of arrays."""
     return _init.eval_shape(agent, jax.ShapeDtypeStruct((2,), jnp.uint32))
@@ -51,6 +52,7 @@ def blank_rollout(agent: Agent, state: State) -> Rollout:
     return rollout.replace(restarted=np.zeros(width, bool))
 
 
+@x64.off
 def init(agent: Agent[_State], key: Array) -> _State:
     """The first state of `agent`: new weights, and new episodes in every env."""
     check_is_agent(agent)
@@ -92,6 +94,7 @@ def _first_state(agent: Agent, stored_key: Array) -> State:
     return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf, state)
 
 
+@x64.off
 def collect(agent: Agent[_State], state: _State) -> tuple[_State, Rollout]:
     """Act for `rollout_length` steps in each env. For a host env, call it outside `jit`."""
     _check_is_single(state)
@@ -101,6 +104,7 @@ def collect(agent: Agent[_State], state: _State) -> tuple[_State, Rollout]:
     return state.replace(collector=collector), rollout
 
 
+@x64.off
 def update(agent: Agent[_State], state: _State, rollout: Rollout) -> tuple[_State, Metrics]:
     """Learn from `rollout` [T, num_envs, ...]. The metrics are float32 scalars."""
     _check_is_single(state)

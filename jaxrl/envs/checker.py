@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import Action, PyTree, UsageError, checks, keys
+from jaxrl._base import Action, PyTree, UsageError, checks, keys, x64
 from jaxrl.distributions import Sample, split_branches
 from jaxrl.envs import registry
 from jaxrl.envs.host.host_env import HostEnv
@@ -30,6 +30,7 @@ class _Seen(NamedTuple):
     value: Array
 
 
+@x64.off
 def check(env: object, steps: int = 3000, seed: int = 0) -> list[str]:
     """One line for each mistake found in the JAX `env`, which 16 copies play at random for `steps`.
 

@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl._base import Action, AnyArray, Observation, Params, Scalar, UsageError, checks, records
+from jaxrl._base import Action, AnyArray, Observation, Params, Scalar, UsageError, checks, records, x64
 from jaxrl.distributions import Hybrid, Sample
 from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
@@ -41,6 +41,7 @@ class Policy(struct.PyTreeNode):
     normalizers: Normalizers
     value_scale: Scalar = 1.0
 
+    @x64.off
     def act(
         self, obs: Observation, key: Array | None = None, mask: AnyArray | None = None, memory: AnyArray | None = None
     ) -> tuple[Action, Array | None]:
@@ -76,6 +77,7 @@ class Policy(struct.PyTreeNode):
         """
         return self.value_and_memory(obs, memory)[0]
 
+    @x64.off
     def value_and_memory(self, obs: Observation, memory: AnyArray | None = None) -> tuple[Array, Array | None]:
         """`value`, and the critic's next memory [B, M] or None."""
         if not self.model.streams:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxrl._base import PathLike, UsageError, checks
+from jaxrl._base import PathLike, UsageError, checks, x64
 from jaxrl.backend import devices
 from jaxrl.core import Agent, has_own_rate, stepping
 from jaxrl.envs import registry, stored_ids
@@ -25,6 +25,7 @@ from jaxrl.training.watching import Watching
 _Result = TypeVar("_Result", Run, Sweep)
 
 
+@x64.off
 def train(
     agent: Agent,
     steps: int | None = None,
@@ -86,6 +87,7 @@ def train(
     return _drive(agent, steps, out, resume, watching, progress, callback, start, reopen, Run._of)
 
 
+@x64.off
 def sweep(
     agent: Agent,
     steps: int | None = None,

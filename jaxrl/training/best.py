@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxrl._base import x64
 from jaxrl.policies import AnyPolicy
 from jaxrl.training import checkpoint as checkpoints
 from jaxrl.training.checkpoint import Checkpoint
@@ -18,6 +19,7 @@ class Best(NamedTuple):
     policy: AnyPolicy
 
     @classmethod
+    @x64.off
     def from_checkpoint(cls, checkpoint: Checkpoint, like: Callable[[], AnyPolicy]) -> "Best | None":
         """`like` gives the checkpoint's latest policy, which has the same form."""
         if "best/score" not in checkpoint.arrays:

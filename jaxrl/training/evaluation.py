@@ -4,7 +4,7 @@ from typing import Literal, overload
 
 import numpy as np
 
-from jaxrl._base import PathLike, UsageError, checks
+from jaxrl._base import PathLike, UsageError, checks, x64
 from jaxrl.envs import AnyEnv, registry, stored_ids
 from jaxrl.envs import video as videos
 from jaxrl.experience import Scores, Trial, source_of
@@ -36,6 +36,7 @@ def evaluate(
     video: PathLike | None = ...,
     by_agent: Literal[True],
 ) -> dict[str, np.ndarray]: ...
+@x64.off
 def evaluate(
     policy: AnyPolicy,
     env: object,

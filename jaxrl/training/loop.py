@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl._base import NonFiniteError, StopTraining, trees
+from jaxrl._base import NonFiniteError, StopTraining, trees, x64
 from jaxrl._base.counter import Counter
 from jaxrl.backend import devices
 from jaxrl.training import planning, signals
@@ -159,6 +159,7 @@ class Loop:
                 raise signals.Interrupted
             yield
 
+    @x64.off
     def _rescue(self) -> None:
         """Save the last finished update, if it is to be had. The guard calls this too, while the user's code hangs."""
         snapshot = self._snapshot
@@ -244,7 +245,7 @@ class Loop:
             return
         metrics = {name: np.array(value) if value.ndim else value.item() for name, value in row.items()}
         with self._in_users_code():
-            answer = self._callback(metrics)
+            answer = x64.as_the_user_set_it(self._callback)(metrics)
         if answer is False or answer is np.False_:  # It stops Stable-Baselines3, but here it may be an accident.
             self._notices.once(
                 "false", "The callback returned False, which is ignored; raise jaxrl.StopTraining to stop."

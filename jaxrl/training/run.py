@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 import jax
 import numpy as np
 
-from jaxrl._base import PathLike, PyTree, UsageError, extras
+from jaxrl._base import PathLike, PyTree, UsageError, extras, x64
 from jaxrl._base.records import CustomPartError
 from jaxrl.core import Agent, State
 from jaxrl.core.stepping import check_is_agent, state_shapes
@@ -29,6 +29,7 @@ class _Results:
 
     _source: Snapshot | Stored
 
+    @x64.off
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """Write everything to the folder `path`, for `load` and for training with `resume=True`."""
         snapshot, folder = self._source.whole(), Folder(path)
@@ -155,6 +156,7 @@ class Sweep(_Results, Sequence[Run]):
         return f"Sweep({self._source.title}, {' × '.join(axes)}, steps={self[0].steps:,})"
 
 
+@x64.off
 def load(path: PathLike, agent: Agent | None = None) -> Run | Sweep:
     """The `Run`, or the `Sweep`, in the folder `path`. Loading never runs code from it.
 

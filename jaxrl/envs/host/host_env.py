@@ -14,7 +14,7 @@ import jax
 from gymnasium.envs import registration
 
 from jaxrl import spaces
-from jaxrl._base import UsageError, records, suggest
+from jaxrl._base import UsageError, records, suggest, x64
 from jaxrl.envs.host import pettingzoo, stacking, vector, worker, wrappers
 from jaxrl.envs.host.sessions import InProcess, InSubprocesses, Session, View, checked_reset
 from jaxrl.envs.protocol import EnvSpec
@@ -95,6 +95,7 @@ class HostEnv:
         """How many envs `running` has open now."""
         return self._open[0].num_envs if self._open else 0
 
+    @x64.as_the_user_set_it
     def open(self, num_envs: int) -> Session:
         """A new session, which the caller closes."""
         if self.is_prebuilt:
@@ -150,6 +151,7 @@ class HostEnv:
             ) from error
 
 
+@x64.as_the_user_set_it
 def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEnv:
     """Look at one env of `source` to learn its spaces, where it has a mask, and which wrappers it has."""
     if vector.is_vector_env(source):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxrl._base import Action, Observation, UsageError
+from jaxrl._base import Action, Observation, UsageError, x64
 from jaxrl.envs.host import infos, stacking, values
 from jaxrl.envs.host.worker import MaskInInfo, Worker
 from jaxrl.envs.jax.batched import Outcome
@@ -57,10 +57,12 @@ class InProcess:
         self._reward_shape, self._reward_name = (len(envs), *spec.reward_shape), f"The reward of {spec.name}"
         self._all, self._none = np.broadcast_to(True, len(envs)), np.broadcast_to(False, len(envs))
 
+    @x64.as_the_user_set_it
     def reset(self, seed: int) -> View:
         rows: list[Any] = [None] * len(self._envs)
         return self._restarted({b: seed + b for b in range(len(rows))}, rows, rows.copy())
 
+    @x64.as_the_user_set_it
     def step(self, action: Action) -> tuple[View, Outcome, np.ndarray]:
         rows, rewards, last = [], [], {}
         allowed: list[np.ndarray | None] = [None] * len(self._envs)

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from jaxrl import spaces
-from jaxrl._base import Action, Observation, UsageError
+from jaxrl._base import Action, Observation, UsageError, x64
 from jaxrl.envs.host import infos, stacking, values, worker
 from jaxrl.envs.host.infos import Info
 from jaxrl.envs.host.sessions import View
@@ -155,6 +155,7 @@ class Vectorized:
         self._to_env = stacking.in_own_dtypes(spec.action_space)
         self._ended, self._all = np.zeros(self._count, bool), np.broadcast_to(True, self._count)
 
+    @x64.as_the_user_set_it
     def reset(self, seed: int) -> View:
         obs, info = self._driver.reset(seed)
         self._ended = np.zeros_like(self._ended)
@@ -162,6 +163,7 @@ class Vectorized:
             self._reader.read(None)
         return self._view(self._to_device(obs), self._masks(info, self._all), self._all)
 
+    @x64.as_the_user_set_it
     def step(self, action: Action) -> tuple[View, Outcome, np.ndarray]:
         obs, reward, terminated, truncated, info = self._driver.step(self._to_env(action))
         obs = next_obs = self._to_device(obs)
