@@ -167,8 +167,11 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
         raise UsageError(f"{request.config} is an ML-Agents file, which trains {mlagents.ALGORITHM}; leave --algo out.")
     if stored is not None and algorithm != base["algorithm"]:
         raise UsageError(f"The run in {request.out} was trained with {base['algorithm']}, not with {algorithm}.")
-    if stored is not None and layers.env_id(base) is None:
-        raise UsageError(f"The env of the run in {request.out} is your own code; go on with it in Python.")
+    if stored is not None and layers.env_id(base) is None and layers.env_id(flags) is None:
+        raise UsageError(
+            f"The env of the run in {request.out} is your own code; give it as ENV, as in module:Name, or go on "
+            "with it in Python."
+        )
     if layers.env_id(flags) is None:
         _refuse_imports(layers.env_id(layers.stack(base, file.layer)))
     try:

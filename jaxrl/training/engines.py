@@ -16,7 +16,7 @@ from jaxrl._base.counter import Counter
 from jaxrl.backend import compiler, devices, forms, sharding, trace_cache
 from jaxrl.core import Agent, Fault, State, stepping
 from jaxrl.experience import Rollout, Source
-from jaxrl.training.history import Tally
+from jaxrl.training.history import HostTally, Tally
 
 _RUNS = "runs"
 _step = jax.jit(stepping.step)
@@ -57,6 +57,10 @@ class Engine:
 
     def clear_tally(self) -> None:
         self.tally = Tally.empty(len(self.names), np.shape(self.tally.updates))
+
+    def host_metrics(self) -> dict[str, np.ndarray]:
+        """The means of what host envs have said about their episodes since the tally was cleared."""
+        return {}
 
     def running_sources(self) -> list[Source]:
         """That of each run, if the engine has opened envs of its own."""
@@ -106,7 +110,7 @@ class Compiled(Engine):
         self.agent, self.state = devices.place((_canonical(agent), state), self._mesh, PartitionSpec())
         with jax.set_mesh(self._mesh):
             self.names = metric_names(self.agent, self.state)
-        self.tally = devices.place(tally or Tally.empty(len(self.names)), self._mesh, PartitionSpec())
+        self.tally = devices.place(Tally.continued(tally, len(self.names)), self._mesh, PartitionSpec())
 
     @classmethod
     def lower_ahead(cls, agent: Agent, shapes: State, count: int) -> None:
@@ -160,7 +164,7 @@ class Vectorized(Engine):
         self._mesh, self._offload, self.names = devices.mesh(count, _RUNS), offload, names
         self._run = _jitted(_run_many, _has_small_updates(stacked), static_argnums=4)
         self.agent, self.state = self._place(stacked), states if offload else self._place(states)
-        self.tally = self._place(tallies or Tally.empty(len(names), states.key.shape[:1]))
+        self.tally = self._place(Tally.continued(tallies, len(names), states.key.shape[:1]))
 
     def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
         states = self._place(self.state) if self._offload else self.state
@@ -189,7 +193,8 @@ class Stepped(Engine):
         state = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jnp.array(leaf), state)
         self.state = jax.device_put(state, state.key.sharding)
         self.names = metric_names(self.agent, self.state)
-        self.tally, self._is_open = tally or Tally.empty(len(self.names)), False
+        self.tally, self._is_open = Tally.continued(tally, len(self.names)), False
+        self.host_tally = HostTally()
 
     def prepare(self) -> None:
         self.agent, self._is_open = self.agent.replace(env=self.agent.source.open(self.agent.num_envs)), True
@@ -198,6 +203,13 @@ class Stepped(Engine):
 
     def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
         _step_together([self], updates, collecting)
+
+    def clear_tally(self) -> None:
+        super().clear_tally()
+        self.host_tally.clear()
+
+    def host_metrics(self) -> dict[str, np.ndarray]:
+        return self.host_tally.summary()
 
     def running_sources(self) -> list[Source]:
         return [self.agent.source]
@@ -218,7 +230,10 @@ def _step_together(engines: list[Stepped], updates: int, collecting: Collecting)
         with collecting():
             collected = [stepping.collect(engine.agent, engine.state) for engine in engines]
         for engine, (state, rollout) in zip(engines, collected, strict=True):
-            engine.state, engine.tally = _learn(engine.agent, state, rollout, engine.tally)
+            engine.host_tally.add(rollout)
+            engine.state, engine.tally = _learn(
+                engine.agent, state, rollout.replace(episode_metrics=None), engine.tally
+            )
 
 
 class Groups(Engine):
@@ -247,6 +262,11 @@ class Groups(Engine):
     def clear_tally(self) -> None:
         for engine in self._engines:
             engine.clear_tally()
+
+    def host_metrics(self) -> dict[str, np.ndarray]:
+        by_run = [engine.host_metrics() for engine in self._engines]
+        names = {name for metrics in by_run for name in metrics}
+        return {name: np.array([metrics.get(name, np.nan) for metrics in by_run], np.float32) for name in names}
 
     def running_sources(self) -> list[Source]:
         return [source for engine in self._engines for source in engine.running_sources()]

@@ -5,11 +5,14 @@ from typing import Literal, overload
 import numpy as np
 
 from jaxrl._base import PathLike, UsageError, checks, x64
-from jaxrl.envs import AnyEnv, registry, stored_ids
+from jaxrl.core import notices
+from jaxrl.envs import AnyEnv, EnvSpec, registry, stored_ids
 from jaxrl.envs import video as videos
-from jaxrl.experience import Scores, Trial, source_of
+from jaxrl.experience import Scores, Source, Trial, source_of
 from jaxrl.experience.host_evaluation import play
+from jaxrl.networks import Network
 from jaxrl.policies import AnyPolicy
+from jaxrl.spaces import masks
 
 
 @overload
@@ -74,10 +77,22 @@ def score(policy: AnyPolicy, env: AnyEnv, trial: Trial, video: PathLike | None =
     stored_ids.check_is_registered(env, "import it, or give the env as {!r}")
     spec = registry.describe(env)
     policy = spec.team.fit(policy, "the policy")
+    models = [member.model for member in spec.team.split(policy)]
+    source = source_for(env, spec, models[0].network)
+    registry.warn_of_wrappers(env, "evaluation")
+    for model in models:
+        notices.warn_of_unused_mask(spec.name, model)
     if video is not None:
-        with videos.recording(env, video) as (session, add_frame):
+        with videos.recording(source.env, video) as (session, add_frame):
             play(policy, session, 1, trial.seed, trial.sample, videos.MOST_FRAMES, add_frame)
-    return source_of(env, spec).evaluate(policy, trial)
+    return source.evaluate(policy, trial)
+
+
+def source_for(env: AnyEnv, spec: EnvSpec, network: Network) -> Source:
+    """`env` as a source that takes its mask from where the trained `network` did, if it has one there."""
+    mask = network.action_mask
+    is_up_to_the_env = mask is None or masks.is_beside_observation(mask)
+    return source_of(*registry.with_mask(env, spec, registry.offered_mask(env, mask) if is_up_to_the_env else mask))
 
 
 def cut_notice(name: str, scores: Scores, max_steps: int, setting: str) -> str:

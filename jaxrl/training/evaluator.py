@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl._base import PyTree, trees
 from jaxrl.core import Agent
 from jaxrl.envs import registry
-from jaxrl.experience import Source, Trial, source_of
+from jaxrl.experience import Source, Trial
 from jaxrl.policies import AnyPolicy
 from jaxrl.training import evaluation
 from jaxrl.training.best import Best
@@ -29,7 +29,10 @@ class Evaluator:
         env = watching.eval_env
         # There is only one of a vector env, so the one that trains cannot also be opened as another.
         is_own = env is None or (sources[0].fixed_num_envs and env == sources[0].env)
-        self._judged_in = sources if is_own else [source_of(env, registry.describe(env))] * len(sources)
+        self._judged_in = sources
+        if not is_own:
+            self._judged_in = [evaluation.source_for(env, registry.describe(env), agents[0].network)] * len(sources)
+        registry.warn_of_wrappers(self._judged_in[0].env, "evaluation")
         self._agent_names = [f"eval_return/agent/{name}" for name in self._judged_in[0].spec.agents]
 
     @property

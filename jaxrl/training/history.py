@@ -9,12 +9,15 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxrl.experience import Rollout
+from jaxrl.experience.episodes import ENV_METRICS, env_metrics
+
 _COUNTS = ("episodes", "empty_masks")
 _FIRST = ("steps", "episode_return", "episode_length", "episodes", "steps_per_second", "seconds")
 
 
 def _is_per_episode(name: str) -> bool:
-    return name.partition("/")[0] in ("episode_return", "episode_length")
+    return name.partition("/")[0] in ("episode_return", "episode_length", ENV_METRICS)
 
 
 class Tally(struct.PyTreeNode):
@@ -35,6 +38,11 @@ class Tally(struct.PyTreeNode):
         sums, latest = np.zeros((2, *batch, width), np.float32)
         return cls(sums, latest, np.zeros(batch, np.int32))  # type: ignore[arg-type]
 
+    @classmethod
+    def continued(cls, tally: "Tally | None", width: int, batch: tuple[int, ...] = ()) -> "Tally":
+        """A resumed run's `tally`. It starts anew if the user's env or add-on has other metrics than it had."""
+        return tally if tally is not None and tally.sums.shape[-1] == width else cls.empty(width, batch)
+
     def add(self, metrics: Mapping[str, Array]) -> "Tally":
         names, ended = sorted(metrics), metrics["episodes"]
         latest = jnp.stack([metrics[name] for name in names])
@@ -52,6 +60,24 @@ class Tally(struct.PyTreeNode):
             else:
                 row[name] = total if name in _COUNTS else total / np.maximum(self.updates, 1).astype(np.float32)
         return row
+
+
+class HostTally:
+    """A host env's own metrics since the last log point. Their names are known only once an episode has given them."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, np.ndarray] = {}
+
+    def add(self, rollout: Rollout) -> None:
+        for name, total_and_count in env_metrics(rollout).items():
+            self._totals[name] = self._totals.get(name, 0.0) + np.array(total_and_count, np.float64)
+
+    def summary(self) -> dict[str, np.ndarray]:
+        """The mean of each metric that has ever been given, or NaN."""
+        return {name: np.array(x[0] / x[1] if x[1] else np.nan, np.float32) for name, x in self._totals.items()}
+
+    def clear(self) -> None:
+        self._totals = dict.fromkeys(self._totals, np.zeros(2))
 
 
 class History:

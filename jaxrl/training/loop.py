@@ -63,7 +63,7 @@ class Loop:
                 events.write(snapshot.history)
             if start >= self._goal:
                 return
-            progress = Progress(snapshot.agent.env_spec.name, start, self._goal, snapshot.history, self._shows_progress)
+            progress = Progress(snapshot.agent, start, self._goal, snapshot.history, self._shows_progress)
             stack.callback(progress.close)
             self._start_engine()
             progress.compiled()
@@ -117,7 +117,8 @@ class Loop:
             state = engine.fetch_state(copy=self._is_small) if is_needed else None
             seconds, rows = snapshot.seconds + took, []
             if is_point:
-                rows.append(status.tally.summary(engine.names) | (evaluator.blank(steps.shape) if evaluator else {}))
+                rows.append(status.tally.summary(engine.names) | engine.host_metrics())
+                rows[0] |= evaluator.blank(steps.shape) if evaluator else {}
                 speed = np.asarray((steps - mark[0]) / (seconds - mark[1]), np.float32)
                 rows[0] |= {"steps": steps, "seconds": np.full(steps.shape, seconds), "steps_per_second": speed}
                 engine.clear_tally()

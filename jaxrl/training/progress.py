@@ -7,6 +7,7 @@ import time
 import numpy as np
 from tqdm import tqdm
 
+from jaxrl.core import Agent
 from jaxrl.training import figures
 from jaxrl.training.history import History
 
@@ -33,11 +34,14 @@ class Notices:
 class Progress:
     """Counts one run's steps. A sweep shows the mean return of its runs, and the speed of all together."""
 
-    def __init__(self, name: str, start: int, goal: int, history: History, shown: bool) -> None:
+    def __init__(self, agent: Agent, start: int, goal: int, history: History, shown: bool) -> None:
+        name = agent.env_spec.name
+        stream = sys.stdout if in_notebook() else sys.stderr  # A notebook paints standard error red.
+        if shown:
+            print(agent.reading, file=stream)
         self._history, self._rows_shown, self._goal = history, len(history.rows), goal
         is_drawn = shown and in_notebook() and importlib.util.find_spec("matplotlib") is not None
         self._curve = _LiveCurve(name, goal, history) if is_drawn else None
-        stream = sys.stdout if in_notebook() else sys.stderr  # A notebook paints standard error red.
         self._bar = tqdm(
             desc=name,
             initial=start,

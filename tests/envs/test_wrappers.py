@@ -80,7 +80,7 @@ class Lives(gymnasium.Wrapper):
 def test_a_score_that_comes_only_now_and_then_is_logged_when_it_does(tmp_path):
     agent = ppo.standard(Lives, num_envs=2, **SIZES)
     run = jaxrl.train(agent, 36, out=tmp_path, log_every=12, progress=False)
-    np.testing.assert_array_equal(run.metrics["env/score"], [np.nan, 12, 12])
+    np.testing.assert_array_equal(run.metrics["env/score"], [np.nan, 12, np.nan])
     assert run.metrics["episode_return"].tolist() == [4, 4, 4]
     assert "env/score" in (tmp_path / "metrics.csv").read_text().splitlines()[0]
     runs = jaxrl.sweep(agent, 48, [0, 1], log_every=48, progress=False)

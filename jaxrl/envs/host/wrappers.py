@@ -54,8 +54,8 @@ def warn(env_name: str, wrappers: tuple[str, ...], use: Use) -> None:
         )
     if _CLIPPER in wrappers and use == "training":
         warnings.warn(
-            f"{_CLIPPER} declares the actions of {env_name} unbounded, so the outputs are not fitted to its real bounds, "
-            f"which are far from [-1, 1]. Remove {_CLIPPER}; actions are clipped to the bounds anyway.",
+            f"{_CLIPPER} declares the actions of {env_name} unbounded, so the outputs are not fitted to its real "
+            f"bounds, which are far from [-1, 1]. Remove {_CLIPPER}; actions are clipped to the bounds anyway.",
             stacklevel=2,
         )
     if not (changers := [k for k, name in enumerate(wrappers) if _REWARDS.match(name)]):
