@@ -25,6 +25,12 @@ _MAKES_BYTES = re.compile(rb"\nbytearray\n|_codecs\nencode\n")
 """`weights_only` allows these calls, with which a few bytes of pickle make gigabytes."""
 
 
+class Section(dict[Any, Any]):
+    """A dict in a checkpoint. That of a `state_dict()` names its `modules`, even those that have no tensors."""
+
+    modules: tuple[str, ...] = ()
+
+
 def write(tree: Contents, text: str) -> bytes:
     """`tree`, with tensors for its arrays. The description is in `_metadata`, so that it adds no key."""
     contents: Any = collections.OrderedDict(with_tensors(tree))
@@ -78,7 +84,9 @@ def _with_arrays(tree: object, depth: int, seen: collections.Counter[str]) -> Py
     if depth > archive.MAX_DEPTH or seen["values"] > _MAX_VALUES:
         raise UsageError(f"it is nested more than {archive.MAX_DEPTH} deep or has over {_MAX_VALUES:,} values")
     if isinstance(tree, Mapping):
-        return {key: _with_arrays(value, depth + 1, seen) for key, value in tree.items()}
+        section = Section({key: _with_arrays(value, depth + 1, seen) for key, value in tree.items()})
+        section.modules = tuple(name for name in getattr(tree, "_metadata", None) or () if isinstance(name, str))
+        return section
     if isinstance(tree, list | tuple):
         return [_with_arrays(value, depth + 1, seen) for value in tree]
     if not isinstance(tree, torch.Tensor):

@@ -62,11 +62,12 @@ def model_of(actor: StateDict, layout: Layout, streams: tuple[str, ...], hint: o
             stacklevel=2,
         )
 
-    encoders = _encoders(weights.unprefixed(actor, f"network_body.{layout.images}"))
+    processors = weights.unprefixed(actor, f"network_body.{layout.images}")
+    encoders = _encoders(processors)
     if hint is None and encoders:
         order = "channels, height, width" if layout.channels_first else "height, width, channels"
         raise missing_hint("how large its images are", f"observation_shapes=[({order}), (size,), ...]")
-    shapes = _vector_shapes(actor, layout, inputs) if hint is None else _checked(hint, layout)
+    shapes = _vector_shapes(actor, layout, inputs) if hint is None else _checked(hint, layout, processors)
     if (images := sum(len(shape) == 3 for shape in shapes)) != len(encoders):
         raise UsageError(f"it encodes {len(encoders)} images, and observation_shapes has {images}")
     if (given := sum(shape[0] if len(shape) == 1 else width for shape in shapes)) != inputs:
@@ -103,12 +104,30 @@ def streams_of(actor: StateDict, critic: StateDict) -> tuple[str, ...]:
         raise UsageError(f"the key '{keys.VALUE_HEADS}.{EXTRINSIC}.weight' of its critic is missing")
     if EXTRINSIC not in names:
         return ()
-    shared = [key for key in critic if ".normalizer." in key and key in actor]
-    if shared and not any(np.array_equal(actor[key], critic[key]) for key in shared):
-        # A run that started from a file without a critic has actor statistics that the critic never shared.
-        warnings.warn("The critic has observation statistics of its own, so only the actor is read.", stacklevel=2)
+    # The counts tell. The mean and the variance of a sensor that always reads zero never move.
+    counts = [key for key in critic if key.endswith(".normalizer.normalization_steps") and key in actor]
+    if any(not np.array_equal(actor[key].ravel(), critic[key].ravel()) for key in counts):
+        warnings.warn(
+            "The critic has observation statistics of its own, so only the actor is read. ML-Agents leaves it so "
+            "before release 0.28, and in a run that started from a file without a critic.",
+            stacklevel=2,
+        )
         return ()
     return (EXTRINSIC, *(name for name in names if name != EXTRINSIC))
+
+
+def warn_if_sensors_are_joined(model: Model, actor: StateDict, modules: Sequence[str]) -> None:
+    """For a `model` that was read without a hint. `modules` are those of the actor, if the file names them."""
+    sensors = sum(bool(re.fullmatch(r"network_body\.observation_encoder\.processors\.\d+", name)) for name in modules)
+    if sensors == 1 or any(".normalizer." in key for key in actor):
+        return
+    ((size,),) = weights.feature_shapes(model)
+    warnings.warn(
+        f"This checkpoint does not say how its {size} inputs divide among its {f'{sensors} ' if sensors else ''}"
+        "sensors, so they are read as one vector. A file for Unity needs one input for each sensor; give the hint "
+        "observation_shapes=[(size,), ...] with their sizes in Unity's order.",
+        stacklevel=2,
+    )
 
 
 def _sizes(state: StateDict, prefix: str, step: int) -> Iterator[int]:
@@ -143,14 +162,24 @@ def _vector_shapes(actor: StateDict, layout: Layout, inputs: int) -> list[Shape]
     return [weights.shape_of(actor, key, 1) for key in means] or [(inputs,)]
 
 
-def _checked(shapes: object, layout: Layout) -> list[Shape]:
+def _checked(shapes: object, layout: Layout, processors: StateDict) -> list[Shape]:
     """The hint's shapes, with channels last."""
     if not isinstance(shapes, list | tuple) or not shapes or not all(isinstance(x, list | tuple) for x in shapes):
         raise UsageError(f"observation_shapes={shapes!r} must list a shape for each observation, such as [(8,)]")
     shapes = [tuple(checks.count("a size in observation_shapes", size) for size in shape) for shape in shapes]
     if odd := [shape for shape in shapes if len(shape) not in (1, 3)]:
         raise UsageError(f"observation_shapes has {odd[0]}, which is neither a vector nor an image")
-    return [(*shape[1:], shape[0]) for shape in shapes] if layout.channels_first else shapes
+    if not layout.channels_first:
+        return shapes
+    return [_channels_last(shape, weights.unprefixed(processors, str(index))) for index, shape in enumerate(shapes)]
+
+
+def _channels_last(shape: Shape, encoder: StateDict) -> Shape:
+    """Before release 1.0 an image's shape has its channels last. The first convolution can tell that this one has."""
+    kernel = encoder.get("conv_layers.0.weight", encoder.get("sequential.0.weight"))
+    if kernel is not None and kernel.shape[1:2] == shape[-1:] != shape[:1]:
+        return shape
+    return (*shape[1:], shape[0])
 
 
 def _one_or_tuple(parts: Sequence[spaces.Space]) -> spaces.Space:

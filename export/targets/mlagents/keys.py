@@ -130,7 +130,7 @@ def blank_statistics(model: Model, body: str, state: StateDict) -> PyTree:
 def read_policy(model: Model, actor: StateDict, critic: StateDict | None = None) -> Policy:
     """The policy in the state_dicts of an actor and, unless it is shared or `model` has no streams, of its critic."""
     has_critic = bool(model.streams) and not model.shared_critic
-    state = weights.prefixed("Policy", without_constants(actor, constants(model)))
+    state = weights.prefixed("Policy", _without_constants(actor, constants(model)))
     if has_critic:
         state |= weights.prefixed("Optimizer:critic", critic or {})
 
@@ -149,12 +149,29 @@ def read_curiosity(model: Model, template: Params, state: StateDict) -> Params:
     return weights.gather(lambda tree: curiosity_state(model, *tree), (template, statistics), state)[0]
 
 
-def without_constants(state: StateDict, expected: StateDict) -> StateDict:
-    """The rest of `state`, once its constants are known to agree with its layers."""
+def with_current_names(state: StateDict) -> StateDict:
+    """The state_dict of an actor or a critic, whose MLP release 0.25 calls `linear_encoder`."""
+    old, new = "network_body.linear_encoder", "network_body._body_endoder"
+    if weights.unprefixed(state, new):
+        return state
+    return weights.without(state, f"{old}.") | weights.prefixed(new, weights.unprefixed(state, old))
+
+
+def _without_constants(actor: StateDict, expected: StateDict) -> StateDict:
+    """The layers of `actor`, once its constants have the right shapes.
+
+    Their values say nothing of the layers. ML-Agents loads them like weights, so they are those of the first run when
+    a later one has another memory or other actions.
+    """
+    version = weights.entry(actor, "version_number").tolist()
+    if version not in ([2], [VERSION]):
+        raise UsageError(f"its 'version_number' is {str(version)[:40]}, and releases 0.25 to 1.1 write [2] or [3]")
     for key, value in expected.items():
-        if not np.array_equal(weights.entry(state, key), value):
-            raise UsageError(f"{key!r} is {state[key].ravel()[:8].tolist()}, but the layers say {value.tolist()}")
-    return {key: array for key, array in state.items() if key not in expected}
+        # Release 0.25 has the sum of the branches' sizes.
+        shapes = [value.shape, (1,)] if key == "discrete_act_size_vector" and version == [2] else [value.shape]
+        if weights.entry(actor, key).shape not in shapes:
+            raise UsageError(f"{key!r} has shape {actor[key].shape}, but the layers need {value.shape}")
+    return {key: array for key, array in actor.items() if key not in expected}
 
 
 def _body(prefix: str, model: Model, body: Params, statistics: Statistics) -> StateDict:

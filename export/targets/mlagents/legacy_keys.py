@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base import Params
+from jaxrl._base import Params, UsageError
 from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies import Policy
@@ -56,7 +56,7 @@ def read_policy(model: Model, given: StateDict) -> Policy:
     """The policy, with the spaces of `model`, in a state_dict."""
     inner = joined_model(model)
     template = weights.param_shapes(inner), keys.blank_statistics(inner, "network_body", given)
-    rest = keys.without_constants(given, constants(model))
+    rest = _without_constants(given, constants(model))
     params, statistics = weights.gather(lambda tree: state(inner, *tree), template, rest)
 
     normalizers: list[Normalizer | None] = []
@@ -94,6 +94,14 @@ def joined(policy: Policy) -> Policy:
 def join_features(features: list[np.ndarray]) -> list[np.ndarray]:
     vectors = [each for each in features if each.ndim == 2]
     return ([np.concatenate(vectors, 1)] if vectors else []) + [each for each in features if each.ndim == 4]
+
+
+def _without_constants(given: StateDict, expected: StateDict) -> StateDict:
+    """The rest of `given`, once its constants agree with its layers. This release resumes only if all layers fit."""
+    for key, value in expected.items():
+        if not np.array_equal(weights.entry(given, key), value):
+            raise UsageError(f"{key!r} is {given[key].ravel()[:8].tolist()}, but the layers say {value.tolist()}")
+    return {key: array for key, array in given.items() if key not in expected}
 
 
 def _order(model: Model) -> tuple[dict[str, str], np.ndarray]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from jaxrl._base import checks
+from jaxrl._base import UsageError, checks
 from jaxrl.core import TrainingParts
 from jaxrl.networks import EXTRINSIC, Model
 from jaxrl.policies import Policy
@@ -117,13 +117,26 @@ class MLAgents(_MLAgents[actor.SimpleActor]):
             "Optimizer:critic": (_actor_state if policy.model.shared_critic else _critic_state)(policy),
         } | ({} if curiosity is None else {"Module:Curiosity": curiosity})
 
+    def infer(self, contents: Contents, hints: Mapping[str, object]) -> Model:
+        model = super().infer(contents, hints)
+        if "observation_shapes" not in hints:
+            state: Any = contents.get("Policy", contents)
+            architecture.warn_if_sensors_are_joined(model, state, getattr(state, "modules", ()))
+        return model
+
     def _state_dicts(self, contents: Contents) -> tuple[StateDict, StateDict]:
-        own = checkpoint.state_dict(contents.get("Policy", contents), "Policy")
+        own = keys.with_current_names(checkpoint.state_dict(contents.get("Policy", contents), "Policy"))
+        if weights.unprefixed(own, "critic"):
+            raise UsageError(
+                "it has its critic inside its actor, as releases 0.23 and 0.24 of ML-Agents write it, and only "
+                "checkpoints of 0.22 and of 0.25 to 1.1 are read"
+            )
         if weights.unprefixed(own, keys.VALUE_HEADS):
             return own, own
         # Only POCA has "Optimizer:adam". Its critic values a whole team, so it is not read.
-        has_critic = "Optimizer:critic" in contents and "Optimizer:adam" not in contents
-        return own, checkpoint.state_dict(contents["Optimizer:critic"], "Optimizer:critic") if has_critic else {}
+        if "Optimizer:critic" not in contents or "Optimizer:adam" in contents:
+            return own, {}
+        return own, keys.with_current_names(checkpoint.state_dict(contents["Optimizer:critic"], "Optimizer:critic"))
 
     def _read(self, model: Model, own: StateDict, critic: StateDict) -> Policy:
         if not model.streams:
