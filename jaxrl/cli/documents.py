@@ -22,6 +22,11 @@ _ENCODINGS = [
 ]
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _TAGS = {None, "!", *(_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq", "merge"))}
+# ML-Agents 0.25 writes these into a run's configuration.yaml. What they mark is read as plain data, like the rest.
+_TAGS |= {
+    f"{_STANDARD_TAG}python/object/apply:mlagents.trainers.settings.DefaultTrainerDict",
+    f"{_STANDARD_TAG}python/name:mlagents.trainers.settings.TrainerSettings",
+}
 _STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(?<![:\w/])//[^\n]*|(?<![\w/])/\*.*?(?:\*/|\Z)', re.DOTALL)
 _AS_TYPED = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""})
 

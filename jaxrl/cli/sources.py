@@ -93,6 +93,14 @@ def load(source: str, index: int | None, best: bool, hints: Layer) -> list[Sourc
     return [of_run(loaded[index], best)]
 
 
+def one_policy(source: str, index: int | None, hints: Layer) -> AnyPolicy:
+    """The policy of a checkpoint, of a run, or of the run `index` of a sweep."""
+    found = load(source, index, False, hints)
+    if len(found) > 1:
+        raise UsageError(f"{source} holds a sweep of {len(found)} runs; pick one with {{path: {source}, run: 0}}.")
+    return found[0].policy
+
+
 def of_run(run: Run, best: bool = False, member: int | None = None) -> Source:
     if best and "eval_return" not in run.metrics:
         raise UsageError("The run has no best policy, since it was trained without --eval-every; leave --best out.")
