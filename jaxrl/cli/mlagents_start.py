@@ -1,0 +1,113 @@
+"""The checkpoint that an ML-Agents trainer file starts from: where it lies, and the policy in it."""
+
+import dataclasses
+import os
+import warnings
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+from jaxrl import spaces
+from jaxrl._base import UsageError
+from jaxrl.cli import paths, scalars, sources
+from jaxrl.cli.layers import Layer
+from jaxrl.envs import AnyEnv, registry
+from jaxrl.policies import AnyPolicy, Policy
+from jaxrl.spaces import encoding
+
+_CHECKPOINT = "checkpoint.pt"
+
+
+class Results(NamedTuple):
+    """The folder of ML-Agents' runs, as the trainer `file` has it under `checkpoint_settings`."""
+
+    file: Path
+    settings: Layer
+
+    def checkpoint(self, run: object, behavior: str | None, name: str = _CHECKPOINT) -> Path:
+        """That of a `behavior`, or of the run's only one. Its path has a * if there is no such."""
+        folder = self._found(self._folder / _path("the run's name", run))
+        only = [path.parent.name for path in folder.glob(f"*/{_CHECKPOINT}")] if behavior is None else [behavior]
+        return folder / (only[0] if len(only) == 1 else "*") / name
+
+    def first_checkpoint(self, init_path: object, behavior: str | None) -> Path | None:
+        """Where the behaviour's weights come from. As in ML-Agents, `resume` overrules only `initialize_from`."""
+        run = None if self.is_set("resume") else self.settings.get("initialize_from")
+        if scalars.is_nothing(init_path):
+            return None if scalars.is_nothing(run) else self.checkpoint(run, behavior)
+        path = _path("init_path", init_path)
+        if not scalars.is_nothing(run) and path.name == init_path:
+            return self.checkpoint(run, behavior, path.name)
+        path = self._found(path)
+        return path / _CHECKPOINT if os.path.isfile(path / _CHECKPOINT) else path  # A folder, before release 0.28.
+
+    def is_set(self, flag: str) -> bool:
+        return bool(scalars.interpret(self.settings.get(flag)))
+
+    @property
+    def _folder(self) -> Path:
+        return _path("results_dir", self.settings.get("results_dir") or "results")
+
+    def _found(self, path: Path) -> Path:
+        """`path` from here, as ML-Agents takes it, or else among the runs beside the one that has written the file."""
+        if os.path.exists(path) or "run_id" not in self.settings or not path.is_relative_to(self._folder):
+            return path
+        up = [os.pardir] * len(_path("run_id", self.settings["run_id"]).parts)
+        moved = self.file.parent.joinpath(*up, path.relative_to(self._folder))
+        return moved.resolve() if os.path.exists(moved) else path
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """The `init_from` of a trainer file's `layer`. It is read only if no flag replaces it, and once the env is known.
+
+    ML-Agents builds its networks from the env and the trainer file and then fills them, so those two say what a
+    checkpoint does not.
+    """
+
+    path: Path
+    layer: Layer
+
+    def policy(self, env: AnyEnv) -> AnyPolicy:
+        if not os.path.exists(self.path):
+            pick = "pick a behaviour with --behavior, " if self.path.parent.name == "*" else ""
+            raise UsageError(
+                f"{self.path} does not exist, so training cannot start from it; {pick}give the checkpoint with "
+                "--set init_from=FILE, or start from new weights with --set init_from=none."
+            )
+        shapes = map(encoding.feature_shape, spaces.leaves(registry.describe(env).observation_space))
+        hints = {
+            "observation_shapes": [[shape[-1], *shape[:-1]] for shape in shapes],
+            "reward_strength": self.layer["reward_strength"] or 1.0,
+        }
+        try:
+            policy = sources.one_policy(str(self.path), None, hints)
+        except UsageError as mismatch:
+            try:  # A run, or a file of ours, says all this itself.
+                return sources.one_policy(str(self.path), None, {})
+            except UsageError as error:
+                raise (mismatch if "observation_shapes" in str(error) else error) from None
+        assert isinstance(policy, Policy)
+        if not self.layer["normalize_observations"] and any(each is not None for each in policy.normalizers):
+            warnings.warn(
+                f"{self.path} has observation statistics, which are kept. With `normalize: false`, ML-Agents would "
+                "drop them.",
+                stacklevel=2,
+            )
+        if policy.model.images:
+            return policy
+        network = dataclasses.replace(policy.model.network, encoder=self.layer["network"]["encoder"])
+        return policy.replace(model=dataclasses.replace(policy.model, network=network))
+
+
+def from_flags(layer: Layer, flags: Layer) -> Layer:
+    """A path in `--set init_from=…`, to be read as if it stood in the trainer file of `layer`."""
+    given = flags.get("init_from")
+    if not isinstance(given, str) or scalars.is_nothing(given):
+        return {}
+    return {"init_from": Start(paths.of("init_from", given), layer)}
+
+
+def _path(name: str, value: object) -> Path:
+    """A path that may have been written on Windows."""
+    text = scalars.text(name, value)
+    return paths.of(name, text if os.path.exists(text) else PureWindowsPath(text).as_posix())
