@@ -8,6 +8,7 @@ from jaxrl import schedules
 from jaxrl._base import UsageError, checks, records, settings
 from jaxrl.cli import limits, scalars, sources
 from jaxrl.cli.layers import Layer
+from jaxrl.cli.mlagents_start import Start
 from jaxrl.cli.scalars import Scalar, interpret, is_nothing
 from jaxrl.core import Agent, builders
 from jaxrl.core.addon import Addon
@@ -28,7 +29,10 @@ def make_agent(algorithm: str, layer: Layer) -> Agent:
     cls = builders.class_of(algorithm)
     given = {name: value for name, value in layer.items() if name not in (*RUN_SETTINGS, "env")}
     arguments = {name: _value(name, value, cls.__dataclass_fields__[name]) for name, value in given.items()}
-    return builders.build(cls, make_env(layer.get("env")), arguments)
+    env = make_env(layer.get("env"))
+    if isinstance(start := arguments.get("init_from"), Start):
+        arguments["init_from"] = start.policy(env)
+    return builders.build(cls, env, arguments)
 
 
 def make_env(section: object) -> AnyEnv:
@@ -99,7 +103,4 @@ def _policy(name: str, value: object) -> object:
     hints = dict(value) if isinstance(value, dict) else {"path": value}
     path = scalars.text(f"{name}.path" if isinstance(value, dict) else name, hints.pop("path", None))
     index = scalars.count(f"{name}.run", hints.pop("run"), 0) if "run" in hints else None
-    found = sources.load(path, index, False, hints)
-    if len(found) > 1:
-        raise UsageError(f"{path} holds a sweep of {len(found)} runs; pick one with {{path: {path}, run: 0}}.")
-    return found[0].policy
+    return sources.one_policy(path, index, hints)

@@ -10,7 +10,19 @@ import jaxrl
 from jaxrl import presets
 from jaxrl._base import UsageError, checks, records
 from jaxrl.backend import devices
-from jaxrl.cli import assembly, config, export, layers, limits, mlagents, paths, process, scalars, sources
+from jaxrl.cli import (
+    assembly,
+    config,
+    export,
+    layers,
+    limits,
+    mlagents,
+    mlagents_start,
+    paths,
+    process,
+    scalars,
+    sources,
+)
 from jaxrl.cli.layers import Layer
 from jaxrl.cli.scalars import Scalar
 from jaxrl.core import Agent, builders, stepping
@@ -129,6 +141,8 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
     flags = layers.nest([*pairs, *map(layers.assignment, request.assignments)])
     file = _file(request, flags)
     given, notices = layers.stack(file.layer, flags), list(file.notices)
+    if file.kind == "mlagents":
+        given |= mlagents_start.from_flags(file.layer, flags)
     if layers.replaces_env(file.layer, flags):
         notices.append(f"{layers.env_id(flags)} takes the place of the env in {request.config}, and of its options.")
 
