@@ -55,9 +55,8 @@ def _recognized(document: object, path: Path, behavior: str | None, num_envs: in
     if not isinstance(document, dict):
         raise UsageError("It holds no settings; write one on each line, such as `gamma: 0.99`.")
     if "settings" not in document and mlagents.recognizes(document):
-        layer, unused = mlagents.translate(document, behavior, num_envs)
-        notice = f"{path}: these concern only Unity or ML-Agents' own files, and are not used: {', '.join(unused)}."
-        return Config(layer, "mlagents", (notice,) if unused else ())
+        layer, notices = mlagents.translate(document, path, behavior, num_envs)
+        return Config(layer, "mlagents", tuple(f"{path}: {notice}" for notice in notices))
     if behavior is not None:
         raise UsageError("It is not an ML-Agents trainer file, so it has no behaviours; leave --behavior out.")
     if "settings" not in document:

@@ -1,11 +1,14 @@
-"""An ML-Agents trainer file as settings for `ppo.mlagents`, read as release 1.1 reads it."""
+"""An ML-Agents trainer file, or a run's configuration.yaml, as settings for `ppo.mlagents`."""
 
+import difflib
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 from jaxrl._base import UsageError, checks, suggest
 from jaxrl.cli import scalars
 from jaxrl.cli.layers import Layer
+from jaxrl.cli.mlagents_start import Results, Start
 from jaxrl.cli.scalars import interpret, is_nothing
 from jaxrl.ppo.mlagents_recipe import FLOORS, MLAgentsPPO
 
@@ -27,6 +30,7 @@ _TRAINER = {
 }
 _SECTIONS = ("hyperparameters", "network_settings", "reward_signals", "extrinsic")
 _SCHEDULED = {"learning_rate": "learning_rate", "beta": "entropy_coefficient", "epsilon": "clip_range"}
+_FOLLOWERS = {"beta_schedule", "epsilon_schedule"}
 _ENCODERS = ("simple", "nature_cnn", "resnet", "match3", "fully_connected")
 
 # What concerns only Unity, or the original's own logs and checkpoints.
@@ -59,35 +63,64 @@ def recognizes(document: Layer) -> bool:
     )
 
 
-def translate(document: Layer, behavior: str | None, num_envs: int | None) -> tuple[Layer, list[str]]:
-    """The settings of one behaviour, and the keys that have no effect here. `num_envs` is the user's, if given."""
+def translate(document: Layer, file: Path, behavior: str | None, num_envs: int | None) -> tuple[Layer, list[str]]:
+    """The settings of one behaviour, and notices of what has no effect here. `num_envs` is the user's, if given."""
     if any(isinstance(section, dict) and "trainer" in section for section in document.values()):
         raise UsageError("It is in ML-Agents' form from before 0.17; convert it with mlagents.trainers.upgrade_config.")
     checks.known_settings("An ML-Agents file", document, ("behaviors", _DEFAULTS_KEY, *_UNUSED_AT_TOP))
     run = {name: _section(name, document.get(name), {}, keys.split()) for name, keys in _UNUSED_SECTIONS.items()}
-    if not is_nothing(run["checkpoint_settings"].get("initialize_from")):
-        raise UsageError(
-            "checkpoint_settings.initialize_from names a run of ML-Agents; give its checkpoint.pt as init_path."
-        )
+    results = Results(file, run["checkpoint_settings"])
 
-    given = scalars.mapping("behaviors", document.get("behaviors"))
-    defaults = scalars.mapping(_DEFAULTS_KEY, document.get(_DEFAULTS_KEY))
-    base = {} if is_nothing(document.get(_DEFAULTS_KEY)) else _completed(_DEFAULTS_KEY, defaults)
-    trainers = {name: _completed(name, _inherit(base, scalars.mapping(name, own))) for name, own in given.items()}
+    given, base = _behaviors(document.get("behaviors")), _defaults(document)
+    if given is None and not base:
+        raise UsageError("It has neither behaviors nor default_settings, so there is nothing to train with.")
+    trainers = {
+        name: _completed(name, _inherit(base, scalars.mapping(name, own))) for name, own in (given or {}).items()
+    }
     name = _chosen(behavior, list(trainers), bool(base))
-    layer = _settings(name, trainers.get(name, base), num_envs)
+    trainer = trainers.get(name) or _completed(name, base)
+    layer = _settings(name, trainer, num_envs)
     if (seed := interpret(run["env_settings"].get("seed", -1))) != -1:
         layer["seed"] = scalars.count("env_settings.seed", seed, minimum=0)
-    at_top = [key for key in document if key in _UNUSED_AT_TOP and key != "env_settings"]
-    of_env = [f"env_settings.{key}" for key in run["env_settings"] if key != "seed"]
-    return layer, [*_unused(trainers.get(name, base)), *of_env, *at_top]
+
+    notices = [] if trainers or base else ["it lists no behaviour, so ML-Agents' default settings are used."]
+    folder = None if name == _DEFAULTS_KEY else name
+    if path := results.first_checkpoint(trainer["init_path"], folder):
+        layer = layer | {"init_from": Start(path, layer)}
+        notices.append(f"its init_from is {path}. Adam's moments and any curiosity module are not taken from there.")
+    elif results.is_set("resume"):
+        path = results.checkpoint(results.settings.get("run_id") or "ppo", folder)
+        notices.append(f"`resume: true` is not followed; --set init_from={path} starts from that run's weights.")
+    return layer, [*notices, *_departures(trainer, results), *_unused(document, run, trainer, "init_from" in layer)]
+
+
+def _behaviors(section: object) -> Layer | None:
+    """None if the section is absent or left blank. A run without a trainer file may list no behaviour at all."""
+    # Release 0.25 writes a Python object: a list of one blank argument, or that as `args` beside the `dictitems`.
+    if section == [""]:
+        return {}
+    if isinstance(section, dict) and section.get("args") == [""] and section.keys() == {"args", "dictitems"}:
+        section = section["dictitems"]
+    return None if is_nothing(section) else scalars.mapping("behaviors", section)
+
+
+def _defaults(document: Layer) -> Layer:
+    """What every behaviour inherits, which is nothing without `default_settings`."""
+    if is_nothing(document.get(_DEFAULTS_KEY)):
+        return {}
+    given = scalars.mapping(_DEFAULTS_KEY, document[_DEFAULTS_KEY])
+    base = _completed(_DEFAULTS_KEY, given)
+    # A run spells every setting out. So if it has left these out, its release is older than 0.28, where they still
+    # follow each behaviour's own learning rate.
+    if document.keys() >= set(_UNUSED_AT_TOP) and given.keys() >= _TRAINER.keys() and _trainer_type(base) == "ppo":
+        for key in _FOLLOWERS - scalars.mapping("hyperparameters", given["hyperparameters"]).keys():
+            del base["hyperparameters"][key]
+    return base
 
 
 def _chosen(behavior: str | None, names: list[str], has_defaults: bool) -> str:
-    if not names and not has_defaults:
-        raise UsageError("It has neither behaviors nor default_settings, so there is nothing to train with.")
     if not names or (has_defaults and behavior == _DEFAULTS_KEY):
-        return _DEFAULTS_KEY
+        return behavior or _DEFAULTS_KEY
     if behavior is None and len(names) > 1:
         raise UsageError(f"It has {len(names)} behaviours ({', '.join(names)}); pick one with --behavior.")
     if behavior is not None and behavior not in names:
@@ -117,7 +150,7 @@ def _completed(name: str, given: Layer) -> Layer:
     trainer["network_settings"] = _network(f"{name}.network_settings", trainer["network_settings"])
     if _trainer_type(trainer) == "ppo":
         own = scalars.mapping(f"{name}.hyperparameters", trainer["hyperparameters"])
-        followers = dict.fromkeys(("beta_schedule", "epsilon_schedule"), own.get("learning_rate_schedule", "linear"))
+        followers = dict.fromkeys(_FOLLOWERS, own.get("learning_rate_schedule", "linear"))
         trainer["hyperparameters"] = _section(f"{name}.hyperparameters", own, _HYPERPARAMETERS | followers)
     signals = _section(f"{name}.reward_signals", trainer["reward_signals"], {}, (*_SIGNALS, "gail", "rnd"))
     if is_nothing(signals.get("curiosity", {})):
@@ -134,18 +167,46 @@ def _completed(name: str, given: Layer) -> Layer:
 
 
 def _network(name: str, given: object) -> Layer:
-    network = _section(name, given, _NETWORK, _UNUSED_IN_NETWORK)
-    memory = None if is_nothing(network["memory"]) else _section(f"{name}.memory", network["memory"], _MEMORY)
+    network = _lax_section(name, given, _NETWORK, _UNUSED_IN_NETWORK)
+    memory = None if is_nothing(network["memory"]) else _lax_section(f"{name}.memory", network["memory"], _MEMORY)
     return network | {"memory": memory}
+
+
+def _lax_section(name: str, given: object, defaults: Layer, unused: Collection[str] = ()) -> Layer:
+    """A section in which ML-Agents skips unknown keys. One that is all but a known key is still taken for a slip."""
+    known = [*defaults, *unused]
+    strays = (key for key in scalars.mapping(name, given) if not difflib.get_close_matches(key.lower(), known, 1, 0.85))
+    return _section(name, given, defaults, [*unused, *strays])
 
 
 def _trainer_type(trainer: Layer) -> str:
     return str(trainer["trainer_type"]).strip().lower()
 
 
-def _unused(trainer: Layer) -> Iterator[str]:
-    yield from (key for key in trainer if key in _UNUSED_IN_TRAINER)
-    yield from (key for key in trainer["network_settings"] if key in _UNUSED_IN_NETWORK)
+def _departures(trainer: Layer, results: Results) -> Iterator[str]:
+    """Notices of settings that look as if they change training, and do not."""
+    if results.is_set("inference"):
+        yield "`inference: true` is not followed, since this command trains; `jaxrl eval` only plays."
+    if interpret(trainer["network_settings"].get("deterministic")):
+        yield "`deterministic: true` is not followed: PPO learns from sampled actions, so training samples them."
+    owners = {"": trainer} | {f"reward_signals.{kind}.": signal for kind, signal in trainer["reward_signals"].items()}
+    strays = []
+    for owner, section in owners.items():
+        network, prefix = section["network_settings"], f"{owner}network_settings"
+        strays += [f"{prefix}.{key}" for key in network if key not in (*_NETWORK, *_UNUSED_IN_NETWORK)]
+        strays += [f"{prefix}.memory.{key}" for key in network["memory"] or () if key not in _MEMORY]
+    if strays:
+        yield f"ML-Agents has no such settings and skips them, and so does jaxrl: {', '.join(strays)}."
+
+
+def _unused(document: Layer, run: Layer, trainer: Layer, has_start: bool) -> Iterator[str]:
+    keys = [key for key in trainer if key in _UNUSED_IN_TRAINER]
+    keys += [key for key in trainer["network_settings"] if key in _UNUSED_IN_NETWORK]
+    keys += [f"env_settings.{key}" for key in run["env_settings"] if key != "seed"]
+    partly_used = {"checkpoint_settings": "the rest of checkpoint_settings"} if has_start else {}
+    keys += [partly_used.get(key, key) for key in document if key in _UNUSED_AT_TOP and key != "env_settings"]
+    if keys:
+        yield f"these concern only Unity or ML-Agents' own files, and are not used: {', '.join(keys)}."
 
 
 def _refuse_what_we_lack(name: str, trainer: Layer) -> None:
@@ -209,8 +270,6 @@ def _settings(name: str, trainer: Layer, num_envs: int | None) -> Layer:
             raise UsageError(f"sequence_length={length} is above batch_size={layer['batch_size']}; lower it.")
     if "curiosity" in signals:
         layer["addons"] = {"curiosity": _curiosity(signals["curiosity"])}
-    if not is_nothing(trainer["init_path"]):
-        layer["init_from"] = scalars.text("init_path", trainer["init_path"])
 
     # The original learns once its agents have filled the buffer. Each env here gets room for a whole horizon.
     buffer, span = _count(hyper, "buffer_size"), max(layer["time_horizon"], layer.get("sequence_length", 1))
