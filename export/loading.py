@@ -14,13 +14,14 @@ from jaxrl._base import UsageError, checks
 from jaxrl.networks import Model
 from jaxrl.policies import AnyPolicy
 
-from . import description, weights
+from . import description, locking, weights
 from .description import Description
 from .formats import archive, checkpoint, msh, pickles
 from .formats.checkpoint import Contents
 from .targets.registry import TARGETS
 
 
+@locking.one_at_a_time()
 def load(path: Path, source: str | None, hints: dict[str, object]) -> AnyPolicy:
     checks.known_settings("export.load", hints, {hint for target in TARGETS.values() for hint in target.hints})
     hints = {name: value for name, value in hints.items() if value is not None}

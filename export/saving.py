@@ -11,7 +11,7 @@ from jaxrl._base import Observation, UsageError, checks, files
 from jaxrl.core import TrainingParts, targets
 from jaxrl.policies import AnyPolicy, Policy
 
-from . import description, folding, layers, loading, verification, weights
+from . import description, folding, layers, loading, locking, verification, weights
 from .formats import onnx_graph, pt2, torchscript
 from .targets.plain import modules
 from .targets.registry import TARGETS
@@ -36,10 +36,12 @@ def choose_format(policy: AnyPolicy, path: Path, target: str, format: str | None
     return format
 
 
+@locking.one_at_a_time()
 def to_torch(policy: AnyPolicy, parts: TrainingParts, target: str) -> torch.nn.Module:
     return TARGETS[target].module(TARGETS[target].adapt(*_exported_part(policy, parts)))
 
 
+@locking.one_at_a_time()
 def save(
     policy: AnyPolicy,
     parts: TrainingParts,
@@ -81,7 +83,6 @@ def save(
             f"The export's {output} differs from JAX's by {difference:.1e} of its scale, past "
             f"tolerance={tolerance:g}, so {path} was not written; raise the tolerance if that is close enough."
         )
-    path.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic_path(path) as temporary:
         temporary.write_bytes(data)
     return difference
