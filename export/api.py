@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jaxrl._base import Observation, PathLike, UsageError, checks, extras
+from jaxrl._base import Observation, PathLike, UsageError, checks, extras, files
 from jaxrl.core import TrainingParts, targets
 from jaxrl.policies import AnyPolicy
 from jaxrl.training.run import Run, Sweep
@@ -104,11 +104,7 @@ def _checked(policy: AnyPolicy, path: object, target: str, format: str | None) -
     targets.check(target, policy)
     if path.is_dir():
         raise UsageError(f"{path} is a folder; name the file to write, such as {path / 'policy.pt'}.")
-    if path.exists() and not path.is_file():
-        raise UsageError(f"{path} is not a regular file, and would be replaced by one; choose another name.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"Cannot write {path}, as {folder} is not a folder that can be written to; choose another.")
+    files.check_writable(path)
     return path, target, _import_with_torch("saving").choose_format(policy, path, target, format)
 
 

@@ -28,9 +28,10 @@ def run(request: Request) -> None:
     path = paths.to_write("FILE", request.file)
     if path.resolve() == paths.of("SOURCE", request.source).resolve():
         raise UsageError(f"{path} is the source, which would be lost; name another file.")
-    folder = Folder(path.parent)
-    if folder.has_checkpoint and path in (folder.latest, folder.previous, folder.settings, folder.metrics):
-        raise UsageError(f"{path} is a file of the run in {folder.path}, and would be lost; name another file.")
+    for file in (path, path.resolve()):
+        folder = Folder(file.parent)
+        if folder.has_checkpoint and file in (folder.latest, folder.previous, folder.settings, folder.metrics):
+            raise UsageError(f"{path} is a file of the run in {folder.path}, and would be lost; name another file.")
     hints = layers.nest(map(layers.assignment, request.hints))
     save(sources.from_flags(request.source, request.member, request.best, hints), path, request.target, request.format)
 

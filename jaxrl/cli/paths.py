@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from jaxrl._base import UsageError
+from jaxrl._base import UsageError, files
 from jaxrl.cli import scalars
 
 
@@ -33,7 +33,9 @@ def to_write(name: str, text: str) -> Path:
     path = of(name, text)
     if os.path.isdir(path):
         raise UsageError(f"{name} {path} is a folder; name the file to write.")
-    check_writable(path.parent, str(path))
+    if not path.is_symlink():
+        check_writable(path.parent, str(path))
+    files.check_writable(path)
     return path
 
 

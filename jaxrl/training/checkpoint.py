@@ -64,7 +64,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     with tempfile.TemporaryDirectory(prefix=files.PARTIAL_PREFIX, dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
         draft.touch()
-        usual_mode = draft.stat().st_mode
+        usual_mode = (path if path.exists() else draft).stat().st_mode
         try:
             safetensors.numpy.save_file(arrays, draft, metadata)
         except safetensors.SafetensorError as error:

@@ -52,6 +52,8 @@ class Folder:
         except filelock.Timeout:
             raise UsageError(f"Another process is writing to {self.path}; stop it, or choose another folder.") from None
         with held:
+            for path in (self.latest, self.settings, self.metrics):
+                files.check_writable(path)
             files.remove_partial(self.path)
             yield
 
