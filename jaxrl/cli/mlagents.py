@@ -87,9 +87,9 @@ def translate(document: Layer, file: Path, behavior: str | None, num_envs: int |
     folder = None if name == _DEFAULTS_KEY else name
     if path := results.first_checkpoint(trainer["init_path"], folder):
         layer = layer | {"init_from": Start(path, layer)}
-        notices.append(f"its init_from is {path}. Adam's moments and any curiosity module are not taken from there.")
+        notices.append(f"unless init_from is set, a new run takes its actor and critic, and no more, from {path}.")
     elif results.is_set("resume"):
-        path = results.checkpoint(results.settings.get("run_id") or "ppo", folder)
+        path = results.checkpoint(results.run_id, folder)
         notices.append(f"`resume: true` is not followed; --set init_from={path} starts from that run's weights.")
     return layer, [*notices, *_departures(trainer, results), *_unused(document, run, trainer, "init_from" in layer)]
 

@@ -44,16 +44,20 @@ class Results(NamedTuple):
         return bool(scalars.interpret(self.settings.get(flag)))
 
     @property
+    def run_id(self) -> object:
+        return self.settings.get("run_id") or "ppo"
+
+    @property
     def _folder(self) -> Path:
         return _path("results_dir", self.settings.get("results_dir") or "results")
 
     def _found(self, path: Path) -> Path:
-        """`path` from here, as ML-Agents takes it, or else among the runs beside the one that has written the file."""
-        if os.path.exists(path) or "run_id" not in self.settings or not path.is_relative_to(self._folder):
+        """`path` among the runs beside the one that has written the file, or else from here, as ML-Agents takes it."""
+        if self.file.name != "configuration.yaml" or not path.is_relative_to(self._folder):
             return path
-        up = [os.pardir] * len(_path("run_id", self.settings["run_id"]).parts)
-        moved = self.file.parent.joinpath(*up, path.relative_to(self._folder))
-        return moved.resolve() if os.path.exists(moved) else path
+        up = [os.pardir] * len(_path("run_id", self.run_id).parts)
+        beside = Path(os.path.normpath(self.file.parent.joinpath(*up, path.relative_to(self._folder))))
+        return beside if os.path.exists(beside) else path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,12 +103,18 @@ class Start:
         return policy.replace(model=dataclasses.replace(policy.model, network=network))
 
 
-def from_flags(layer: Layer, flags: Layer) -> Layer:
-    """A path in `--set init_from=…`, to be read as if it stood in the trainer file of `layer`."""
-    given = flags.get("init_from")
-    if not isinstance(given, str) or scalars.is_nothing(given):
-        return {}
-    return {"init_from": Start(paths.of("init_from", given), layer)}
+def settled(given: Layer, trainer: Layer, resumes: bool) -> Layer:
+    """`given`, which is the `trainer` file under the flags, with a path from `--set init_from=…` read as the file's.
+
+    A run that `resumes` keeps the start that it has stored, as in ML-Agents, and that checkpoint may be gone by now.
+    """
+    start = given.get("init_from")
+    if isinstance(start, str) and not scalars.is_nothing(start):
+        start = Start(paths.of("init_from", start), trainer)
+    if not isinstance(start, Start):
+        return given
+    others = {name: value for name, value in given.items() if name != "init_from"}
+    return others if resumes else others | {"init_from": start}
 
 
 def _path(name: str, value: object) -> Path:

@@ -142,7 +142,7 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
     file = _file(request, flags)
     given, notices = layers.stack(file.layer, flags), list(file.notices)
     if file.kind == "mlagents":
-        given |= mlagents_start.from_flags(file.layer, flags)
+        given = mlagents_start.settled(given, file.layer, resumes=stored is not None)
     if layers.replaces_env(file.layer, flags):
         notices.append(f"{layers.env_id(flags)} takes the place of the env in {request.config}, and of its options.")
 

@@ -11,8 +11,11 @@ import pytest
 import yaml
 
 import export
+import jaxrl
 from export.targets.mlagents import keys
 from jaxrl.cli import config, train
+from jaxrl.core import stepping
+from jaxrl.core.faults import Fault
 from tests.support.command import read, refusal
 from tests.support.exports import assert_close
 from tests.support.mlagents_releases import RELEASES, unpack
@@ -67,7 +70,7 @@ def test_a_run_that_was_initialized_from_another_has_its_settings_and_starts_the
     unpack(release, tmp_path)
     found = plan("results/second/configuration.yaml")
     assert as_mlagents_names_them(found) == json.loads(Path("used.json").read_text())["second"]
-    assert found.seed == 3 and f"its init_from is {FIRST / 'checkpoint.pt'}." in found.notices[0]
+    assert found.seed == 3 and f"from {FIRST / 'checkpoint.pt'}." in found.notices[0]
     check_starts_from(found.agent, FIRST)
 
 
@@ -83,6 +86,7 @@ def test_a_run_without_a_trainer_file_or_without_behaviours_has_the_default_sett
 @pytest.mark.parametrize("results", ["results", r"C:\Users\Me\My Game\results", "/home/me/results"])
 def test_the_earlier_run_is_found_beside_one_that_was_moved_or_written_on_windows(release, results, tmp_path):
     moved = unpack(release, tmp_path).rename("copied")
+    shutil.copytree(moved / "hybrid", FIRST.parent)  # Another project's run of the same name.
     file, separator = moved / "second" / "configuration.yaml", "/" if results.startswith("/") else "\\"
     text = file.read_text().replace("results_dir: results", f"results_dir: {results}")
     start = text.split("init_path: results/")[1].splitlines()[0]
@@ -125,6 +129,15 @@ def test_a_checkpoint_that_is_gone_or_does_not_fit_is_named_and_can_be_done_with
     assert f"{FIRST / 'checkpoint.pt'} does not exist" in message and "--set init_from=none" in message
     assert plan(file, "init_from=none").agent.init_from is None
     check_starts_from(plan(file, "init_from=elsewhere/checkpoint.pt").agent, Path("elsewhere"))
+
+
+def test_a_resume_keeps_the_start_that_the_run_has_stored(tmp_path):
+    file = unpack("1.1.0", tmp_path) / "second" / "configuration.yaml"
+    agent = plan(file).agent
+    state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), stepping.state_shapes(agent))
+    jaxrl.Run(agent, state.replace(fault=Fault.none())).save("run")
+    shutil.rmtree(FIRST)
+    assert_close(plan(file, resume=True).agent.init_from, agent.init_from, tolerance=0)
 
 
 class Camera(gymnasium.Env):
