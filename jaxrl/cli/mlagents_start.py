@@ -12,7 +12,7 @@ from jaxrl.cli import paths, scalars, sources
 from jaxrl.cli.layers import Layer
 from jaxrl.envs import AnyEnv, registry
 from jaxrl.policies import AnyPolicy, Policy
-from jaxrl.spaces import encoding
+from jaxrl.spaces import encoding, images
 
 _CHECKPOINT = "checkpoint.pt"
 
@@ -78,7 +78,8 @@ class Start:
                 f"{self.path} does not exist, so training cannot start from it; {pick}give the checkpoint with "
                 "--set init_from=FILE, or start from new weights with --set init_from=none."
             )
-        shapes = map(encoding.feature_shape, spaces.leaves(registry.describe(env).observation_space))
+        space = registry.describe(env).observation_space
+        shapes = map(encoding.feature_shape, spaces.leaves(images.laid_out(space, images.guessed(space))))
         hints = {
             "observation_shapes": [[shape[-1], *shape[:-1]] for shape in shapes],
             "reward_strength": self.layer["reward_strength"] or 1.0,

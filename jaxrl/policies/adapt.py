@@ -16,6 +16,7 @@ def fit_to_spaces(policy: object, observation_space: Space, action_space: Space,
     An imported policy knows its sizes but rarely its bounds or dtypes. So an unbounded vector stands for any
     observation with as many features, and actions take the env's bounds if they have none, or if they are [−1, 1]
     and the network stretches its outputs over the bounds. An actor without a critic ignores further keys of a Dict.
+    An image may come in another layout than the policy's own.
     """
     if not isinstance(policy, Policy):
         raise UsageError(f"{name} is a {type(policy).__name__}; pass one agent's Policy, such as run.policy.")
@@ -30,7 +31,11 @@ def fit_to_spaces(policy: object, observation_space: Space, action_space: Space,
         )
 
     if not _observes(model.observation_space, observation_space):
-        raise mismatch("observation", model.observation_space, observation_space)
+        layouts = images.guessed(observation_space)
+        if not _observes(model.observation_space, images.laid_out(observation_space, layouts)):
+            raise mismatch("observation", model.observation_space, observation_space)
+        network = dataclasses.replace(model.network, image_layout=layouts)
+        model = dataclasses.replace(model, observation_space=observation_space, network=network)
     if not _acts(model.action_space, action_space, stretches=model.network.output_range is not None):
         raise mismatch("action", model.action_space, action_space)
     model = dataclasses.replace(model, observation_space=observation_space, action_space=action_space)
@@ -60,7 +65,7 @@ def _observes(own: Space, wanted: Space) -> bool:
             return isinstance(theirs, spaces.Discrete) and (mine.sizes, mine.start) == (theirs.sizes, theirs.start)
         if (mine.low, mine.high) == ((-math.inf,), (math.inf,)):
             return True
-        if not isinstance(theirs, Box) or mine.shape != theirs.shape:
+        if not isinstance(theirs, Box) or (mine.shape != theirs.shape and not mine.is_image):
             return False
         # Pixels are divided by 255, so they can stand in only for numbers that go no higher than 1.
         return mine.is_pixels == theirs.is_pixels or max((theirs if mine.is_pixels else mine).high) <= 1

@@ -89,6 +89,11 @@ def guess(box: Box) -> Guess:
     return Guess(FLAT)
 
 
+def guessed(space: Space) -> Layouts:
+    """The likeliest layout of each Box of `space` that has several axes."""
+    return FrozenDict({path: guess(box).layout for path, box in candidates(space).items()})
+
+
 def _guess_planes(first: int, middle: int, last: int) -> Guess:
     """Few planes are colours or frames. Otherwise the height and the width are the two sizes that are most alike."""
     skew = abs(math.log(first / middle)) - abs(math.log(middle / last))

@@ -1,5 +1,6 @@
 """Images in every usual layout are convolved over their height and width."""
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from gymnasium.wrappers import FrameStackObservation
 from jaxrl import Network, maddpg, ppo
 from jaxrl.addons import ICM
 from tests.support.ordinary_envs import Showing
+from tests.support.policies import random_policy
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -126,8 +128,6 @@ def test_a_network_that_was_worked_out_for_one_env_is_worked_out_anew_for_anothe
 
 
 def test_a_body_of_the_users_own_gets_its_frames_as_they_are():
-    import flax.linen as nn
-
     class Frames(nn.Module):
         @nn.compact
         def __call__(self, obs):
@@ -145,6 +145,13 @@ def test_curiosity_and_a_policy_from_another_run_see_the_same_image():
     assert agent.addons["curiosity"].dynamics(agent.model).model.images[0].image_shape == (20, 24, 2)
     policy = jax.eval_shape(agent.first_policy, jax.random.key(0))
     assert ppo.standard(make, init_from=policy).model.images == policy.model.images
+
+
+def test_a_policy_for_channels_last_acts_the_same_on_the_image_with_channels_first():
+    policy = random_policy(pixels(9, 10, 3), Box(-9, 9, (2,)))
+    fitted = ppo.standard(lambda: Showing(pixels(3, 9, 10), Box(-9, 9, (2,))), init_from=policy).init_from
+    last = np.random.default_rng(0).integers(0, 256, (2, 9, 10, 3), np.uint8)
+    np.testing.assert_allclose(fitted.act(last.transpose(0, 3, 1, 2))[0], policy.act(last)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize(
