@@ -28,7 +28,7 @@ class Evaluator:
         self._agents, self._sources, self._watching, self._notices = agents, sources, watching, notices
         env = watching.eval_env
         # There is only one of a vector env, so the one that trains cannot also be opened as another.
-        is_own = env is None or (sources[0].fixed_num_envs and env == sources[0].env)
+        is_own = env is None or (sources[0].fixed_num_envs and getattr(env, "source", None) is sources[0].env.source)
         self._judged_in = sources if is_own else [source_of(env, registry.describe(env))] * len(sources)
         self._agent_names = [f"eval_return/agent/{name}" for name in self._judged_in[0].spec.agents]
 

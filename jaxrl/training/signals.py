@@ -47,18 +47,20 @@ class Guard:
     def __enter__(self) -> Self:
         # Only the main thread can handle signals, and a handler of the user's own is left alone.
         is_main = threading.current_thread() is threading.main_thread()
-        self._taken = [number for number, usual in _DEFAULTS.items() if is_main and signal.getsignal(number) == usual]
-        if not self._taken:
+        self.taken = [number for number, usual in _DEFAULTS.items() if is_main and signal.getsignal(number) == usual]
+        if not self.taken:
             return self
         # A Python handler runs only once the main thread is back in Python. The wake-up socket is written at once.
         self._bell, self._ear = map(self._undo.enter_context, socket.socketpair())
         self._bell.setblocking(False)
-        for number in self._taken:
+        for number in self.taken:
             self._undo.callback(signal.signal, number, signal.signal(number, self._handle))
         if (other := signal.set_wakeup_fd(self._bell.fileno())) != -1:
             signal.set_wakeup_fd(other)  # An event loop depends on it.
         else:
             self._undo.callback(signal.set_wakeup_fd, -1)
+        _guards.append(self)
+        self._undo.callback(_guards.remove, self)
         watcher = threading.Thread(target=self._watch, daemon=True)
         watcher.start()
         self._undo.callback(watcher.join)
@@ -98,7 +100,7 @@ class Guard:
             self._bell.send(bytes([number]))
 
     def _watch(self) -> None:
-        while (number := self._ear.recv(1)[0]) not in self._taken:
+        while (number := self._ear.recv(1)[0]) not in self.taken:
             if not number:
                 return
         self.number = max(self.number, number)
@@ -126,6 +128,35 @@ class Guard:
             os._exit(128 + self.number)
         self._is_interrupting = True
         signal.pthread_kill(threading.main_thread().ident or 0, self.number)
+
+
+_guards: list[Guard] = []
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFAULTS) if _guards else None
+
+
+def _after_fork() -> None:
+    if _forking.mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_forked_child() -> None:
+    """A process that an env or a callback forks has the socket too, so a signal for it would end the training."""
+    if _guards:
+        signal.set_wakeup_fd(-1)
+        if signal.SIGINT in _guards[-1].taken:  # Ctrl-C reaches the whole group, and the parent still needs it.
+            signal.signal(signal.SIGINT, lambda *_: None)
+        if signal.SIGTERM in _guards[-1].taken:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _guards.clear()
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_forked_child)
 
 
 def pass_on(number: int, message: str) -> None:

@@ -106,10 +106,11 @@ def test_a_preset_announces_itself_and_yields_to_the_file_and_the_flags():
     assert (plain.notices, plain.agent.num_envs, plain.steps) == ([], 4, 1_000_000)
 
 
-@pytest.mark.parametrize(("line", "action_range"), [("network:  # hidden: [8]", 1.0), ("network: null", None)])
-def test_an_empty_network_keeps_the_presets_and_null_removes_it(line, action_range):
+@pytest.mark.parametrize(("line", "hidden"), [("network:  # hidden: [8]", (5,)), ("network: null", (64, 64))])
+def test_an_empty_network_keeps_the_presets_and_null_removes_it(monkeypatch, line, hidden):
+    monkeypatch.setattr(presets, "find", lambda *_: {"network": {"hidden": [5]}})
     Path("a.yaml").write_text(line)
-    assert train.plan(train.Request("Pendulum-v1", config="a.yaml")).agent.network.action_range == action_range
+    assert train.plan(train.Request("Pendulum-v1", config="a.yaml")).agent.network.hidden == hidden
 
 
 def test_eval_prints_the_librarys_returns(run):

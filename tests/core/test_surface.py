@@ -15,7 +15,8 @@ RELEASED = json.loads(Path(__file__).with_name("surface_0.1.0.json").read_text("
 
 def arguments(item):
     """Each argument's name, whether it may be given by position, and its default."""
-    if inspect.ismodule(item) or not callable(item) or item in (jaxrl.Sweep, jaxrl.UsageError, jaxrl.NonFiniteError):
+    exceptions = jaxrl.UsageError, jaxrl.NonFiniteError, jaxrl.StopTraining
+    if inspect.ismodule(item) or not callable(item) or item in (jaxrl.Sweep, *exceptions):
         return []
     given = inspect.signature(item.__init__ if inspect.isclass(item) and "__init__" in vars(item) else item).parameters
     shown = (each.replace(annotation=each.empty) for name, each in given.items() if name != "self")

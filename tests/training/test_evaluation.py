@@ -80,7 +80,7 @@ def test_an_evaluation_that_raises_costs_only_its_score(whole):
 
 
 def test_a_run_whose_every_evaluation_failed_has_no_best_policy():
-    with pytest.warns(UserWarning, match="TypeError"):
+    with pytest.warns(UserWarning, match="has failed, and training goes on"):
         run = jaxrl.train(cartpole(), 32, eval_every=32, eval_env=steady(reward=object()), **QUIET)
     with pytest.raises(jaxrl.UsageError, match="Every evaluation of this run has failed"):
         _ = run.best_policy

@@ -1,5 +1,6 @@
 """An env that hangs or fails costs no finished update, and a signal then ends the process and its workers."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -62,6 +63,18 @@ def test_ctrl_c_ends_a_callback_that_hangs(tmp_path, hung, signal_once_hung):
     with pytest.raises(KeyboardInterrupt):
         jaxrl.train(cartpole(), 3200, out=tmp_path, callback=lambda _: (hung.touch(), time.sleep(10**6)))
     assert jaxrl.load(tmp_path).steps == 32
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_signal_for_a_process_that_the_callback_has_forked_ends_only_that():
+    def fork_and_terminate(_):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        child.start()
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+
+    assert jaxrl.train(cartpole(), 96, callback=fork_and_terminate, progress=False).steps == 96
 
 
 def test_the_runs_of_a_sweep_are_saved_at_the_same_update_if_an_env_raises(tmp_path, monkeypatch):
