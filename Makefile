@@ -9,7 +9,7 @@ PYTEST := -m pytest -q -n 2 --dist loadfile
 # The tests use little of their large packages, so those are compiled as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-heavy test-newest test-jax-versions lint format benchmark
+.PHONY: demo test test-heavy test-newest test-jax-versions lint format benchmark gpu-counts
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -49,6 +49,12 @@ format: .venv/installed-for-tests
 
 benchmark: .venv/installed-for-heavy-tests
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# Compiles for an H100 on any Linux machine. It takes 1.7 GB.
+gpu-counts:
+	$(NEWEST_PYTHON) -m venv .venv-gpu-counts
+	.venv-gpu-counts/bin/python -m pip install --quiet --editable . jax==0.11.2 jax-cuda13-plugin==0.11.2 nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime
+	.venv-gpu-counts/bin/python -m benchmarks.gpu_counts $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("tests.support")
 # Tests spend their time compiling programs that then run for milliseconds.
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several workers share one card.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # A shell starts a background job with Ctrl-C ignored, which the tests that send it, and their children, would inherit.

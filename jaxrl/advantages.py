@@ -1,11 +1,10 @@
 """Generalised advantage estimation (Schulman et al. 2015, arXiv 1506.02438), and statistics of its results."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl._base import checks
+from jaxrl._base import checks, loops
 from jaxrl.losses import masked_mean, td_target
 
 __all__ = ["explained_variance", "gae", "standardize"]
@@ -38,14 +37,7 @@ def gae(
     ]:
         checks.shape(name, array, jnp.shape(rewards))
     deltas = td_target(rewards, next_values, terminated, gamma) - values
-    ended = jnp.logical_or(terminated, truncated)
-
-    def step_back(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        delta, is_end = inputs
-        advantage = delta + gamma * gae_lambda * jnp.where(is_end, 0.0, later)
-        return advantage, advantage
-
-    _, advantages = jax.lax.scan(step_back, jnp.zeros_like(deltas[0]), (deltas, ended), reverse=True)
+    advantages = loops.in_use.value.discounted_sums(deltas, jnp.logical_or(terminated, truncated), gamma * gae_lambda)
     return advantages, advantages + values
 
 
@@ -76,7 +68,7 @@ def non_episodic_gae(
 
     nothing = tuple(jnp.zeros_like(array[0]) for array in (values, values, valid))
     rows = rewards, values, next_values, terminated, truncated, valid
-    _, advantages = jax.lax.scan(step_back, nothing, rows, reverse=True)
+    _, advantages = loops.light_scan(step_back, nothing, rows, reverse=True)
     return advantages, advantages + values
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import sequential_vmap
 
-from jaxrl._base import Observation, PyTree
-from jaxrl.backend import cpu, devices, sharding
+from jaxrl._base import Observation, PyTree, loops
+from jaxrl.backend import accelerator, cpu, devices, sharding
 from jaxrl.networks import operations
 
 PRECISIONS = {"float32": "highest", "tf32": "tensorfloat32", "bfloat16": "BF16_BF16_F32"}
@@ -19,10 +19,29 @@ PRECISIONS = {"float32": "highest", "tf32": "tensorfloat32", "bfloat16": "BF16_B
 
 @contextlib.contextmanager
 def for_training(precision: str) -> Iterator[None]:
-    """In the block, networks use this device's fastest operations, and products have one of the `PRECISIONS`."""
-    chosen = cpu.OPERATIONS if devices.is_cpu() else operations.Operations()
-    with jax.default_matmul_precision(PRECISIONS[precision]), operations.in_use(chosen):
+    """In the block, networks and loops take this device's fastest forms, and products have one of the `PRECISIONS`."""
+    chosen = operations.in_use(cpu.OPERATIONS) if devices.is_cpu() else loops.in_use(accelerator.LOOPS)
+    with jax.default_matmul_precision(PRECISIONS[precision]), chosen:
         yield
+
+
+def unless(skip: Array, function: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
+    """`function()`, or `otherwise` if `skip` holds. An accelerator computes it in any case, so that no host waits."""
+    if devices.is_cpu():
+        return jax.lax.cond(skip, lambda: otherwise, function)
+    return accelerator.select(skip, otherwise, function())
+
+
+def repeat(count: Array, usual: int, most: int, body: Callable[[Array, PyTree], PyTree], first: PyTree) -> PyTree:
+    """`jax.lax.fori_loop` from 0 to a `count` that is at most `most`, and seldom less than `usual`."""
+    if devices.is_cpu():
+        return jax.lax.fori_loop(0, count, body, first)
+    return accelerator.repeat(count, usual, most, body, first)
+
+
+def loops_over_updates() -> bool:
+    """Whether one call runs a chunk of updates. An accelerator gets a call for each, without any waiting."""
+    return devices.is_cpu()
 
 
 def safe_under_vmap(initialize: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -14,20 +15,52 @@ _CPU_GROUP_BYTES = 2**24  # Of the runs that one core takes at a time. More woul
 _CPU_REPLICA_BYTES = 2**28  # Of all the cores' copies of a state.
 
 
+class OutOfMemoryError(jax.errors.JaxRuntimeError, MemoryError):
+    """A device's memory has run out."""
+
+
 def size_in_bytes(tree: PyTree) -> int:
     """Of a pytree of arrays, or of their shapes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def device_bytes() -> int:
-    """How much one device can hold. CPU devices share the machine's memory, or what a container may use of it."""
+    """How much one device can hold. CPU devices share the host's memory."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
+    return host_bytes() // jax.local_device_count()
+
+
+def host_bytes() -> int:
+    """The machine's memory, or what a container may use of it."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**62]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits) // jax.local_device_count()
+    return min(limits)
+
+
+def room_for_runs(count: int) -> int:
+    """The bytes that the states of `count` runs can take together, if each fits a device.
+
+    The runs of a sweep that do not fit an accelerator at once wait for their turn in the host's memory.
+    """
+    on_devices = device_bytes() * min(count, jax.device_count())
+    return on_devices if devices.is_cpu() else min(max(on_devices, host_bytes()), count * device_bytes())
+
+
+@contextlib.contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    """Turn XLA's report that a device has run out of memory, which fills a page, into one line."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise OutOfMemoryError(
+            f"The device has run out of memory ({str(error).splitlines()[0][:160].rstrip('.')}); lower num_envs, "
+            "rollout_length, buffer_size, the network's widths or the number of seeds, or end other programs on it."
+        ) from error
 
 
 def group_bytes() -> int:

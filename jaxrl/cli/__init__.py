@@ -3,6 +3,7 @@
 import gc
 import importlib
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ _BEST = click.option("--best", is_flag=True, help="Take the policy that scored b
 _HINTS = click.option(
     "--set", "hints", metavar="HINT=VALUE", multiple=True, help="What a checkpoint does not say: activation=relu."
 )
+
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 
 
 def _only_one(_: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
@@ -67,6 +70,7 @@ def _command() -> None:
 @click.option("--log-every", metavar="N", help="Steps between rows of metrics. Default: a hundredth of the run.")
 @click.option("--checkpoint-seconds", metavar="T", help="Time between checkpoints. Default: 30.")
 @click.option("--tensorboard", is_flag=True, help="Also write the metrics to DIR for TensorBoard.")
+@click.option("--deterministic", is_flag=True, help="On a GPU, take the same kernels at every start. It is slower.")
 @click.option("--distributed", is_flag=True, help="Train together with other processes or hosts.")
 def _train(**options: object) -> None:
     """Train an agent on ENV.
@@ -137,8 +141,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for note in getattr(error, "__notes__", ()):
             print(note, file=sys.stderr)
         return _fail(error, 1)
-    except MemoryError:
-        return _fail("The memory has run out; lower num_envs, rollout_length, the network's widths or --seeds.", 1)
+    except MemoryError as error:
+        plain = "The memory has run out; lower num_envs, rollout_length, the network's widths or --seeds."
+        return _fail(error if isinstance(error, RuntimeError) else plain, 1)  # A device's says more.
     except click.Abort as error:
         if isinstance(error.__cause__, EOFError):  # Click takes it for Ctrl-D, but the command reads no input.
             raise error.__cause__ from None
@@ -147,10 +152,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(name: str, options: dict[str, object]) -> None:
     if "jax" not in sys.modules:  # Otherwise this process belongs to a program that has set JAX up as it likes.
+        _choose_gpu_options(name, bool(options.get("deterministic")))
         _take_over_process(name)
+    options.pop("deterministic", None)
     command = importlib.import_module(f"{__name__}.{name}")
     with importlib.import_module(f"{__name__}.process").plain_warnings():
         command.run(command.Request(**options))
+
+
+def _choose_gpu_options(name: str, is_deterministic: bool) -> None:
+    """JAX reads these when it starts. By default it takes three quarters of a card, which only training is worth."""
+    if name != "train":
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if is_deterministic:
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
 
 
 def _take_over_process(name: str) -> None:

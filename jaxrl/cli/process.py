@@ -96,7 +96,7 @@ def cache_traces(agent: Agent) -> None:
 def trim(folder: Path, most_bytes: int) -> None:
     """Drop the entries used longest ago. JAX's own bound takes a lock and lists the folder for every entry it adds."""
     entries = {}
-    for path in folder.iterdir():
+    for path in filter(Path.is_file, folder.rglob("*")):  # XLA keeps what it has autotuned in a folder of its own.
         with contextlib.suppress(FileNotFoundError):  # Another process may be trimming too.
             entries[path] = path.stat()
     for path, facts in sorted(entries.items(), key=lambda entry: -max(entry[1].st_atime, entry[1].st_mtime)):

@@ -14,7 +14,7 @@ from jaxrl import schedules
 from jaxrl._base import Metrics, PyTree, UsageError, settings
 from jaxrl._base.counter import Counter
 from jaxrl._base.settings import count, number
-from jaxrl.backend import memory, sharding
+from jaxrl.backend import forms, memory, sharding
 from jaxrl.core.agent import Agent, State, UpdateResult
 from jaxrl.core.optimizer import Optimizer
 from jaxrl.core.train_state import TrainState, TrainStates
@@ -129,9 +129,9 @@ class OffPolicy(Agent[OffPolicyState]):
         self.check_fits("buffer_size", 1, copies)
 
     def check_fits(self, name: str, transitions_each: int, copies: int) -> None:
-        """Refuse the setting `name` if what it counts cannot fit. A sweep's runs are shared out among the devices."""
+        """Refuse the setting `name` if what it counts cannot fit, in `copies` runs."""
         bytes_each = transitions_each * memory.size_in_bytes(jax.eval_shape(lambda: rollouts.blank(self.env_spec)))
-        value, room = getattr(self, name), memory.device_bytes() * min(copies, jax.device_count())
+        value, room = getattr(self, name), memory.room_for_runs(copies)
         if (needed := copies * value * bytes_each) > room:
             runs = f" for {copies} runs" if copies > 1 else ""
             raise UsageError(
@@ -189,8 +189,9 @@ class OffPolicy(Agent[OffPolicyState]):
             tau = jnp.where(rounds.words[1] % self.target_period == 0, schedules.current(agent.tau), 0.0)
             return sharding.replicate((learners.with_targets_moved(tau), rounds, totals))
 
+        usual, rest = divmod(rollout.valid.size, self.update_period)
         start = state.learners, state.rounds, jax.tree.map(jnp.zeros_like, state.report)
-        learners, rounds, totals = jax.lax.fori_loop(0, due, run_round, start)
+        learners, rounds, totals = forms.repeat(due, usual, usual + bool(rest), run_round, start)
         report = {name: jnp.where(due > 0, totals[name] / jnp.maximum(due, 1), state.report[name]) for name in totals}
         state = state.replace(learners=learners, backlog=backlog, rounds=rounds, report=report)
         # A bad add-on spoils the weights, and with them the later losses, so add-ons are named first.

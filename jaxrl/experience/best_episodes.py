@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl._base import PyTree, trees
+from jaxrl._base import PyTree, loops, trees
 from jaxrl._base.counter import Counter
 from jaxrl.experience.rollout import Rollout, carried_over
 
@@ -59,7 +59,7 @@ class BestEpisodes(struct.PyTreeNode):
             return (jnp.where(ended, 0, total), jnp.where(breaks, 0, kept)), (total, kept)
 
         rows = reward, rollout.ended, rollout.breaks
-        running, (returns, lengths) = jax.lax.scan(count, carried_over(rollout, self.running), rows)
+        running, (returns, lengths) = loops.light_scan(count, carried_over(rollout, self.running), rows)
         returns = jnp.concatenate([jnp.where(rollout.ended, returns, -jnp.inf).ravel()[::-1], self.returns])
         lengths = jnp.concatenate([jnp.where(rollout.ended, lengths, 0).ravel()[::-1], self.lengths])
         returns, chosen = jax.lax.top_k(returns, capacity)  # On a tie it takes the lower index, which is the newer.

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl._base import PyTree, keys, trees
+from jaxrl._base import PyTree, keys, loops, trees
 from jaxrl.backend import packing, sharding
 from jaxrl.backend.memory import size_in_bytes
 from jaxrl.envs import Env, EnvSpec
@@ -57,7 +57,7 @@ def _collect(
 
     resets = jax.vmap(start_many)(sharding.split(reset_keys, 1)) if ahead else reset_keys
     drawn = actor.draw_noise(noise_key, shape), step_keys, resets
-    (episodes, memory), rows = jax.lax.scan(
+    (episodes, memory), rows = loops.network_scan(
         step, sharding.split((collector.episodes, collector.memory)), sharding.split(drawn, 1)
     )
     collector, rows = sharding.replicate((Collector(next_key, episodes, memory), rows))

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl._base import loops
+
 
 def permutations(key: Array, count: int, size: int) -> Array:
     """`count` independent random orders of range(size), int32 [count, size].
@@ -21,7 +23,7 @@ def permutations(key: Array, count: int, size: int) -> Array:
         return jnp.where(_mix(jnp.maximum(position, partner) ^ salt) >> 31, partner, position), None
 
     start = jnp.broadcast_to(jnp.arange(size, dtype=jnp.uint32), (count, size))
-    return jax.lax.scan(swap_or_not, start, (bits[:, 0] % size, bits[:, 1]))[0].astype(jnp.int32)
+    return loops.light_scan(swap_or_not, start, (bits[:, 0] % size, bits[:, 1]))[0].astype(jnp.int32)
 
 
 def _mix(words: Array) -> Array:

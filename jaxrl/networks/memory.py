@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl._base import loops
 from jaxrl.networks.initializers import Initializer, parameter, uniform
 from jaxrl.networks.operations import add_bias
 
@@ -44,7 +45,7 @@ class LSTM(nn.Module):
             after = cell(memory, driven) if valid is None else jnp.where(valid[:, None], cell(memory, driven), memory)
             return jnp.where(ended[:, None], 0.0, after), after
 
-        after = cell(memory, driven) if ended is None else jax.lax.scan(step, memory, (driven, ended, valid))[1]
+        after = cell(memory, driven) if ended is None else loops.network_scan(step, memory, (driven, ended, valid))[1]
         return after[..., :size], after
 
     def _kernel_init(self, fan_in: int) -> Initializer:

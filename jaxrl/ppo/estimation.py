@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl._base import Observation, PyTree, Scalar, trees
+from jaxrl._base import Observation, PyTree, Scalar, loops, trees
 from jaxrl.backend import forms, sharding
 from jaxrl.distributions import Hybrid
 from jaxrl.experience import Rollout, carried_over
@@ -36,7 +36,7 @@ class RewardScaler(struct.PyTreeNode):
             return jnp.where(ended, 0.0, discounted), discounted
 
         start = carried_over(rollout, self.discounted)
-        discounted, history = jax.lax.scan(accumulate, start, (rollout.reward, rollout.ended, rollout.valid))
+        discounted, history = loops.light_scan(accumulate, start, (rollout.reward, rollout.ended, rollout.valid))
         return RewardScaler(self.normalizer.update(history, rollout.valid), discounted)
 
     def __call__(self, rewards: Array) -> Array:

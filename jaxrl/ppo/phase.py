@@ -14,7 +14,7 @@ from jax import Array
 from jaxrl._base import Metrics, Params, PyTree
 from jaxrl._base.counter import Counter
 from jaxrl.advantages import standardize
-from jaxrl.backend import sharding
+from jaxrl.backend import forms, sharding
 from jaxrl.core import Optimizer
 from jaxrl.ppo.batch import Batch, take_rows
 
@@ -163,7 +163,7 @@ def _skippable(step: MinibatchStep) -> Callable[[_Progress, _Rows], tuple[_Progr
     def unless_skipped(progress: _Progress, rows: _Rows) -> tuple[_Progress, _Stacked]:
         nothing = jax.tree.map(jnp.zeros_like, traced_once.eval_shape(progress, rows)[1])
         skip = progress.stopped | (rows.indices[0] < 0)
-        return jax.lax.cond(skip, lambda progress, _: (progress, nothing), traced_once, progress, rows)
+        return forms.unless(skip, functools.partial(traced_once, progress, rows), (progress, nothing))
 
     return unless_skipped
 

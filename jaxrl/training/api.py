@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from jaxrl._base import PathLike, UsageError, checks, x64
-from jaxrl.backend import devices
+from jaxrl.backend import devices, memory
 from jaxrl.core import Agent, has_own_rate, stepping
 from jaxrl.envs import registry, stored_ids
 from jaxrl.schedules import Linear
@@ -51,7 +51,7 @@ def train(
         steps: the total, also on a resume, where it defaults to what the run was first asked for.
         seed: 0 by default, or on a resume the run's own.
         out: a folder for the settings, `metrics.csv` and the checkpoint.
-        resume: go on with the run in `out`, or start it if there is none yet. For a JAX env on the same devices
+        resume: go on with the run in `out`, or start it if there is none yet. For a JAX env on the same CPU cores
             the result is bit for bit that of a run that never stopped. It is logged, evaluated and saved as before,
             but for the arguments that you give.
         progress: show a bar, and in a notebook a live curve.
@@ -136,6 +136,7 @@ def sweep(
     return _drive(agent, steps, out, resume, watching, progress, callback, start, reopen, Sweep)
 
 
+@memory.explaining_exhaustion()
 def _drive(
     agent: Agent,
     steps: int | None,

@@ -1,6 +1,7 @@
 """Running many updates at a time: one run or a group of runs, compiled whole or stepped from Python."""
 
 import functools
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from jaxrl.core import Agent, Fault, State, stepping
 from jaxrl.experience import Rollout, Source
 from jaxrl.training.history import HostTally, Tally
 
-_RUNS = "runs"
+RUNS = "runs"
 _step = jax.jit(stepping.step)
 Collecting = Callable[[], AbstractContextManager[None]]
 
@@ -33,12 +34,17 @@ class Status(NamedTuple):
 
 
 class Engine:
-    """Takes over a state and a tally, whose buffers `advance` reuses for the next ones."""
+    """Takes over a state and a tally, whose buffers `advance` reuses for the next ones.
+
+    Attributes:
+        copying_seconds: what the last `advance` spent on moving states, which is the same for any number of updates.
+    """
 
     agent: Agent
     state: State
     tally: Tally
     names: list[str]
+    copying_seconds = 0.0
 
     def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
         """Start that many updates. Envs on the host step within `collecting()`, where the state is between updates."""
@@ -88,8 +94,15 @@ def run_updates(agent: Agent, state: State, tally: Tally, updates: Array) -> tup
         state, metrics = _step(agent, carry[1])
         return carry[0] + 1, sharding.replicate(state), sharding.replicate(carry[2].add(metrics))
 
+    if not forms.loops_over_updates():
+        return update((0, state, tally))[1:]
     # The count is an argument, so that chunks of any length, in any run, share one program.
     return jax.lax.while_loop(lambda carry: (carry[0] < updates) & ~carry[1].fault.found, update, (0, state, tally))[1:]
+
+
+def _calls(updates: int) -> list[np.int32]:
+    """The count for each call of `run_updates` or `run_many`. Where they do not loop, a call makes one update."""
+    return [np.int32(updates)] if forms.loops_over_updates() else [np.int32(1)] * updates
 
 
 def _has_small_updates(agent: Agent) -> bool:
@@ -127,7 +140,14 @@ class Compiled(Engine):
 
     def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
         with jax.set_mesh(self._mesh):
-            self.state, self.tally = self._run(self.agent, self.state, self.tally, np.int32(updates))
+            for count in _calls(updates):
+                self.state, self.tally = self._run(self.agent, self.state, self.tally, count)
+
+    def prepare(self) -> None:
+        if forms.loops_over_updates():
+            return self.advance(0)
+        with jax.set_mesh(self._mesh):
+            self._run.lower(self.agent, self.state, self.tally, np.int32(1)).compile()
 
     def clear_tally(self) -> None:
         self.tally = devices.place(Tally.empty(len(self.names)), self._mesh, PartitionSpec())
@@ -141,15 +161,17 @@ def _step_many(stacked: Agent, states: State) -> tuple[State, Metrics]:
     return forms.map_runs(stepping.update, stacked, *jax.vmap(stepping.collect)(stacked, states))
 
 
-def _run_many(stacked: Agent, states: State, tallies: Tally, updates: Array, mesh: Mesh) -> tuple[State, Tally]:
+def run_many(stacked: Agent, states: State, tallies: Tally, updates: Array, mesh: Mesh) -> tuple[State, Tally]:
     def on_one_device(stacked: Agent, states: State, tallies: Tally, updates: Array) -> tuple[State, Tally]:
         def update(_: Array, carry: tuple[State, Tally]) -> tuple[State, Tally]:
             states, metrics = _step_many(stacked, carry[0])
             return states, jax.vmap(Tally.add)(carry[1], metrics)
 
+        if not forms.loops_over_updates():
+            return update(updates, (states, tallies))
         return jax.lax.fori_loop(0, updates, update, (states, tallies))
 
-    runs = PartitionSpec(_RUNS)
+    runs = PartitionSpec(RUNS)
     mapped = sharding.shard_map(on_one_device, (runs, runs, runs, PartitionSpec()), runs, mesh)
     cached = trace_cache.cached(lambda stacked, states, tallies, updates: (states, tallies))
     return cached(mapped)(stacked, states, tallies, updates)
@@ -161,21 +183,37 @@ class Vectorized(Engine):
     def __init__(
         self, stacked: Agent, states: State, tallies: Tally | None, names: list[str], count: int, offload: bool
     ) -> None:
-        self._mesh, self._offload, self.names = devices.mesh(count, _RUNS), offload, names
-        self._run = _jitted(_run_many, _has_small_updates(stacked), static_argnums=4)
+        self._mesh, self._offload, self.names = devices.mesh(count, RUNS), offload, names
+        self._run = _jitted(run_many, _has_small_updates(stacked), static_argnums=4)
         self.agent, self.state = self._place(stacked), states if offload else self._place(states)
         self.tally = self._place(Tally.continued(tallies, len(names), states.key.shape[:1]))
 
     def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
-        states = self._place(self.state) if self._offload else self.state
-        states, self.tally = self._run(self.agent, states, self.tally, np.int32(updates), self._mesh)
-        self.state = devices.fetch(states) if self._offload else states
+        began = time.monotonic()
+        states = self._placed_states()
+        placing = time.monotonic() - began
+        for count in _calls(updates):
+            states, self.tally = self._run(self.agent, states, self.tally, count, self._mesh)
+        self.state = states
+        if self._offload:
+            jax.block_until_ready(states)
+            began = time.monotonic()
+            self.state = devices.fetch(states)
+            self.copying_seconds = placing + time.monotonic() - began
+
+    def prepare(self) -> None:
+        if forms.loops_over_updates():
+            return self.advance(0)
+        self._run.lower(self.agent, self._placed_states(), self.tally, np.int32(1), self._mesh).compile()
 
     def clear_tally(self) -> None:
         self.tally = self._place(Tally.empty(len(self.names), self.tally.updates.shape))
 
+    def _placed_states(self) -> State:
+        return jax.block_until_ready(self._place(self.state)) if self._offload else self.state
+
     def _place(self, tree: PyTree) -> PyTree:
-        return devices.place(tree, self._mesh, PartitionSpec(_RUNS))
+        return devices.place(tree, self._mesh, PartitionSpec(RUNS))
 
 
 @functools.partial(jax.jit, donate_argnums=1)
@@ -248,6 +286,7 @@ class Groups(Engine):
             return
         for engine in self._engines:
             engine.advance(updates)
+        self.copying_seconds = sum(engine.copying_seconds for engine in self._engines)
 
     def prepare(self) -> None:
         for engine in self._engines:

@@ -23,6 +23,7 @@ from jaxrl.training.tensorboard import Events
 
 _CHUNK_SECONDS = 0.5
 _MOST_SAVING_SHARE = 0.01
+_MOST_COPYING_SHARE = 0.1
 Callback = Callable[[dict[str, Any]], object]
 
 
@@ -107,7 +108,7 @@ class Loop:
             status = engine.read()
             self._check(status)
             took, steps = time.monotonic() - began, _counts(status.steps)
-            fitting = min(max(int(updates * _CHUNK_SECONDS / took), 1), 4 * chunk, 2**30)
+            fitting = min(updates_per_chunk(updates, took, engine.copying_seconds), 4 * chunk, 2**30)
             chunk, is_due, number = devices.agree(fitting, self._is_due(), guard.number)
             guard.number, is_stopped = max(guard.number, number), bool(number)
             is_last = not self._updates_left(status)
@@ -251,6 +252,12 @@ class Loop:
             self._notices.once(
                 "false", "The callback returned False, which is ignored; raise jaxrl.StopTraining to stop."
             )
+
+
+def updates_per_chunk(updates: int, seconds: float, copying_seconds: float) -> int:
+    """From a chunk of `updates` that took `seconds`, of which a part went to copies that any chunk needs."""
+    wanted = max(_CHUNK_SECONDS, copying_seconds / _MOST_COPYING_SHARE)
+    return max(int(updates * wanted / max(seconds - copying_seconds, 1e-6)), 1)
 
 
 def _counts(counter: Counter) -> np.ndarray:

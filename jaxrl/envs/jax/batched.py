@@ -1,7 +1,8 @@
 """Many copies of a JAX env, with fixed dtypes, a time limit and automatic resets."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,19 @@ from jaxrl import spaces
 from jaxrl._base import Action, Observation, PyTree, UsageError, checks, keys, trees
 from jaxrl.envs.protocol import Env, EnvSpec
 from jaxrl.spaces import encoding
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _in_float32(function: _Function) -> _Function:
+    """An env's own products are in full float32, whatever precision the networks or the card's default have."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments)
+
+    return call  # type: ignore[return-value]
 
 
 class Episode(struct.PyTreeNode):
@@ -37,6 +51,7 @@ class Outcome(NamedTuple):
     episode_metrics: dict[str, PyTree] | None = None
 
 
+@_in_float32
 def start(env: Env, spec: EnvSpec, key: Array) -> Episode:
     """A new episode of one env."""
     result = env.reset(key)
@@ -46,6 +61,7 @@ def start(env: Env, spec: EnvSpec, key: Array) -> Episode:
     return Episode(state, _observation(spec, result[1]), _mask(env, spec, state), jnp.zeros((), jnp.int32))
 
 
+@_in_float32
 def advance(env: Env, spec: EnvSpec, key: Array, episode: Episode, action: Action) -> tuple[Episode, Outcome]:
     """One step of one env, without a reset."""
     result = env.step(key, keys.wrap_all(episode.state), action)
