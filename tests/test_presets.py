@@ -110,6 +110,11 @@ def test_a_preset_for_a_kind_adds_no_normaliser_to_a_trained_policy(monkeypatch)
     assert not agent.normalize_observations and agent.network.memory_size == 4
 
 
+def test_a_preset_for_a_kind_normalises_numbers_but_not_bytes(monkeypatch):
+    for space, expected in [(VECTOR, True), (Box(0, 255, (128,), np.uint8), False)]:
+        assert presets.load("ppo", unseen(monkeypatch, space)).agent.normalize_observations is expected
+
+
 def test_the_interquartile_mean_drops_a_quarter_at_each_end():
     assert learning_report.interquartile_mean([-100, 1, 2, 6, 100])[0] == 3
     # Each of the three seeds fills a whole resample 1 time in 27, which is more than 2.5%.

@@ -64,8 +64,10 @@ def for_kind(
         kind = "continuous control" if spaces.continuous_size(spec.action_space) else "discrete actions"
     preset, defaults = _table(_KINDS)[algorithm][kind], settings.defaults(builders.ALGORITHMS[algorithm])
     dropped = {"network"} if "init_from" in changed or "target" in changed else set()
-    # New statistics would change what the weights of `init_from` see.
-    if "init_from" in changed or not any(map(is_normalized, leaves)):
+    # New statistics would change what the weights of `init_from` see. Bytes, such as a console's RAM, are scaled
+    # already, and normalising one that never changes would blow its rounding up past the tolerance of an export.
+    vectors = [leaf for leaf in leaves if isinstance(leaf, spaces.Box) and is_normalized(leaf)]
+    if "init_from" in changed or not vectors or any(leaf.is_pixels for leaf in vectors):
         dropped.add("normalize_observations")
     if any(name in changed for name in _DECIDE_THE_SIZES):
         dropped |= {"rollout_length", "num_minibatches"}

@@ -23,6 +23,8 @@ ppo:
 
   pixels:
     steps: 1_000_000
+    num_minibatches: 8
+    learning_rate: 5.0e-4
     normalize_observations: true  # Of any vectors beside the images.
     normalize_rewards: true
     network: {hidden: [256], activation: relu}
