@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
+import export
 import jaxrl
 from benchmarks import learning, learning_report
 from benchmarks.learning_tasks import TASKS
@@ -111,8 +112,16 @@ def test_a_preset_for_a_kind_adds_no_normaliser_to_a_trained_policy(monkeypatch)
 
 
 def test_a_preset_for_a_kind_normalises_numbers_but_not_bytes(monkeypatch):
-    for space, expected in [(VECTOR, True), (Box(0, 255, (128,), np.uint8), False)]:
-        assert presets.load("ppo", unseen(monkeypatch, space)).agent.normalize_observations is expected
+    for space, expected in [(VECTOR, "unclipped"), (Box(0, 255, (128,), np.uint8), False)]:
+        assert presets.load("ppo", unseen(monkeypatch, space)).agent.normalize_observations == expected
+
+
+def test_a_run_with_a_preset_for_its_kind_fits_the_targets_that_a_plain_run_fits(monkeypatch, tmp_path):
+    agent = presets.load("ppo", unseen(monkeypatch, VECTOR, VECTOR)).agent
+    (normalizer,) = (policy := jax.eval_shape(agent.first_policy, jax.random.key(0))).normalizers
+    assert normalizer.clip == np.inf
+    for target in ("mushroom", "pytorchrl"):
+        export.api.check(policy, tmp_path / "policy.onnx", target)
 
 
 def test_the_interquartile_mean_drops_a_quarter_at_each_end():

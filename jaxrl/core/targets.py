@@ -52,7 +52,7 @@ class Limits:
 
 
 # Folded into a layer, a constant feature's tiny variance would multiply float32's rounding by 1e4.
-_UNCLIPPED = {"clip": math.inf, "epsilon": 1e-4}
+UNCLIPPED = {"clip": math.inf, "epsilon": 1e-4}
 _MLAGENTS = Limits(
     heads=(("free", False), ("state", False), ("free", True), ("state", True)),
     action_range=3.0,
@@ -82,7 +82,7 @@ LIMITS: dict[str, Limits] = {
         layer_norm=True,
         own_critic_widths=False,
         network={"activation": "relu", "action_range": 1.0},
-        normalizer=_UNCLIPPED,
+        normalizer=UNCLIPPED,
     ),
     "policies": Limits(
         heads=(("free", False), ("state", False), ("none", False), ("free", True), ("state", True)),
@@ -92,7 +92,7 @@ LIMITS: dict[str, Limits] = {
         layers=(2, 2),
         equal_widths=True,
         network={"activation": "relu", "std": "state", "action_range": None},
-        normalizer=_UNCLIPPED,
+        normalizer=UNCLIPPED,
     ),
     "maddpg": Limits(
         heads=(("none", True),),
@@ -101,7 +101,7 @@ LIMITS: dict[str, Limits] = {
         equal_widths=True,
         teams=True,
         network={"activation": "relu"},
-        normalizer=_UNCLIPPED,
+        normalizer=UNCLIPPED,
     ),
 }
 """Every target but `torch`, which holds all that `Network` can describe."""

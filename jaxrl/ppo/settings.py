@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxrl import advantages, losses, schedules, spaces
 from jaxrl._base import UsageError, checks
-from jaxrl._base.settings import count, flag, setting
+from jaxrl._base.settings import count, setting
 from jaxrl.core import MOST_EPOCHS, MOST_ROWS, Agent, LossTerm, RewardSignal, notices, static, targets
 from jaxrl.networks import EXTRINSIC, Model
 from jaxrl.policies import Policy, create_normalizers, is_normalized
@@ -18,6 +18,8 @@ from jaxrl.ppo import warm_start
 from jaxrl.ppo.objectives import PolicyLoss
 from jaxrl.ppo.state import PPOState
 from jaxrl.schedules import Coefficient, coefficient
+
+UNCLIPPED = "unclipped"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Recipe:
     normalizer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
+def _normalization(name: str, value: object) -> bool | str:
+    is_unclipped = isinstance(value, str) and value.strip().lower() == UNCLIPPED
+    return UNCLIPPED if is_unclipped else checks.flag(name, value)
+
+
 class PPOSettings(Agent[PPOState]):
     recipe: ClassVar[Recipe]
 
@@ -58,7 +65,12 @@ class PPOSettings(Agent[PPOState]):
     clip_range: Coefficient = coefficient(0.2, "how far the probability ratio may leave 1.")
     value_clip_range: Coefficient | None = coefficient(None, "how far a value may leave its old one. None is any way.")
     entropy_coefficient: Coefficient = coefficient(0.01, "the weight of the entropy bonus.")
-    normalize_observations: bool = flag(False, "by running statistics.")
+    normalize_observations: bool | str = setting(
+        False,
+        _normalization,
+        'by running statistics. "unclipped" leaves the result unclipped, so that every export target can hold it.',
+        static=True,
+    )
     sequence_length: int | None = count(
         None, "how many steps gradients flow through the memory. None takes the whole rollout.", limit=MOST_ROWS
     )
@@ -134,6 +146,7 @@ class PPOSettings(Agent[PPOState]):
     def first_policy(self, key: Array) -> Policy:
         """New weights and statistics, or those of `init_from` where it has them."""
         model, options = self.model, {**self.recipe.normalizer, **targets.normalizer_settings(self.target)}
+        options |= targets.UNCLIPPED if self.normalize_observations == UNCLIPPED else {}
         normalizers = create_normalizers(model.observation_space, **options)
         fresh = Policy(
             model, model.init(key), normalizers if self.normalize_observations else (None,) * len(normalizers)
@@ -171,6 +184,8 @@ class PPOSettings(Agent[PPOState]):
         if not self.network.memory_size and self.sequence_length not in (None, type(self).sequence_length):
             notices.warn_of_no_effect("sequence_length", self.sequence_length, "network.memory_size is 0")
         if self.normalize_observations and not any(map(is_normalized, spaces.leaves(self.model.observation_space))):
-            notices.warn_of_no_effect("normalize_observations", True, "images and choices are never normalised")
+            notices.warn_of_no_effect(
+                "normalize_observations", self.normalize_observations, "images and choices are never normalised"
+            )
         if self.target is not None:
             targets.check(self.target, jax.eval_shape(type(self).first_policy, self, jax.random.key(0)))
