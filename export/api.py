@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 from jaxrl._base import Observation, PathLike, UsageError, checks, extras, files, x64
 from jaxrl.core import TrainingParts, targets
-from jaxrl.envs import registry
+from jaxrl.envs import registry, stored_ids
 from jaxrl.policies import AnyPolicy
+from jaxrl.spaces import masks
 from jaxrl.training.run import Run, Sweep
 
 if TYPE_CHECKING:
@@ -59,8 +60,8 @@ def save(
         tolerance: the largest difference that passes, as a share of the output's scale.
         observations: a batch of raw observations to verify on, beside those drawn from the space and the normaliser.
         masked: whether a `.pt2` or ONNX file of the torch target requires a mask, or takes none. None gives ONNX an
-            optional mask, and `.pt2` a required one if the run's env gives masks. The other formats always take one.
-            A mask that is part of the observation is obeyed in any case.
+            optional mask, and `.pt2` a required one if the run's env gives masks or the policy names their source.
+            The other formats always take one. A mask that is part of the observation is obeyed in any case.
     """
     tolerance = checks.number("tolerance", tolerance)
     masked = None if masked is None else checks.flag("masked", masked)
@@ -72,7 +73,8 @@ def save(
             "arguments or takes a mask or none; leave it out."
         )
     if masked is None and format == "pt2":
-        masked = "env_spec" in parts.settings and parts.settings["env_spec"].masked
+        sources = (member.model.network.action_mask for member in targets.members(policy))
+        masked = any(map(masks.is_beside_observation, sources)) or _has_masked_env(parts)
     _warn_of_losses(policy, parts, target)
     difference = _import_with_torch("saving").save(policy, parts, path, target, format, tolerance, observations, masked)
     return Report(path, target, format, difference, tolerance)
@@ -123,10 +125,9 @@ def _warn_of_losses(policy: AnyPolicy, parts: TrainingParts, target: str) -> Non
     """Say what acted in training that the export will not have."""
     if "env" in parts.settings:
         registry.warn_of_wrappers(parts.settings["env"], "export")
-    spec = parts.settings.get("env_spec")
     for member in targets.members(policy):
         if target != "torch" and not targets.LIMITS[target].masks:
-            if member.model.network.action_mask or (spec and spec.masked):
+            if member.model.network.action_mask or _has_masked_env(parts):
                 warnings.warn(
                     f"The policy was trained with an action mask, and the {target} target takes none, so it may choose "
                     "forbidden actions; use target='torch'.",
@@ -140,6 +141,10 @@ def _warn_of_losses(policy: AnyPolicy, parts: TrainingParts, target: str) -> Non
             )
 
 
+def _has_masked_env(parts: TrainingParts) -> bool:
+    return "env_spec" in parts.settings and parts.settings["env_spec"].masked
+
+
 def _policy_and_parts(source: object) -> tuple[AnyPolicy, TrainingParts]:
     if isinstance(source, Sweep):
         raise UsageError(f"A sweep has {len(source)} runs; export one of them, such as runs[0].")
@@ -147,7 +152,8 @@ def _policy_and_parts(source: object) -> tuple[AnyPolicy, TrainingParts]:
         try:
             agent, state = source.agent, source.state
         except UsageError:  # A stored run with the user's own code in it has its policy, but no agent or state.
-            return source.policy, TrainingParts()
+            env = stored_ids.without_code(source._source.settings()["env"])
+            return source.policy, TrainingParts({} if env is None else {"env": env, "env_spec": env.spec_in_use})
         return source.policy, agent.training_parts(state)
     if not isinstance(source, AnyPolicy):
         raise UsageError(f"Cannot export a {type(source).__name__}; pass a run or its policy.")

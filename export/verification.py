@@ -206,7 +206,9 @@ def _observed_mask(model: Model, random: np.random.Generator) -> list[np.ndarray
     """A drawn mask as the parts [BATCH, ...] of the observation that hold it."""
     if not (leaves := [spaces.leaves(model.observation_space)[index] for index in model.mask_leaves]):
         return []
-    parts = split_branches(_draw_mask(model, BATCH, random), [leaf.size for leaf in leaves])
+    sizes = [leaf.size for leaf in leaves]
+    frames = [_draw_mask(model, BATCH, random) for _ in range(sum(sizes) // sum(model.branches))]
+    parts = split_branches(np.concatenate(frames, -1), sizes)
     return [part.reshape(BATCH, *leaf.shape).astype(leaf.dtype) for leaf, part in zip(leaves, parts, strict=True)]
 
 

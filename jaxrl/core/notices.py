@@ -70,5 +70,6 @@ def _far_bounds(name: str, model: Model) -> Iterator[str]:
     if model.network.output_range is None and (far := np.flatnonzero(((low > 2) | (high < -2)) & (low < high))).size:
         yield (
             f"An action of {name} lies in [{low[far[0]]:g}, {high[far[0]]:g}], but the network's outputs start "
-            "near 0 and are only clipped, so nearly all actions will be at one bound; set network.action_range='fit'."
+            "near 0 and are only clipped, so nearly all actions will be at one bound; train a new network with "
+            "action_range='fit'."
         )

@@ -33,9 +33,12 @@ def read(
     if own.get("image_layout", "open") is not None:
         wants_images = own.get("encoder", "auto") not in ("auto", defaults.get("encoder"))
         layouts = _image_layout(given.with_defaults(**defaults), wants_images, observed)
-    defaults = {**defaults, **targets.network_defaults(target, *(images.laid_out(x, layouts) for x in observed))}
+    for_target = targets.network_defaults(target, *(images.laid_out(space, layouts) for space in observed))
+    defaults = {**defaults, **for_target}
     network = dataclasses.replace(given.with_defaults(**defaults), image_layout=layouts)
-    inferred: dict[str, object] = {} if "image_layout" in own else {"image_layout": layouts}
+    inferred: dict[str, object] = {"image_layout": layouts}
+    inferred |= {"encoder": network.encoder} if "encoder" in for_target else {}
+    inferred = {name: value for name, value in inferred.items() if name not in own}
     if fits_actions and "action_range" not in own and network.output_range is None:
         inferred["action_range"] = _fitted_action_range(team.action_space)
     return with_inferred(network, inferred), defaults
@@ -46,7 +49,14 @@ def with_found_mask(network: Network, team: Team, offered: masks.MaskSource) -> 
     if network.action_mask is False or masks.key_in("obs", network.action_mask):  # As `init_from` was trained.
         return network
     found = (masks.find_in_observation(model.actor_space, model.action_space) for model in team.models(network))
-    return with_inferred(network, {"action_mask": next(filter(None, found), offered)})
+    source = next(filter(None, found), offered)
+    if isinstance(source, str) and source != network.action_mask and source.rpartition(".")[2] in masks.LOOSE_NAMES:
+        warnings.warn(
+            f"{source} has the size of an action mask, and is obeyed as one. Set network.action_mask={source!r} if it "
+            "is one, or False if it is something else.",
+            stacklevel=2,
+        )
+    return with_inferred(network, {"action_mask": source})
 
 
 def _image_layout(network: Network, wants_images: bool, observed: Sequence[Space]) -> images.Layouts | None:
@@ -156,6 +166,6 @@ def _actions(model: Model) -> Iterator[str]:
     if half_width is None:
         yield "actions are the outputs" + (f", clipped to {bounds}" if np.isfinite([low, high]).any() else "")
     elif half_width == encoding.FIT:
-        yield "actions are the outputs, with [-1, 1] stretched over the bounds where there are any"
+        yield "actions are the outputs, with [-1, 1] stretched over the axes that have both bounds"
     else:
         yield f"actions are the outputs, with [-{half_width:g}, {half_width:g}] stretched over {bounds}"

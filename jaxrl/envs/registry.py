@@ -95,6 +95,11 @@ def describe(env: AnyEnv) -> EnvSpec:
     return env.spec_in_use if isinstance(env, HostEnv) else batched.describe(env, name_of(env))
 
 
+def has_usual_mask(env: AnyEnv) -> bool:
+    """Whether `env` gives `info["action_mask"]`, or in JAX has the method `action_mask`."""
+    return (env.spec if isinstance(env, HostEnv) else describe(env)).masked
+
+
 def offered_mask(env: AnyEnv, preferred: masks.MaskSource = None) -> masks.MaskSource:
     """Where `env` gives a mask outside its observation, or None for the usual place.
 
@@ -121,6 +126,13 @@ def warn_of_wrappers(env: AnyEnv, use: wrappers.Use) -> None:
 def with_mask(env: AnyEnv, spec: EnvSpec, source: masks.MaskSource) -> tuple[AnyEnv, EnvSpec]:
     """`env` and its `spec`, with the mask that `source` names in place of any that was found."""
     if isinstance(env, HostEnv):
+        if source is None and not env.spec.masked and (hint := env.mask or env.mask_hint):
+            warnings.warn(
+                f"{env.spec.name} seems to have an action mask in {hint}, which is not obeyed, so forbidden actions "
+                "may be taken. Train with network.action_mask='obs.KEY', 'info.KEY' or 'env.METHOD' for an array with "
+                "an entry for each action, or with False to ignore it.",
+                stacklevel=2,
+            )
         env = env.with_mask(source)
         return env, env.spec_in_use
     if masks.is_beside_observation(source) and not (spec.masked and source == "env.action_mask"):

@@ -4,9 +4,14 @@ import sys
 
 import gymnasium
 
-from jaxrl._base import UsageError
+from jaxrl._base import Json, UsageError, records
 from jaxrl.envs.host import pettingzoo
 from jaxrl.envs.host.host_env import HostEnv
+
+
+def without_code(record: Json) -> HostEnv | None:
+    """What a stored host env says about itself, though it cannot be opened. None for any other env."""
+    return records.decode(record | {"source": None, "options": {}}, {}) if record.get("type") == "host_env" else None
 
 
 def check_is_registered(env: object, way_out: str) -> None:

@@ -120,6 +120,7 @@ class Model:
             return mask
         parts, batch = spaces.split(self.actor_space, obs), encoding.batch_shape(self.actor_space, obs)
         observed = jnp.concatenate([jnp.reshape(parts[index], (*batch, -1)) != 0 for index in indices], -1)
+        observed = observed[..., -sum(self.branches) :]
         return observed if mask is None else observed & (mask != 0)
 
     @property

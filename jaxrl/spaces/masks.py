@@ -1,5 +1,6 @@
 """Action masks in the forms that envs give them, as one flat array with an entry for each discrete choice."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -100,7 +101,10 @@ def find_in_observation(observation_space: Space, action_space: Space) -> str | 
 
 
 def leaves_in_observation(observation_space: Space, action_space: Space, source: MaskSource) -> tuple[int, ...]:
-    """Which leaves of the observation make up the mask, in the order of the actions. Empty if `source` is elsewhere."""
+    """Which leaves of the observation make up the mask, in the order of the actions. Empty if `source` is elsewhere.
+
+    The mask is the last N of their joined entries. There are more than N if a wrapper has stacked frames.
+    """
     if (key := key_in("obs", source)) is None:
         return ()
     if not (found := _below(observation_space, key)):
@@ -112,7 +116,8 @@ def leaves_in_observation(observation_space: Space, action_space: Space, source:
         found = {path: found[path] for path in discrete}
     sizes, width = [leaf.size for _, leaf in found.values()], sum(spaces.branches(action_space))
     in_order = list(found) == list(discrete) or all(not path or path.isdecimal() for path in found)
-    if not in_order or sum(sizes) != width:
+    is_stack = [math.prod(leaf.shape[1:]) if leaf.shape[1:] else 0 for _, leaf in found.values()] == [width]
+    if not in_order or not (is_stack or sum(sizes) == width):
         parts = "" if in_order else f" in the parts {list(found)}"
         raise UsageError(
             f"The mask {source} has {sum(sizes)} entries{parts}, but the action {spaces.describe(action_space)} has "

@@ -11,6 +11,7 @@ from jaxrl.envs import video as videos
 from jaxrl.experience import Scores, Source, Trial, source_of
 from jaxrl.experience.host_evaluation import play
 from jaxrl.networks import Network
+from jaxrl.networks.spec import given_fields
 from jaxrl.policies import AnyPolicy
 from jaxrl.spaces import masks
 
@@ -91,8 +92,9 @@ def score(policy: AnyPolicy, env: AnyEnv, trial: Trial, video: PathLike | None =
 def source_for(env: AnyEnv, spec: EnvSpec, network: Network) -> Source:
     """`env` as a source that takes its mask from where the trained `network` did, if it has one there."""
     mask = network.action_mask
-    is_up_to_the_env = mask is None or masks.is_beside_observation(mask)
-    return source_of(*registry.with_mask(env, spec, registry.offered_mask(env, mask) if is_up_to_the_env else mask))
+    if masks.is_beside_observation(mask) or "action_mask" not in given_fields(network):
+        mask = mask if masks.key_in("obs", mask) or mask is False else registry.offered_mask(env, mask)
+    return source_of(*registry.with_mask(env, spec, mask))
 
 
 def cut_notice(name: str, scores: Scores, max_steps: int, setting: str) -> str:

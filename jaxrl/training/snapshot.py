@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import platform
+import warnings
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from jaxrl._base import Json, PyTree, UsageError, records, trees
 from jaxrl._base.counter import Counter
 from jaxrl._base.records import CustomPartError
 from jaxrl.core import Agent, Fault, State, builders, reading, stepping
+from jaxrl.envs import registry
 from jaxrl.networks.spec import given_fields
 from jaxrl.policies import AnyPolicy
 from jaxrl.training import checkpoint as checkpoints
@@ -173,11 +175,18 @@ def _matched(agent: Agent, checkpoint: Checkpoint) -> Agent:
 
 def _with_stored_reading(agent: Agent, network: Json) -> Agent:
     """A run reads its env as it did in training, whatever a builder would work out today."""
-    kept = {name: records.decode(network[name], {}) for name in reading.FIELDS}
-    kept = {name: value for name, value in kept.items() if name not in given_fields(agent.network)}
-    if all(getattr(agent.network, name) == value for name, value in kept.items()):
-        return agent
-    return agent.with_reading(dataclasses.replace(agent.network, **kept))
+    stored = {name: records.decode(network[name], {}) for name in (*reading.FIELDS, "encoder")}
+    given = given_fields(agent.network)
+    if agent.network.action_mask is False and stored["action_mask"] is None and not registry.has_usual_mask(agent.env):
+        given.pop("action_mask", None)  # Both say that the run has no mask.
+    kept = {name: x for name, x in stored.items() if name not in given and getattr(agent.network, name) != x}
+    if "image_layout" in kept:
+        warnings.warn(
+            f"The run keeps the image_layout={kept['image_layout']!r} that it was trained with, though a new one would "
+            f"get {agent.network.image_layout!r}. Start a new run to change it.",
+            stacklevel=2,
+        )
+    return agent.with_reading(dataclasses.replace(agent.network, **kept)) if kept else agent
 
 
 @functools.cache

@@ -52,7 +52,7 @@ def test_a_given_range_and_the_originals_recipes_mean_what_they_did():
 
     with pytest.warns(UserWarning, match=r"lies in \[15, 30\], but the network's outputs start near 0"):
         assert (first_actions(ppo.standard(make, network=Network(action_range=None))) == 15).all()
-    with pytest.warns(UserWarning, match="set network.action_range='fit'"):
+    with pytest.warns(UserWarning, match="train a new network with action_range='fit'"):
         assert ppo.mushroom(make).network.action_range is None
     assert ppo.standard(make, network=Network(action_range=2)).network.action_range == 2
     assert ppo.standard(make, target="mlagents").network.action_range == 3

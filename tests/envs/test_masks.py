@@ -1,7 +1,9 @@
 """An action mask is obeyed by whichever convention it comes, or an error names it."""
 
 import functools
+import warnings
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,6 +47,7 @@ def share_allowed(env, **network):
     return rollout.reward[rollout.valid].mean()
 
 
+@pytest.mark.filterwarnings("ignore:obs.mask has the size")
 @pytest.mark.parametrize("convention", CONVENTIONS)
 def test_a_mask_is_obeyed_in_training_and_in_evaluation(convention):
     make = functools.partial(Turns, convention)
@@ -155,6 +158,32 @@ def test_a_dict_of_masks_serves_a_dict_action_and_the_last_step_needs_none(as_ve
 )
 def test_nested_masks_are_joined_in_the_order_of_the_actions(acted, mask, flat):
     assert masks.flatten(spaces.from_gymnasium(acted), mask, "mask").tolist() == flat
+
+
+def test_the_last_of_a_stack_of_masks_counts():
+    assert share_allowed(lambda: gymnasium.wrappers.FrameStackObservation(Turns("obs.action_mask"), 2)) == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: gymnasium.wrappers.FlattenObservation(Turns("obs.action_mask")), "before a wrapper flattens"),
+        (lambda: Turns("env.valid_action_mask"), "seems to have an action mask in env.valid_action_mask"),
+        (lambda: Turns("info.legal_actions"), "in info.legal_actions, which is not obeyed"),
+        (lambda: Turns("obs.mask"), "obs.mask has the size of an action mask, and is obeyed as one"),
+    ],
+)
+def test_what_only_looks_like_a_mask_is_named_until_the_user_decides(make, message):
+    with pytest.warns(UserWarning, match=message):
+        agent_for(make)
+    with warnings.catch_warnings(action="error"):
+        agent_for(make, action_mask=False)
+
+
+def test_a_policy_that_was_stored_without_a_mask_is_evaluated_without_it():
+    policy = random_policy(Box(0, 9, (1,)), Discrete(3), hidden=(), action_mask=None)
+    with pytest.warns(UserWarning, match="action mask in env.action_masks, which is not obeyed"):
+        assert jaxrl.evaluate(policy, lambda: Turns("env.action_masks"), 1) < 4
 
 
 def test_a_mask_of_none_throughout_is_no_mask():

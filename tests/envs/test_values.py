@@ -163,6 +163,7 @@ def test_arrays_of_one_and_an_info_of_none_are_read_as_meant(change):
     ("change", "message"),
     [
         (lambda obs, reward, *rest: (obs, np.ones(2), *rest), r"reward of Returning is array\(\[1., 1.\]\), but one"),
+        (lambda obs, reward, *rest: (obs, None, *rest), "reward of Returning is None"),
         (lambda obs, reward, *rest: (obs, {"a": 1}, *rest), "reward of Returning is {'a': 1}, but one value"),
         (lambda obs, reward, *rest: (obs, reward, np.zeros(2, bool), False, {}), "each must be one bool"),
         (lambda obs, reward, *rest: (obs, reward, {"a": False}, False, {}), "each must be one bool"),

@@ -13,7 +13,7 @@ import jaxrl
 from jaxrl import Network, ppo, spaces
 from jaxrl.policies import numpy_actor
 from tests.support.exports import assert_close, make_policy, observe, open_onnx, reopen
-from tests.support.ordinary_envs import Showing
+from tests.support.ordinary_envs import Showing, Turns
 
 BOUNDS = [(15, 30), (-900, 900), (0, 0.001), (-1, 1), (-np.inf, np.inf), (40, np.inf), (-np.inf, -3), (2, 2)]
 FRAMES = {"hw": (21, 22), "hwc": (7, 6, 3), "chw": (4, 9, 10), "thwc": (2, 7, 6, 3), "tchw": (2, 3, 9, 10)}
@@ -109,6 +109,24 @@ def test_an_onnx_file_requires_its_mask_or_has_none_on_request(tmp_path):
         assert ("mask" in [tensor.name for tensor in graph.initializer]) == has_default
     run, _ = open_onnx(export.save(policy, path, masked=True).path)
     assert run(obs=observe(policy, 3), mask=np.eye(3, dtype=np.float32))[0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["policy.pt", "policy.onnx"])
+def test_a_file_obeys_the_last_of_a_stack_of_masks(name, tmp_path):
+    policy = trained_for(gym.Dict(action_mask=gym.Box(0, 1, (2, 3), np.int8)), gym.Discrete(3))
+    stacks = np.stack([1 - np.eye(3, dtype=np.int8), np.eye(3, dtype=np.int8)], 1)
+    action, _ = reopen(policy, export.save(policy, tmp_path / name).path)({"action_mask": stacks})
+    assert action.tolist() == [0, 1, 2]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("convention", ["info.action_mask", "env.action_masks"])
+def test_a_pt2_file_of_a_run_whose_env_is_the_users_code_takes_the_mask(convention, tmp_path):
+    agent = ppo.standard(lambda: Turns(convention), network=Network(hidden=(4,)))
+    jaxrl.Run(agent, jaxrl.init(agent, jax.random.key(0))).save(tmp_path / "run")
+    run = jaxrl.load(tmp_path / "run")
+    act = reopen(run.policy, export.save(run, tmp_path / "policy.pt2").path)
+    assert act(np.zeros((3, 1), np.float32), np.eye(3, dtype=bool))[0].tolist() == [0, 1, 2]
 
 
 def test_a_checkpoint_keeps_the_reading(tmp_path):

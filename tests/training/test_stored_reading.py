@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 import jaxrl
 from jaxrl import Network, ppo
@@ -24,7 +25,12 @@ OBS = {
     "count": np.int64([[1], [3]]),
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*looks like an action mask", "ignore:An action of .* lies in")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*looks like an action mask",
+    "ignore:An action of .* lies in",
+    "ignore:The run keeps",
+    "ignore:.*seems to have an action mask",
+)
 
 
 def script(**network):
@@ -64,6 +70,21 @@ def test_a_run_of_format_1_resumes_with_its_own_reading(by_command, tmp_path):
 def test_a_reading_that_the_user_gives_must_be_the_runs():
     with pytest.raises(ValueError, match="network.action_range was None and is now 1.0"):
         jaxrl.load(SAMPLES / "reading", agent=script(action_range=1))
+
+
+def test_ignoring_a_mask_is_the_reading_of_a_run_that_had_none():
+    assert reading_of(jaxrl.load(SAMPLES / "reading", agent=script(action_mask=False))) == (None, None, None, False)
+
+
+def test_a_run_keeps_the_encoder_that_its_target_chose_for_its_reading(tmp_path):
+    def agent(**network):
+        frames = Box(0, 255, (4, 24, 24), np.uint8)
+        return ppo.standard(lambda: ordinary_envs.Showing(frames), target="mlagents", network=Network((2,), **network))
+
+    first = agent(image_layout=None)
+    jaxrl.Run(first, jaxrl.init(first, jax.random.key(0))).save(tmp_path)
+    with pytest.warns(UserWarning, match="keeps the image_layout=None .* a new one would get 'chw'"):
+        assert jaxrl.load(tmp_path, agent=agent()).agent.network == first.network
 
 
 def test_a_replay_buffer_of_format_1_with_wide_integers_opens():

@@ -55,9 +55,10 @@ def _choose(graph: Graph, model: Model, own: _AgentSpecs, scores: Value) -> Valu
     """The best allowed choices [B, K]. As in JAX, a score that is NaN counts as the best."""
     allowed = graph.cast(graph.optional_input(own.mask[0].name, np.ones((1, sum(model.branches)))), "bool")
     if model.mask_leaves:
-        specs = [own.obs[index] for index in model.mask_leaves]
-        parts = [graph.reshape(graph.cast(spec.name, "bool"), -1, math.prod(spec.shape[1:])) for spec in specs]  # type: ignore[arg-type]
-        allowed = graph("And", allowed, graph.join(parts))
+        leaves, width = spaces.leaves(model.observation_space), sum(model.branches)
+        parts = [graph.reshape(graph.cast(own.obs[k].name, "bool"), -1, leaves[k].size) for k in model.mask_leaves]
+        earlier = sum(leaves[k].size for k in model.mask_leaves) - width
+        allowed = graph("And", allowed, graph.split(graph.join(parts), [earlier, width] if earlier else [width])[-1])
     scores = graph("Where", allowed, graph("Where", graph("IsNaN", scores), math.inf, scores), -1e30)
     return onnx_network.greedy(graph, graph.split(scores, model.branches))
 

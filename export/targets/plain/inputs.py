@@ -70,14 +70,14 @@ class ObservedMask(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        leaves = spaces.leaves(model.actor_space)
+        leaves, self.width = spaces.leaves(model.actor_space), sum(model.branches)
         self.indices, self.ranks = list(model.mask_leaves), [len(leaves[index].shape) for index in model.mask_leaves]
 
     def forward(self, obs: list[Tensor], mask: Tensor | None) -> Tensor:
         parts: list[Tensor] = []
         for position, index in enumerate(self.indices):
             parts.append(obs[index].unsqueeze(-1).flatten(-self.ranks[position] - 1) != 0)
-        allowed = torch.cat(parts, -1)
+        allowed = torch.cat(parts, -1)[..., -self.width :]
         if mask is None:
             return allowed
         if mask.shape != allowed.shape:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import pickle
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from gymnasium.envs import registration
 
 from jaxrl import spaces
 from jaxrl._base import UsageError, records, suggest, x64
-from jaxrl.envs.host import pettingzoo, stacking, vector, worker, wrappers
+from jaxrl.envs.host import mask_search, pettingzoo, stacking, vector, worker, wrappers
 from jaxrl.envs.host.sessions import InProcess, InSubprocesses, Session, View, checked_reset
 from jaxrl.envs.protocol import EnvSpec
 from jaxrl.spaces import masks
@@ -49,6 +49,7 @@ class HostEnv:
         subprocesses: whether each env gets a process of its own.
         mask: where the mask comes from, as in `Network.action_mask`.
         mask_fault: what is wrong with a `mask` that was found, and not chosen.
+        mask_hint: where the env seems to have a mask in a form that is not read.
         wrappers: the names of those that `host.wrappers` warns of.
         module: the one that was imported to register the id. It is only ever named in a message.
     """
@@ -59,6 +60,7 @@ class HostEnv:
     subprocesses: bool = field(default=False, metadata={"compared": False})
     mask: masks.MaskSource = field(default=None, metadata={"compared": False})
     mask_fault: str = field(default="", metadata={"compared": False})
+    mask_hint: str = field(default="", metadata={"compared": False})
     wrappers: tuple[str, ...] = field(default=(), metadata={"compared": False})
     module: str | None = field(default=None, metadata={"compared": False})
     _open: list[Running] = field(default_factory=list, init=False, compare=False, repr=False)
@@ -162,7 +164,7 @@ def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEn
         stacking.converter(spec.observation_space, source.num_envs, spec.name)(obs)
         by_method = {name: lambda name=name: driver.call(name)[0] for name in masks.NAMES if driver.has_method(name)}
         first_info = vector.row_of(all_infos, 0, (*masks.NAMES, *masks.LOOSE_NAMES))
-        return _with_found_mask(HostEnv(source, spec, wrappers=wrappers.names(source)), first_info, by_method)
+        return HostEnv(source, wrappers=wrappers.names(source), **mask_search.find(spec, first_info, by_method))
     try:
         env = factory(source, options)()
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
@@ -184,11 +186,17 @@ def describe(source: Any, options: dict[str, Any], subprocesses: bool) -> HostEn
         if callable(env.observation_space):  # The wrapper of PettingZoo's tutorials gets its spaces when it is reset.
             env.reset(seed=0)
         spec = dataclasses.replace(_spec(name, env.observation_space, env.action_space), agents=agents)
-        obs, info = checked_reset(name, env.reset(seed=0))
+        try:
+            obs, info = checked_reset(name, env.reset(seed=0))
+        except TypeError as error:
+            if "unexpected keyword argument" not in str(error):
+                raise
+            raise UsageError(f"{error}; define it as reset(self, *, seed=None, options=None).") from error
         stacking.stacker(spec.observation_space, 1, name)([obs])
         by_method = {name: env.get_wrapper_attr(name) for name in masks.NAMES if worker.has_method(env, name)}
-        described = HostEnv(source, spec, options, subprocesses, wrappers=wrappers.names(env))
-        return _with_found_mask(described, info or {}, by_method)
+        found = mask_search.find(spec, info or {}, by_method)
+        found["mask_hint"] = mask_search.hint(spec, env, info or {})
+        return HostEnv(source, options=options, subprocesses=subprocesses, wrappers=wrappers.names(env), **found)
 
 
 def factory(source: Any, options: dict[str, Any]) -> Callable[[], gymnasium.Env]:
@@ -219,29 +227,3 @@ def _spec(name: str, observation_space: object, action_space: object) -> EnvSpec
         spaces.from_gymnasium(observation_space, f"observation space of {name}"),
         spaces.from_gymnasium(action_space, f"action space of {name}"),
     )
-
-
-def _with_found_mask(env: HostEnv, info: Mapping[str, Any], by_method: Mapping[str, Callable[[], object]]) -> HostEnv:
-    """`env` with the first mask that it offers after a reset, in its `info` or by a method."""
-    spec = env.spec
-    if info.get("action_mask") is not None:
-        masks.flatten(spec.action_space, info["action_mask"], f"The action mask of {spec.name}")
-        return dataclasses.replace(env, spec=dataclasses.replace(spec, masked=True))
-    if not spaces.branches(spec.action_space):
-        return env
-    given = [key for key in (*masks.NAMES, *masks.LOOSE_NAMES) if info.get(key) is not None]
-    offers = {f"env.{name}": method for name, method in by_method.items()}
-    offers |= {f"info.{key}": functools.partial(info.get, key) for key in given}
-    for source, get in offers.items():
-        try:
-            masks.flatten(spec.action_space, get(), f"The action mask {source} of {spec.name}")
-        except Exception as error:
-            if source.partition(".")[2] in masks.LOOSE_NAMES:
-                continue
-            fault = (
-                str(error) if isinstance(error, UsageError) else f"{source} of {spec.name} raised {error!r}; mend it"
-            )
-            # The user may yet choose another source, or none, so this is raised only when the mask is taken.
-            return dataclasses.replace(env, mask=source, mask_fault=fault)
-        return dataclasses.replace(env, mask=source)
-    return env

@@ -76,6 +76,8 @@ class InProcess:
                 terminated, truncated = values.flags(self._spec.name, terminated, truncated)
             if type(info) is not dict and not isinstance(info, Mapping | None):
                 raise _malformed(self._spec.name)
+            if reward is None:
+                raise UsageError(f"{self._reward_name} is None; return 0 for a step that earns nothing.")
             rows.append(obs.copy() if type(obs) is np.ndarray else stacking.snapshot(obs))
             rewards.append(reward if type(reward) is float else stacking.snapshot(reward))
             if terminated or truncated:

@@ -14,7 +14,7 @@ Use = Literal["training", "evaluation", "export"]
 
 _NORMALIZER = "NormalizeObservation"
 _CLIPPER = "ClipAction"
-_REWARDS = re.compile("(Clip|Normalize|Transform|Scale)d?Reward")
+_REWARDS = re.compile("(Clip|Normalize|Transform|Scale)d?Reward|gym_reward_lambda")  # The last is SuperSuit's.
 _SCORES = ("RecordEpisodeStatistics", "Monitor", "VecMonitor")
 
 
