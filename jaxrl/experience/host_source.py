@@ -67,7 +67,7 @@ class HostSource(Source[HostEnv]):
                 memory[outcome.terminated | outcome.truncated] = 0
             view = next_view
         running.view, running.continues = view, np.asarray(next_key).tobytes()
-        columns = jax.tree.map(lambda *steps: np.array(steps), *rows)
+        columns = map(_over_time, zip(*rows, strict=True))
         rollout = Rollout(*columns).replace(
             restarted=np.full(shape[1], restarted), episode_metrics=dict(metrics) or None
         )
@@ -76,6 +76,16 @@ class HostSource(Source[HostEnv]):
 
     def evaluate(self, policy: AnyPolicy, trial: Trial) -> Scores:
         return host_evaluation.evaluate(self.env, policy, trial)
+
+
+def _over_time(steps: tuple[PyTree, ...]) -> PyTree:
+    """One field of T steps as arrays [T, B, ...]. The short cuts save a light env a few percent."""
+    first = steps[0]
+    if first is None:
+        return None
+    if not isinstance(first, np.ndarray):
+        return jax.tree.map(lambda *leaves: _over_time(leaves), *steps)
+    return np.concatenate(steps).reshape(len(steps), *first.shape) if first.size else np.array(steps)
 
 
 @functools.partial(jax.jit, static_argnames="shape")

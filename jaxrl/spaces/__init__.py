@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,10 @@ class Box:
     low: tuple[float, ...] = (-math.inf,)
     high: tuple[float, ...] = (math.inf,)
     layout: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.layout not in (None, FLAT) and not (is_layout(self.layout) and len(self.axes) == len(self.shape)):
+            raise UsageError(f"{self.layout!r} is no layout for a Box of shape {self.shape}.")
 
     @property
     def size(self) -> int:
@@ -107,6 +112,11 @@ class Tuple:
 
 Leaf = Box | Discrete
 Space = Box | Discrete | Dict | Tuple
+
+
+def is_layout(letters: object) -> bool:
+    """Whether `letters` are one "h", one "w", and any number of "c" and "t"."""
+    return isinstance(letters, str) and re.sub("[ct]", "", letters) in ("hw", "wh")
 
 
 def from_gymnasium(space: object, name: str = "space") -> Space:

@@ -6,7 +6,6 @@ stacked frames. A network sees all "c" and "t" axes together as its channels. "f
 
 import dataclasses
 import math
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -38,7 +37,7 @@ def checked(name: str, layouts: object) -> Layouts:
         paths = {".".join(map(str, path)): layout for path, layout in flatten_dict(dict(layouts)).items()}
         return FrozenDict({path: checked(f"{name}.{path}", layout) for path, layout in paths.items()})
     layout = layouts.strip().lower() if isinstance(layouts, str) else ""
-    if layout != FLAT and re.sub("[ct]", "", layout) not in ("hw", "wh"):
+    if layout != FLAT and not spaces.is_layout(layout):
         raise UsageError(
             f"{name}={layouts!r} must have a letter for each axis (h height, w width, c channels, t stacked frames), "
             f"such as 'chw' or 'thwc', or be {FLAT!r}."

@@ -32,7 +32,8 @@ def draw(named: list[tuple[str | None, Trace]], metric: str, out: PathLike | Non
             raise UsageError(f"{name or trace.title} has no metrics yet; they are kept by train and sweep.")
         if metric not in trace.metrics:
             raise UsageError(f"{name or trace.title} has no metric {metric!r}; {suggest(metric, trace.metrics)}")
-        groups.setdefault(json.dumps([name or trace.settings, trace.point], default=repr), []).append((name, trace))
+        key = json.dumps([name or trace.settings, trace.point], default=repr, sort_keys=True)
+        groups.setdefault(key, []).append((name, trace))
     firsts, curves = [group[0] for group in groups.values()], []
     for group in groups.values():
         steps, values = ([trace.metrics[key] for _, trace in group] for key in ("steps", metric))

@@ -127,7 +127,8 @@ def test_a_checkpoint_that_is_gone_or_does_not_fit_is_named_and_can_be_done_with
     FIRST.rename("elsewhere")
     message = refusal("train", "Pendulum-v1", "--config", file)
     assert f"{FIRST / 'checkpoint.pt'} does not exist" in message and "--set init_from=none" in message
-    assert plan(file, "init_from=none").agent.init_from is None
+    with pytest.warns(UserWarning, match="encoder='resnet' has no effect"):  # The file's, for an env without images.
+        assert plan(file, "init_from=none").agent.init_from is None
     check_starts_from(plan(file, "init_from=elsewhere/checkpoint.pt").agent, Path("elsewhere"))
 
 

@@ -104,7 +104,8 @@ def draw_mask(policy, batch, seed):
 
 
 def test_the_draws_cover_the_whole_vocabulary():
-    assert {*NETWORK, "body"} == {field.name for field in dataclasses.fields(Network)}
+    drawn_in_test_reading = {"image_layout", "action_mask"}
+    assert {*NETWORK, "body", *drawn_in_test_reading} == {field.name for field in dataclasses.fields(Network)}
     models = [draw_policy(seed).model for seed in range(9)]
     for name in ("activation", "encoder", "std", "squash", "layer_norm", "batch_norm", "memory_size", "action_range"):
         assert {getattr(model.network, name) for model in models} == set(NETWORK[name]), name

@@ -1,6 +1,7 @@
 """Live host envs behind one interface, and single envs as such a session, here or in processes of their own."""
 
 import contextlib
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,8 @@ from jaxrl.envs.host.worker import MaskInInfo, Worker
 from jaxrl.envs.jax.batched import Outcome
 from jaxrl.envs.protocol import EnvSpec
 from jaxrl.spaces import masks
+
+_INFO = (dict, Mapping, type(None))  # The usual type comes first, since this is asked at every step.
 
 
 class View(NamedTuple):
@@ -34,7 +37,7 @@ class Session(Protocol):
 
 
 def checked_reset(name: str, result: Any) -> tuple[Observation, infos.Info]:
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], _INFO)):
         raise UsageError(f"{name}.reset must return (obs, info), with a dict for info.")
     return result
 
@@ -52,6 +55,7 @@ class InProcess:
     def __init__(self, envs: Sequence[Any], spec: EnvSpec, mask_source: masks.MaskSource = None) -> None:
         self._spec, self._reader = spec, infos.MaskReader(spec, mask_source)
         self._envs, self._acted_on = self._with_masks(envs), values.ActedOn(spec, mask_source)
+        self._steps = [getattr(env, "step", None) for env in self._envs]
         self._rows = stacking.unstacker(spec.action_space)
         self._stack = stacking.stacker(spec.observation_space, len(envs), spec.name)
         self._reward_shape, self._reward_name = (len(envs), *spec.reward_shape), f"The reward of {spec.name}"
@@ -74,7 +78,7 @@ class InProcess:
                 raise _malformed(self._spec.name) from None
             if type(terminated) is not bool or type(truncated) is not bool:
                 terminated, truncated = values.flags(self._spec.name, terminated, truncated)
-            if type(info) is not dict and not isinstance(info, Mapping | None):
+            if not isinstance(info, _INFO):
                 raise _malformed(self._spec.name)
             if reward is None:
                 raise UsageError(f"{self._reward_name} is None; return 0 for a step that earns nothing.")
@@ -88,11 +92,10 @@ class InProcess:
         reward = values.one_for_each(rewards, np.float32, self._reward_shape, self._reward_name)
         if not last:
             return self._view(obs, allowed), Outcome(reward, obs, self._none, self._none), self._all
-        flags = np.zeros((2, len(rows)), bool)
+        ends, cuts, last_infos = np.zeros(len(rows), bool), np.zeros(len(rows), bool), {}
         for b, ending in last.items():
-            flags[0, b], flags[1, b], _ = ending
-        metrics = infos.episode_metrics({b: ending[2] for b, ending in last.items()}, len(rows))
-        outcome = Outcome(reward, obs, flags[0], flags[1], metrics)
+            ends[b], cuts[b], last_infos[b] = ending
+        outcome = Outcome(reward, obs, ends, cuts, infos.episode_metrics(last_infos, len(rows)))
         return self._restarted(dict.fromkeys(last), rows, allowed), outcome, self._all
 
     def close(self) -> None:
@@ -104,7 +107,7 @@ class InProcess:
         return [MaskInInfo(env, self._reader.method) for env in envs] if self._reader.method else envs
 
     def _step_each(self, actions: Sequence[Action]) -> Iterable[Any]:
-        return (env.step(action) for env, action in zip(self._envs, actions, strict=True))
+        return map(operator.call, self._steps, actions)
 
     def _reset_each(self, seeds: Mapping[int, int | None]) -> Iterable[Any]:
         return (self._envs[b].reset(seed=seed) for b, seed in seeds.items())

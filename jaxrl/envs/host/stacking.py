@@ -15,11 +15,13 @@ def snapshot(obs: Observation) -> Observation:
     """A copy of one env's `obs`. The env, or another instance of it, may write into the same arrays next."""
     if isinstance(obs, np.ndarray):
         return obs.copy()
+    if isinstance(obs, (int, float, np.generic)):
+        return obs
     if isinstance(obs, Mapping):
         return {key: snapshot(part) for key, part in obs.items()}
     if isinstance(obs, tuple | list):
         return [snapshot(part) for part in obs]
-    return obs if isinstance(obs, int | float | np.generic) else copy.deepcopy(obs)
+    return copy.deepcopy(obs)
 
 
 def converter(space: Space, count: int, owner: str) -> Callable[[PyTree], Observation]:
