@@ -77,6 +77,7 @@ def test_one_declaration_gives_the_builders_keyword_its_check_its_help_and_the_c
     assert jaxrl.load(tmp_path).agent.patience == 5
 
 
+@pytest.mark.heavy
 def test_a_run_that_was_stored_before_a_setting_existed_resumes_with_its_default_and_only_with_that(tmp_path):
     agent = cartpole(learning_rate=Linear(1e-2, horizon=64), addons={"curiosity": ICM(feature_size=4)})
     jaxrl.train(agent, 32, out=tmp_path, progress=False)
@@ -107,6 +108,7 @@ class Frozen(StandardPPO):
         return agent.replace(learning_rate=agent.learning_rate * self.share)
 
 
+@pytest.mark.heavy
 def test_a_subclass_of_an_agent_is_the_users_own_code(tmp_path):
     plain = cartpole()
     own, options = Frozen(**records.fields(plain)), {"out": tmp_path / "own", "resume": True, "progress": False}
@@ -124,6 +126,7 @@ def test_a_subclass_of_an_agent_is_the_users_own_code(tmp_path):
         jaxrl.load(tmp_path / "plain", own)
 
 
+@pytest.mark.heavy
 def test_a_sweep_keeps_a_subclass_of_an_agent():
     runs = jaxrl.sweep(Frozen(**records.fields(cartpole())), 32, gamma=[0.5, 0.9], progress=False)
     assert type(runs[1].agent) is Frozen
@@ -152,6 +155,7 @@ class Staggered:
         return np.float32(np.repeat(self.decisions[:, None], 4, 1))
 
 
+@pytest.mark.heavy
 def test_an_agent_that_joins_late_or_skips_ticks_has_the_same_episodes_memories_and_values(monkeypatch):
     network = Network(hidden=(8,), memory_size=4, shared_critic=False)
     settings = {"num_envs": 3, "rollout_length": 6, "num_minibatches": 1, "network": network, "learning_rate": 0.0}

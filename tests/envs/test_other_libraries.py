@@ -103,6 +103,7 @@ class OnePlayer(pettingzoo.utils.BaseWrapper, gymnasium.Env):
         return self.env.observe(self.agent_selection)["action_mask"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("keeps_mask", [False, True])
 def test_connect_four_takes_no_forbidden_action_in_training_evaluation_or_the_exported_file(keeps_mask, tmp_path):
     def make():

@@ -43,7 +43,7 @@ def one_allowed(sizes, rows, seed=0):
     return choices, np.concatenate([np.eye(size, dtype=bool)[choices[:, k]] for k, size in enumerate(sizes)], -1)
 
 
-@pytest.mark.parametrize("suffix", [".pt", ".onnx", pytest.param(".pt2", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("suffix", [".onnx", *(pytest.param(x, marks=pytest.mark.heavy) for x in (".pt", ".pt2"))])
 @settings(max_examples=8, **SEEDED)
 @given(st.sampled_from(list(FRAMES)), st.booleans(), st.sampled_from([None, *MASKS]), branches, boxes)
 def test_a_file_agrees_with_jax_and_takes_no_forbidden_action(tmp_path, suffix, layout, floats, form, sizes, box):

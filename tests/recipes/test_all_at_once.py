@@ -44,6 +44,7 @@ def trained(where):
     return jaxrl.Run(agent, state), lowest
 
 
+@pytest.mark.heavy
 @each_env
 def test_the_cue_is_recalled_and_the_mask_is_never_violated(where):
     run, lowest = trained(where)

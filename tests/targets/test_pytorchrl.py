@@ -100,6 +100,7 @@ def imported(actor, tmp_path, **hints):
     return export.load(tmp_path / "theirs.pt", **hints)
 
 
+@pytest.mark.heavy
 def test_a_policy_trained_here_acts_and_values_the_same_there_and_goes_on_training(tmp_path):
     run = runs.cartpole()
     actor, _ = through_file(run, tmp_path, "PPO")
@@ -108,6 +109,7 @@ def test_a_policy_trained_here_acts_and_values_the_same_there_and_goes_on_traini
     check_same(actor, imported(actor, tmp_path, activation="relu"), obs)
 
 
+@pytest.mark.heavy
 def test_a_ddpg_run_brings_its_critic_which_there_takes_actions_in_the_envs_units(tmp_path):
     run, obs, action = runs.ddpg(), OBS[:, :3].clone(), 2 * OBS[:, 3:4].tanh()
     actor, _ = through_file(run, tmp_path, "TD3")

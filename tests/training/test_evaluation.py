@@ -33,6 +33,7 @@ def whole():
     return jaxrl.train(cartpole(), 128, **QUIET)
 
 
+@pytest.mark.heavy
 def test_a_host_episode_that_never_ends_is_cut_with_one_notice(capsys, monkeypatch):
     env = simulated(monkeypatch, lambda: Steady(length=-1, reward=-1.0))
     run = jaxrl.train(cartpole(env), 64, eval_every=32, eval_max_steps=30, **QUIET)
@@ -40,6 +41,7 @@ def test_a_host_episode_that_never_ends_is_cut_with_one_notice(capsys, monkeypat
     assert capsys.readouterr().err.count("10 of 10 evaluation episodes of Simulator-v0 had not ended after 30") == 1
 
 
+@pytest.mark.heavy
 def test_a_jax_episode_is_cut_at_the_default_limit_unless_the_env_has_a_longer_one(capsys):
     class Endless(jaxrl.Env):
         max_episode_steps: int | None = None

@@ -160,6 +160,7 @@ def test_a_checkpoint_follows_the_umask_also_in_a_folder_that_is_open_to_all(ori
     assert (tmp_path / LATEST).stat().st_mode & 0o777 == 0o640
 
 
+@pytest.mark.heavy
 def test_a_sweep_over_objects_of_your_own_gives_its_metrics_and_policies(tmp_path):
     runs = jaxrl.sweep(drifting(), 16, out=tmp_path, progress=False, env=[Drift(), Drift(at=2.0, in_reward=5.0)])
     loaded = jaxrl.load(tmp_path)
@@ -191,6 +192,7 @@ def test_a_full_disk_leaves_a_run_that_resumes(original, tmp_path, monkeypatch, 
     assert_resumes_to(tmp_path, original[0])
 
 
+@pytest.mark.heavy
 def test_a_kill_in_the_middle_of_a_write_leaves_nothing_behind_after_a_resume(original, folder):
     """The system kills a process whose file outgrows its limit."""
     code = (
@@ -203,6 +205,7 @@ def test_a_kill_in_the_middle_of_a_write_leaves_nothing_behind_after_a_resume(or
     assert_resumes_to(folder, original[0])
 
 
+@pytest.mark.heavy
 def test_a_write_that_the_system_refuses_is_an_os_error(folder):
     code = (
         "import resource, sys, jaxrl; run = jaxrl.load(sys.argv[1]); "

@@ -44,6 +44,7 @@ def test_the_best_policy_is_the_one_that_scored_highest(watched):
         _ = jaxrl.Run(run.agent, run.state).best_policy
 
 
+@pytest.mark.heavy
 def test_each_run_of_a_sweep_keeps_its_own_best(tmp_path, monkeypatch):
     scores = iter([1.0, 5.0, 2.0, 3.0])
     monkeypatch.setattr(HostSource, "evaluate", lambda *_: Scores(np.array([[next(scores)]]), np.ones(1, bool)))
@@ -82,6 +83,7 @@ def test_a_step_limit_past_32_bits_is_as_good_as_none(watched):
     assert endless.tolist() == usual.tolist()
 
 
+@pytest.mark.heavy
 def test_a_run_of_a_sweep_that_failed_before_any_evaluation_has_no_best_policy(monkeypatch):
     monkeypatch.setattr(JaxSource, "evaluate", lambda *_: Scores(np.ones((1, 1)), np.ones(1, bool)))
     envs = [toys.Drift(), toys.Drift(at=2.0, in_reward=np.nan)]

@@ -59,6 +59,7 @@ def test_a_sweep_resumes_whole_and_a_member_alone(runs, tmp_path):
         jaxrl.sweep(cartpole(), 160, seeds=[4], out=tmp_path / "all", resume=True)
 
 
+@pytest.mark.heavy
 def test_a_sweep_too_large_for_memory_runs_in_groups(runs, monkeypatch):
     assert [planning.runs_per_device(10, 100, room) for room in (10**6, 900, 400, 1)] == [10, 5, 4, 1]
     monkeypatch.setattr(planning, "runs_per_device", lambda *_: 3)

@@ -55,7 +55,7 @@ class InProcess:
     def __init__(self, envs: Sequence[Any], spec: EnvSpec, mask_source: masks.MaskSource = None) -> None:
         self._spec, self._reader = spec, infos.MaskReader(spec, mask_source)
         self._envs, self._acted_on = self._with_masks(envs), values.ActedOn(spec, mask_source)
-        self._steps = [getattr(env, "step", None) for env in self._envs]
+        self._steps: list[Any] = [getattr(env, "step", None) for env in self._envs]
         self._rows = stacking.unstacker(spec.action_space)
         self._stack = stacking.stacker(spec.observation_space, len(envs), spec.name)
         self._reward_shape, self._reward_name = (len(envs), *spec.reward_shape), f"The reward of {spec.name}"
