@@ -39,7 +39,9 @@ def read(
     inferred: dict[str, object] = {"image_layout": layouts}
     inferred |= {"encoder": network.encoder} if "encoder" in for_target else {}
     inferred = {name: value for name, value in inferred.items() if name not in own}
-    if fits_actions and "action_range" not in own and network.output_range is None:
+    # Export can rescale a free log σ exactly for a target that acts in the env's units, but not a clipped one.
+    is_left_to_target = "action_range" in for_target and network.std == "state"
+    if fits_actions and "action_range" not in own and network.output_range is None and not is_left_to_target:
         inferred["action_range"] = _fitted_action_range(team.action_space)
     return with_inferred(network, inferred), defaults
 

@@ -54,6 +54,8 @@ def test_a_given_range_and_the_originals_recipes_mean_what_they_did():
         assert (first_actions(ppo.standard(make, network=Network(action_range=None))) == 15).all()
     with pytest.warns(UserWarning, match="train a new network with action_range='fit'"):
         assert ppo.mushroom(make).network.action_range is None
+    with pytest.warns(UserWarning, match="outputs start near 0"):  # Its log σ is clipped in the env's units.
+        assert ppo.standard(make, target="policies").network.action_range is None
     assert ppo.standard(make, network=Network(action_range=2)).network.action_range == 2
     assert ppo.standard(make, target="mlagents").network.action_range == 3
     assert ppo.standard(make, target="mushroom").network.action_range == 1
