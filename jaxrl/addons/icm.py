@@ -13,7 +13,7 @@ from jax import Array
 from jaxrl._base import Metrics, Observation, Params, records, settings
 from jaxrl._base.settings import choice, count, flag, number
 from jaxrl.core import Optimizer, RewardSignal
-from jaxrl.distributions import Sample, split_branches
+from jaxrl.distributions import Branches, Sample
 from jaxrl.experience import Rollout
 from jaxrl.losses import masked_mean
 from jaxrl.networks import Model, Network
@@ -66,8 +66,7 @@ class Dynamics(nn.Module):
         if self.model.continuous_size:
             continuous = dense(self.model.continuous_size, "inverse_continuous")(hidden)
         if branches:
-            logits = split_branches(dense(sum(branches), "inverse_discrete")(hidden), branches)
-            probabilities = jnp.concatenate([jax.nn.softmax(branch) for branch in logits], -1)
+            probabilities = Branches(branches).map(jax.nn.softmax, dense(sum(branches), "inverse_discrete")(hidden))
         inverse = ((action.continuous - continuous) ** 2).sum(-1) - (chosen * jnp.log(probabilities + 1e-10)).sum(-1)
         return Prediction(0.5 * ((after - predicted) ** 2).sum(-1), inverse, predicted, continuous, probabilities)
 

@@ -13,7 +13,7 @@ from jaxrl import schedules
 from jaxrl._base import UsageError, checks, records, settings
 from jaxrl._base.settings import flag, number, setting
 from jaxrl.core import LossTerm
-from jaxrl.distributions import Gaussian, Hybrid
+from jaxrl.distributions import Categorical, Gaussian, Hybrid, sum_over_branches
 from jaxrl.experience import Minibatch, Rollout, carried_over
 from jaxrl.losses import masked_mean
 from jaxrl.networks import Model
@@ -114,12 +114,13 @@ class _BehaviorKL(LossTerm):
             columns = _continuous_kl(behavior, theirs, learner, ours)
             parts.append(columns.sum(-1) if self.joint else columns.mean(-1))
         if theirs.discrete is not None and ours.discrete is not None:
-            for prior, own in zip(theirs.discrete.branches, ours.discrete.branches, strict=True):
-                # The mask is the same on both sides, and what it forbids adds nothing.
-                difference = jnp.maximum(prior.logits, _LOWEST_LOG_PROB) - own.logits
-                difference = jnp.where(own.forbidden, 0.0, difference)
-                parts.append((jnp.clip(prior.probs, self.epsilon, 1 - self.epsilon) * difference).sum(-1))
+            parts.append(sum_over_branches(self._discrete_kl, theirs.discrete, ours.discrete))
         return jnp.stack(parts).sum(0)
+
+    def _discrete_kl(self, prior: Categorical, own: Categorical) -> Array:
+        # The mask is the same on both sides, and what it forbids adds nothing.
+        difference = jnp.where(own.forbidden, 0.0, jnp.maximum(prior.logits, _LOWEST_LOG_PROB) - own.logits)
+        return (jnp.clip(prior.probs, self.epsilon, 1 - self.epsilon) * difference).sum(-1)
 
 
 def _continuous_kl(behavior: Model, theirs: Hybrid, learner: Model, ours: Hybrid) -> Array:

@@ -5,7 +5,8 @@ each action dimension or branch. `from_noise` turns noise that was drawn beforeh
 """
 
 from jaxrl.distributions.base import EXACT, Epsilons
-from jaxrl.distributions.categorical import Categorical, MultiCategorical, split_branches
+from jaxrl.distributions.branches import Branches, split_branches
+from jaxrl.distributions.categorical import Categorical, MultiCategorical, joined_scores, sum_over_branches
 from jaxrl.distributions.gaussian import Gaussian, SquashedGaussian, unsquash
 from jaxrl.distributions.hybrid import Hybrid, Sample
 

@@ -1,8 +1,6 @@
 """Discrete actions: one choice or several, under a mask."""
 
-import itertools
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +8,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl._base import checks
+from jaxrl._base import UsageError, checks
 from jaxrl.distributions.base import EXACT, Epsilons, distrax
+from jaxrl.distributions.branches import Branches
 
-_Array = TypeVar("_Array", Array, np.ndarray)
 _FORBIDDEN = -1e30  # Finite, so that a probability of zero times its logarithm is zero and not NaN.
 
 
@@ -32,9 +30,7 @@ class Categorical(distrax.Distribution):
         self.epsilons = epsilons
         if mask is not None:
             checks.shape("mask", mask, self.scores.shape)
-            allowed = jnp.asarray(mask) != 0
-            forbidden = jnp.where(allowed.any(-1, keepdims=True), jnp.float32(_FORBIDDEN), jnp.float32(0))
-            self.scores = jnp.where(allowed, self.scores, forbidden)
+            self.scores = _masked(self.scores, jnp.asarray(mask) != 0)
         logits = jax.nn.log_softmax(self.scores)
         self.logits = jnp.where(logits < 2 * _FORBIDDEN, 2 * _FORBIDDEN, logits)
 
@@ -92,46 +88,78 @@ class MultiCategorical(distrax.Distribution):
         mask: ArrayLike | None = None,
         epsilons: Epsilons = EXACT,
     ) -> None:
-        logits = jnp.asarray(logits)
+        logits = jnp.asarray(logits, jnp.float32)
         checks.shape("logits", logits, (*logits.shape[:-1], sum(sizes)))
+        self._layout = layout = Branches(tuple(map(int, sizes)))
+        stacks = layout.stack(logits, -np.inf)
         if mask is not None:
             checks.shape("mask", mask, logits.shape)
-        masks = [None] * len(sizes) if mask is None else split_branches(jnp.asarray(mask), sizes)
-        pairs = zip(split_branches(logits, sizes), masks, strict=True)
-        self.branches = tuple(Categorical(scores, allowed, epsilons) for scores, allowed in pairs)
+            allowed = layout.stack(jnp.asarray(mask) != 0, False)
+            exists = layout.stack(jnp.ones(logits.shape, bool), False)
+            stacks = [jnp.where(e, _masked(s, a), -np.inf) for s, a, e in zip(stacks, allowed, exists, strict=True)]
+        self._stacks = tuple(Categorical(scores, None, epsilons) for scores in stacks)
+
+    @property
+    def branches(self) -> tuple[Categorical, ...]:
+        """Each choice by itself."""
+        found = {
+            branch: Categorical(stack.scores[..., row, : self._layout.sizes[branch]], None, stack.epsilons)
+            for group, stack in zip(self._layout.groups, self._stacks, strict=True)
+            for row, branch in enumerate(group)
+        }
+        return tuple(found[branch] for branch in sorted(found))
 
     @property
     def event_shape(self) -> tuple[int, ...]:
-        return (len(self.branches),)
+        return (len(self._layout.sizes),)
 
     def from_noise(self, noise: Array) -> Array:
         """The choices, int32 [..., K], for standard Gumbel `noise` [..., sum(sizes)]."""
-        parts = split_branches(noise, [branch.scores.shape[-1] for branch in self.branches])
-        return jnp.stack([branch.from_noise(part) for branch, part in zip(self.branches, parts, strict=True)], -1)
+        return self._columns(Categorical.from_noise, self._layout.stack(noise, 0.0))
 
     def _sample_n(self, key: Array, n: int) -> Array:
-        keys = jax.random.split(key, len(self.branches))
+        keys = jax.random.split(key, self.event_shape)
         return jnp.stack([branch._sample_n(keys[k], n) for k, branch in enumerate(self.branches)], -1)
 
     def log_prob_columns(self, value: Array) -> Array:
         checks.shape("value", value, jnp.shape(value)[:-1] + self.event_shape)
-        return jnp.stack([branch.log_prob(value[..., k]) for k, branch in enumerate(self.branches)], -1)
+        columns = self._columns(Categorical.log_prob, self._layout.stack_columns(value))
+        if len(set(self._layout.sizes)) == 1:
+            return columns
+        return jnp.where(value < jnp.broadcast_to(np.array(self._layout.sizes), value.shape), columns, _FORBIDDEN)
 
     def log_prob(self, value: Array) -> Array:
         return self.log_prob_columns(value).sum(-1)
 
     def entropy(self) -> Array:
-        return jnp.stack([branch.entropy() for branch in self.branches]).sum(0)
+        return self._columns(Categorical.entropy).sum(-1)
 
     def kl_divergence(self, other_dist: "MultiCategorical", **_: object) -> Array:
-        pairs = zip(self.branches, other_dist.branches, strict=True)
-        return jnp.stack([own.kl_divergence(other) for own, other in pairs]).sum(0)
+        return sum_over_branches(Categorical.kl_divergence, self, other_dist)
 
     def mode(self) -> Array:
-        return jnp.stack([branch.mode() for branch in self.branches], -1)
+        return self._columns(Categorical.mode)
+
+    def _columns(self, function: Callable[..., Array], *by_stack: Sequence[object]) -> Array:
+        """[..., K], from a `function` that gives [..., G] for a stack and its entry in each of `by_stack`."""
+        return self._layout.join_columns([function(*own) for own in zip(self._stacks, *by_stack, strict=True)])
 
 
-def split_branches(joined: _Array, sizes: Sequence[int]) -> list[_Array]:
-    """`joined` [..., sum(sizes)] as one array for each branch."""
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [joined[..., start:end] for start, end in edges]
+def sum_over_branches(
+    function: Callable[[Categorical, Categorical], Array], first: MultiCategorical, second: MultiCategorical
+) -> Array:
+    """[...], the sum of `function` over pairs of branches. It gets many at once, padded with forbidden choices."""
+    if first._layout != second._layout:
+        raise UsageError(f"Branches of sizes {first._layout.sizes} cannot be compared with {second._layout.sizes}.")
+    return first._columns(function, second._stacks).sum(-1)
+
+
+def joined_scores(distribution: MultiCategorical) -> Array:
+    """The `scores` of all branches, [..., sum(sizes)]."""
+    return distribution._layout.join([stack.scores for stack in distribution._stacks])
+
+
+def _masked(scores: Array, allowed: Array) -> Array:
+    """`scores` [..., N] with −1e30 where a choice is not `allowed`, and zeros in a row that allows nothing."""
+    forbidden = jnp.where(allowed.any(-1, keepdims=True), jnp.float32(_FORBIDDEN), jnp.float32(0))
+    return jnp.where(allowed, scores, forbidden)

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl._base import Action, PyTree, UsageError, checks, keys, x64
-from jaxrl.distributions import Sample, split_branches
+from jaxrl.distributions import Branches, Sample
 from jaxrl.envs import registry
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.jax import batched
@@ -173,7 +173,7 @@ def _inspect(spec: EnvSpec, now: Episode, outcome: batched.Outcome) -> dict[str,
         outside = finite & ((values < low) | (values > high))
         found[f"{name} leaves {spaces.describe(leaf)} <when>; widen the space or clip it."] = seen(outside, values)
     if now.mask is not None:
-        allowed = jnp.stack([part.sum(-1) for part in split_branches(now.mask, spaces.branches(spec.action_space))])
+        allowed = Branches(spaces.branches(spec.action_space)).reduce(jnp.sum, now.mask, False)
         found["The mask allows too few choices <when>; allow one in each branch."] = seen(allowed == 0, allowed)
     return found
 
@@ -185,7 +185,7 @@ def _random_action(spec: EnvSpec, key: Array, mask: Array | None) -> Action:
     choices = jnp.zeros(0, jnp.int32)
     if branches := spaces.branches(space):
         scores = jax.random.uniform(choice_key, (sum(branches),)) + (0 if mask is None else mask)
-        choices = jnp.stack([part.argmax() for part in split_branches(scores, branches)])
+        choices = Branches(branches).reduce(jnp.argmax, scores, -np.inf)
     return encoding.decode_action(space, Sample(numbers, choices), 1.0)
 
 

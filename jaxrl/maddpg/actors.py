@@ -1,5 +1,6 @@
 """Actors as an update sees them. With `Network.batch_norm`, each pass normalises by its own batch."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl._base import Scalar
-from jaxrl.distributions import Hybrid, split_branches
+from jaxrl.distributions import Branches, Hybrid, joined_scores
 from jaxrl.networks import Model
 from jaxrl.networks.batch_norm import standardize
 from jaxrl.networks.initializers import uniform
@@ -59,13 +60,17 @@ class Output(NamedTuple):
 
     def greedy(self) -> Array:
         """The deterministic action. Of tied logits the first wins."""
-        return jnp.concatenate([*self._within_bounds(), *map(_one_hot_of_largest, self._logits())], axis=-1)
+        choices = [self._by_branch(_one_hot_of_largest, logits) for logits in self._logits()]
+        return jnp.concatenate([*self._within_bounds(), *choices], axis=-1)
 
     def relaxed(self, gumbel: Array, hard: bool) -> Array:
         """An action with a gradient: softmax(logits + `gumbel` [B, N]), with the value of its one-hot if `hard`."""
-        noises = split_branches(gumbel, self.model.branches)
-        softs = [jax.nn.softmax(logits + noise) for logits, noise in zip(self._logits(), noises, strict=True)]
-        choices = [_straight_through(_one_hot_of_largest(soft), soft) if hard else soft for soft in softs]
+
+        def choose(scores: Array) -> Array:
+            soft = jax.nn.softmax(scores)
+            return _straight_through(_one_hot_of_largest(soft), soft) if hard else soft
+
+        choices = [self._by_branch(choose, logits + gumbel) for logits in self._logits()]
         return jnp.concatenate([*self._within_bounds(), *choices], axis=-1)
 
     def overshoot(self) -> Scalar:
@@ -83,7 +88,10 @@ class Output(NamedTuple):
         return [_straight_through(jnp.clip(part, *output_bounds(self.model)), part) for part in self._continuous()]
 
     def _logits(self) -> list[Array]:
-        return [] if self.distribution.discrete is None else [b.scores for b in self.distribution.discrete.branches]
+        return [] if self.distribution.discrete is None else [joined_scores(self.distribution.discrete)]
+
+    def _by_branch(self, function: Callable[[Array], Array], scores: Array) -> Array:
+        return Branches(self.model.branches).map(function, scores)
 
 
 def _one_hot_of_largest(scores: Array) -> Array:

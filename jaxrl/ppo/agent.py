@@ -9,7 +9,7 @@ from jax import Array
 from jaxrl import schedules
 from jaxrl._base import Metrics, Params, PyTree, keys
 from jaxrl.core import Optimizer, Trained, TrainingParts, UpdateResult, addon, has_own_rate
-from jaxrl.distributions import split_branches
+from jaxrl.distributions import Branches
 from jaxrl.experience import Rollout
 from jaxrl.policies import Policy, update_normalizers
 from jaxrl.ppo import estimation, preparation
@@ -150,8 +150,8 @@ class PPO(PPOSettings):
         if not has_own_rate(self.optimizer):
             metrics["learning_rate"] = current(agent.learning_rate)
         if rollout.mask is not None:
-            empty = jnp.stack([~branch.any(-1) for branch in split_branches(rollout.mask, self.model.branches)])
-            metrics["empty_masks"] = (empty.any(0) & rollout.valid).sum()
+            has_choice = Branches(self.model.branches).reduce(jnp.any, rollout.mask, False)
+            metrics["empty_masks"] = (~has_choice.all(-1) & rollout.valid).sum()
 
         watched: dict[str, PyTree] = {name: metrics[name] for name in metrics if name.endswith("/reward")}
         # A bad term spoils the weights, and with them every later minibatch's losses, so terms are named first.

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxrl import spaces
 from jaxrl._base import Action, AnyArray, Observation, PyTree, UsageError
-from jaxrl.distributions import Sample
+from jaxrl.distributions import Branches, Sample
 from jaxrl.spaces import Box, Leaf, Space
 
 Features = tuple[Array, ...]
@@ -93,8 +92,7 @@ def encode_observation(space: Space, obs: Observation) -> Features:
 
 def one_hot(indices: Array, sizes: tuple[int, ...]) -> Array:
     """`indices` [..., K] as K joined one-hot vectors, float32 [..., sum(sizes)]."""
-    parts = [jax.nn.one_hot(indices[..., branch], size, dtype=jnp.float32) for branch, size in enumerate(sizes)]
-    return jnp.concatenate(parts, axis=-1) if parts else jnp.zeros(indices.shape, jnp.float32)
+    return Branches(sizes).one_hot(indices) if sizes else jnp.zeros(indices.shape, jnp.float32)
 
 
 class ActionScaling(NamedTuple):
