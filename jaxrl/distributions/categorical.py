@@ -101,7 +101,6 @@ class MultiCategorical(distrax.Distribution):
 
     @property
     def branches(self) -> tuple[Categorical, ...]:
-        """Each choice by itself."""
         found = {
             branch: Categorical(stack.scores[..., row, : self._layout.sizes[branch]], None, stack.epsilons)
             for group, stack in zip(self._layout.groups, self._stacks, strict=True)
