@@ -15,6 +15,7 @@ from jaxrl._base import Metrics, PyTree, UsageError, settings
 from jaxrl._base.counter import Counter
 from jaxrl._base.settings import count, number
 from jaxrl.backend import memory, sharding
+from jaxrl.backend.stacking import map_alike
 from jaxrl.core.agent import Agent, State, UpdateResult
 from jaxrl.core.optimizer import Optimizer
 from jaxrl.core.train_state import TrainState, TrainStates
@@ -155,7 +156,8 @@ class OffPolicy(Agent[OffPolicyState]):
         actors = (
             TrainState.create(x.params, self.actor_optimizer, x.normalizers) for x in self.first_policies(actor_key)
         )
-        weights = map(QNetwork.init, q_networks, jax.random.split(critic_key, len(q_networks)))
+        kinds, own_keys = [q.architecture for q in q_networks], list(jax.random.split(critic_key, len(q_networks)))
+        weights = map_alike(lambda like, key: q_networks[like].init(key), kinds, own_keys)
         return OffPolicyState(
             **common,
             learners=TrainStates(tuple(actors), tuple(TrainState.create(x, self.critic_optimizer) for x in weights)),

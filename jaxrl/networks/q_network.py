@@ -38,6 +38,11 @@ class QNetwork:
     seen: tuple[int, ...]
 
     @property
+    def architecture(self) -> tuple[Network, tuple[Model, ...]]:
+        """Equal for networks that differ only in which agents they see."""
+        return self.network, tuple(self.models[k] for k in self.seen)
+
+    @property
     def _body(self) -> Body:
         observed = (self.models[k].observation_space for k in self.seen)
         acted = (spaces.Box((action_size(self.models[k]),)) for k in self.seen)
