@@ -36,6 +36,7 @@ class TrainState(struct.PyTreeNode):
         params, opt_state, _ = optimizer.step(self.params, grads, self.opt_state)
         return self.replace(params=params, opt_state=opt_state), metrics
 
+    @jax.jit  # Networks of equal shapes are traced once.
     def with_target_moved(self, tau: Scalar) -> "TrainState":
         """Polyak averaging: θ′ ← (1 − τ)·θ′ + τ·θ."""
         return self.replace(target=optax.incremental_update(self.params, self.target, tau))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl._base import Action, Observation, PyTree
+from jaxrl.backend.stacking import unstack
 from jaxrl.experience.rollout import Minibatch, Rollout
 from jaxrl.networks import Model
 from jaxrl.policies import Team
@@ -16,6 +17,9 @@ from jaxrl.spaces.encoding import Features
 
 Pairs = tuple[Sequence[Features], Sequence[Array]]
 """Each agent's encoded observations, and each agent's actions."""
+
+Index = int | Array
+"""An agent's place in its team. It is traced where one computation serves several agents."""
 
 
 class Transitions(NamedTuple):
@@ -35,7 +39,7 @@ def encode(team: Team, models: Sequence[Model], obs: Observation, action: Action
 
 def by_agent(team: Team, models: Sequence[Model], rows: Rollout) -> Transitions:
     """`rows` [B, ...] of replay, as each agent's networks take them."""
-    rewards = list(rows.reward.reshape(len(rows.reward), -1).T)
+    rewards = unstack(rows.reward.reshape(len(rows.reward), -1).T)
     next_obs = list(map(Model.encode, models, team.split(rows.next_obs)))
     return Transitions(
         *encode(team, models, rows.obs, rows.action), rewards, next_obs, [rows.terminated] * len(rewards)
@@ -60,9 +64,19 @@ def encode_action(model: Model, action: Action) -> Array:
     return jnp.concatenate([continuous, encoding.one_hot(discrete, model.branches)], axis=-1)
 
 
-def pick(by_agent: Sequence[PyTree], agent: Array) -> PyTree:
-    """`by_agent[agent]` for a traced index. The entries are pytrees of equal shapes."""
+def pick(by_agent: Sequence[PyTree], agent: Index) -> PyTree:
+    """`by_agent[agent]`. The entries are pytrees of equal shapes."""
+    if isinstance(agent, int):
+        return by_agent[agent]
     return jax.tree.map(lambda *arrays: jax.lax.select_n(agent, *arrays), *by_agent)
+
+
+def put(by_agent: Sequence[Array], agent: Index, value: Array) -> list[Array]:
+    """`by_agent` with `value` in place of the entry of `agent`, which has its shape."""
+    if isinstance(agent, int):
+        return [*by_agent[:agent], value, *by_agent[agent + 1 :]]
+    pairs = zip(unstack(agent == jnp.arange(len(by_agent))), by_agent, strict=True)
+    return [jnp.where(is_own, value, old) if old.shape == value.shape else old for is_own, old in pairs]
 
 
 def reorder(fields: Sequence[PyTree], order: Array | None) -> Sequence[PyTree]:

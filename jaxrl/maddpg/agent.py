@@ -6,9 +6,8 @@ from jax import Array
 
 from jaxrl import schedules
 from jaxrl._base import Metrics, UsageError
-from jaxrl.backend import sharding
+from jaxrl.backend import sharding, stacking
 from jaxrl.core import OffPolicyState, TrainStates, UpdateResult, builder
-from jaxrl.distributions import split_branches
 from jaxrl.experience import Rollout, Transitions, shuffle, transitions
 from jaxrl.maddpg.exploration import NoisyActor
 from jaxrl.maddpg.settings import MADDPGSettings
@@ -59,7 +58,7 @@ class MADDPG(MADDPGSettings):
         batch, reward_metrics = self.reshape_rewards(state, learners, transitions.by_agent(team, models, rows))
         widths = [sum(model.branches) for model in models]
         gumbel = sharding.split(jax.random.gumbel(gumbel_key, (self.batch_size, sum(widths)), jnp.float32))
-        draws = Draws(self.draw_orders(order_key), split_branches(gumbel, widths))
+        draws = Draws(self.draw_orders(order_key), stacking.split(gumbel, widths))
         for_terms = transitions.minibatches(team, models, rows) if self.addons else ()
         learners, metrics = self.minibatch_step()(learners, batch, draws, for_terms)
         means = {name: jnp.stack([value.mean() for value in values]).mean() for name, values in metrics.items()}

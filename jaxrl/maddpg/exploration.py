@@ -7,7 +7,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl._base import Action, Observation
-from jaxrl.distributions import split_branches
+from jaxrl.backend import stacking
 from jaxrl.maddpg.actors import output_bounds
 from jaxrl.networks import Model
 from jaxrl.policies import Noise, Policy, Team
@@ -49,13 +49,15 @@ class NoisyActor(struct.PyTreeNode):
         """The env's action and the next memory. There is no raw sample: replay holds what the env received."""
         normal, gumbel = noise
         memory = None if memory is None else memory - _REVERSION * memory + _VOLATILITY * normal
-        offsets = split_branches(normal if memory is None else self.scale * memory, self._continuous_sizes)
-        gumbels = split_branches(gumbel, self._logit_sizes)
-        actions = [
-            policy.explore(own, None, None, (jnp.zeros_like(offset), gumbel), offset * _half_width(policy.model))[0]
-            for policy, own, offset, gumbel in zip(self.policies, self.team.split(obs), offsets, gumbels, strict=True)
-        ]
+        offsets = stacking.split(normal if memory is None else self.scale * memory, self._continuous_sizes)
+        gumbels = stacking.split(gumbel, self._logit_sizes)
+        models = [policy.model for policy in self.policies]
+        actions = stacking.map_alike(_act, models, self.policies, self.team.split(obs), offsets, gumbels)
         return self.team.join(actions), None, memory
+
+
+def _act(_: int, policy: Policy, obs: Observation, offset: Array, gumbel: Array) -> Action:
+    return policy.explore(obs, None, None, (jnp.zeros_like(offset), gumbel), offset * _half_width(policy.model))[0]
 
 
 def _half_width(model: Model) -> np.ndarray:

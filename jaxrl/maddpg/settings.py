@@ -10,6 +10,7 @@ from jax import Array
 from jaxrl import spaces
 from jaxrl._base import UsageError, checks, suggest, trees
 from jaxrl._base.settings import count, flag, setting
+from jaxrl.backend.stacking import map_alike
 from jaxrl.core import MOST_EPOCHS, LossTerm, OffPolicy, targets
 from jaxrl.core.addon import has_params
 from jaxrl.maddpg import actors
@@ -57,7 +58,8 @@ class MADDPGSettings(OffPolicy):
         models = self.models[:1] if self.shared else self.models
         if self.init_from is not None:
             return self.env_spec.team.split(self.init_from)[: len(models)]
-        return list(map(actors.first_policy, models, jax.random.split(key, len(models))))
+        own_keys = list(jax.random.split(key, len(models)))
+        return map_alike(lambda like, own_key: actors.first_policy(models[like], own_key), models, own_keys)
 
     def loss_terms(self) -> list[dict[str, LossTerm]]:
         """Each agent's add-ons. A multi-agent policy in one stands for that agent's own, if it has one."""

@@ -53,3 +53,15 @@ def test_ten_times_the_branches_add_almost_nothing_to_a_step(sizes):
         return len(in_a_step(jaxrl.ppo.standard(Switches(sizes), addons=addons)))
 
     assert length(sizes * 10) < 1.02 * length(sizes)
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("simple_spread", ["agents"]), ("simple_tag", ["good", "adversaries"])])
+def test_more_agents_add_no_matrix_product_to_a_step_and_no_draw_to_the_first_state(name, kinds):
+    def counts(each):
+        env = jaxrl.envs.make(name, **{f"num_{kind}": each for kind in kinds})
+        agent = jaxrl.maddpg.standard(env, buffer_size=256)
+        at_first = operations(jax.make_jaxpr(jaxrl.init)(agent, jax.random.key(0)).jaxpr)
+        return in_a_step(agent).count("dot_general"), at_first.count("random_bits")
+
+    few, many = counts(5), counts(10)
+    assert all(0 < more <= fewer for fewer, more in zip(few, many, strict=True))

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxrl._base import AnyArray, records
 from jaxrl._base.settings import count, number
+from jaxrl.backend.stacking import unstack
 from jaxrl.envs.protocol import Env, StepResult
 
 _DT, _DAMPING, _STIFFNESS, _MARGIN = 0.1, 0.25, 100.0, 1e-3
@@ -94,11 +95,15 @@ def _move(world: World, force: Array) -> World:
     return world._replace(position=world.position + world.velocity * _DT, velocity=velocity)
 
 
+def _others(count: int) -> np.ndarray:
+    """[N, N − 1], for each of N agents the indices of the rest."""
+    return np.array([[k for k in range(count) if k != own] for own in range(count)], np.int32)
+
+
 def _surroundings(world: World) -> Array:
     """[N, 2·(1 + L + N)]: each agent's velocity and position, and the offsets of the landmarks and the other agents."""
     count = len(world.position)
-    others = np.array([[k for k in range(count) if k != own] for own in range(count)], np.int32)
-    parts = [_offsets(world.position, world.landmarks), world.position[others] - world.position[:, None]]
+    parts = [_offsets(world.position, world.landmarks), world.position[_others(count)] - world.position[:, None]]
     return jnp.concatenate([world.velocity, world.position, *(part.reshape(count, -1) for part in parts)], axis=1)
 
 
@@ -130,7 +135,7 @@ class SimpleSpread(_Particles):
 
     def _observe(self, world: World) -> dict[str, Array]:
         # The zeros are the others' messages: these agents are silent.
-        return self._by_name(jnp.pad(_surroundings(world), [(0, 0), (0, 2 * (self.num_agents - 1))]))
+        return self._by_name(unstack(jnp.pad(_surroundings(world), [(0, 0), (0, 2 * (self.num_agents - 1))])))
 
 
 @records.register("simple_speaker_listener")
@@ -199,8 +204,8 @@ class SimpleTag(_Particles):
         return np.array([[adversary]] * self.num_adversaries + [[good]] * self.num_good, np.float32)
 
     def _observe(self, world: World) -> dict[str, Array]:
-        good = range(self.num_adversaries, len(self.agents))
-        rows = enumerate(_surroundings(world))
-        return self._by_name(
-            jnp.concatenate([row, *(world.velocity[k] for k in good if k != own)]) for own, row in rows
-        )
+        chasers, prey = jnp.split(_surroundings(world), [self.num_adversaries])
+        velocities = world.velocity[self.num_adversaries :]
+        chasers = jnp.hstack([chasers, jnp.tile(velocities.reshape(1, -1), (len(chasers), 1))])
+        prey = jnp.hstack([prey, velocities[_others(len(prey))].reshape(len(prey), -1)])
+        return self._by_name([*unstack(chasers), *unstack(prey)])
