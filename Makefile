@@ -22,11 +22,11 @@ test: .venv/installed-for-tests
 test-heavy: .venv/installed-for-heavy-tests
 	$(BIN)/python $(PYTEST) -m heavy
 
-# The core tests on the newest Python and JAX, without PyTorch.
+# The core tests on the newest Python and JAX, without PyTorch. NNX is left out, since it can lag behind a new JAX.
 test-newest:
 	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --no-compile --upgrade --editable . jax pytest pytest-timeout pytest-xdist hypothesis scipy
-	.venv-newest/bin/python $(PYTEST) -m "not heavy" tests/core tests/networks/test_own_body.py $(patsubst %,tests/training/test_%.py,train sweep devices formats)
+	.venv-newest/bin/python $(PYTEST) -m "not heavy" tests/core $(patsubst %,tests/training/test_%.py,train sweep devices formats)
 	.venv-newest/bin/python -m pytest -q tests/training/test_jax_versions.py
 
 test-jax-versions: $(OTHER_JAX_VERSIONS:%=test-jax-%)
