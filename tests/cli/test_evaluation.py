@@ -13,6 +13,8 @@ from tests.support.command import TINY, refusal, succeed
 
 MODULE = """
 import gymnasium
+
+pytestmark = pytest.mark.heavy
 gymnasium.register("Arcade/Game-v0", "tests.support.simulators:Steady")
 """
 GAME = "my_games:Arcade/Game-v0"
@@ -53,7 +55,6 @@ def test_a_run_says_which_module_its_env_needs_and_never_imports_it(forget):
     assert "Trained for 64" in succeed("train", GAME, "--out", "run", "--resume", "--steps", 64).out
 
 
-@pytest.mark.heavy
 def test_the_evaluation_is_chosen_by_flags_and_remembered(forget):
     flags = ["--eval-every", 32, "--eval-env", GAME, "--eval-episodes", 2, "--eval-max-steps", 3]
     assert (

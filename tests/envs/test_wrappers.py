@@ -45,7 +45,7 @@ def vector_wrapped():
     "make",
     [
         lambda: clipped,
-        lambda: jaxrl.envs.make(clipped, subprocesses=True),
+        pytest.param(lambda: jaxrl.envs.make(clipped, subprocesses=True), marks=pytest.mark.heavy),
         lambda: SyncVectorEnv([clipped] * 2, autoreset_mode="SameStep"),
         lambda: SyncVectorEnv([clipped] * 2, autoreset_mode="Disabled"),
         vector_wrapped,

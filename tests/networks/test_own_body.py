@@ -12,6 +12,8 @@ import jaxrl
 from jaxrl import Network, UsageError, maddpg, ppo
 from tests.support.agents import assert_close, assert_identical, cartpole, compilations, drifting, step
 
+pytestmark = pytest.mark.heavy
+
 KEY = jax.random.key(0)
 
 
@@ -35,7 +37,6 @@ def as_twin(own):
     return {"custom": {name: {x: own["custom"][f"{at}.{x}"] for x in keys} for name, (at, keys) in layers.items()}}
 
 
-@pytest.mark.heavy
 def test_an_nnx_body_starts_from_its_weights_and_learns_what_its_linen_twin_does():
     module = Body(2, nnx.Rngs(0))
     agent, twin = drifting(network=module, learning_rate=0.01), drifting(network=Twin(), learning_rate=0.01)
@@ -59,7 +60,6 @@ def test_a_function_of_rngs_gives_each_seed_and_the_critic_weights_of_their_own(
     assert len(np.unique(kernels[:, 0, 0])) == 4
 
 
-@pytest.mark.heavy
 def test_a_run_with_an_nnx_body_resumes_without_compiling_again_and_not_with_another_module(tmp_path):
     def train(body, steps, **options):
         return jaxrl.train(cartpole(network=body, learning_rate=0.01), steps, progress=False, **options)

@@ -16,6 +16,8 @@ from jaxrl.addons import LossTerm
 from jaxrl.losses import masked_mean
 from tests.support.agents import TINY, ReturnHead, assert_close, assert_identical, cartpole, drifting, step
 
+pytestmark = pytest.mark.heavy
+
 KEY = jax.random.key(0)
 
 

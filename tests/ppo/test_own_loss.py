@@ -23,6 +23,8 @@ from tests.support.agents import (
 )
 from tests.support.command import refusal
 
+pytestmark = pytest.mark.heavy
+
 KEY = jax.random.key(0)
 SIZES = {"num_envs": 2, "rollout_length": 8, "num_epochs": 1, "num_minibatches": 1}
 
@@ -91,7 +93,6 @@ def test_an_estimator_gets_the_true_next_values_and_flags_that_exclude_each_othe
     assert_close(batch.returns.ravel(), agent.policy(state).value(rollout.next_obs.reshape(-1, 4)))
 
 
-@pytest.mark.heavy
 def test_a_member_of_a_sweep_with_both_and_memory_is_the_run_trained_alone():
     network = jaxrl.Network(hidden=(8,), memory_size=4)
     agent = cartpole(network=network, policy_loss=worst_half_loss, advantage_estimator=one_step_advantages)

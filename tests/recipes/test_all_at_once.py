@@ -13,6 +13,8 @@ from jaxrl.addons import ICM
 from jaxrl.ppo.batch import Batch
 from tests.support.addon_envs import HostPictureRecall, PictureRecall
 
+pytestmark = pytest.mark.heavy
+
 KEY = jax.random.key(0)
 NETWORK = jaxrl.Network((16,), memory_size=16, encoder="small")
 SETTINGS = {
@@ -44,7 +46,6 @@ def trained(where):
     return jaxrl.Run(agent, state), lowest
 
 
-@pytest.mark.heavy
 @each_env
 def test_the_cue_is_recalled_and_the_mask_is_never_violated(where):
     run, lowest = trained(where)
@@ -80,7 +81,6 @@ def test_replayed_log_probabilities_equal_the_stored_ones_across_episode_ends(wh
         assert metrics["clip_fraction"] == 0
 
 
-@pytest.mark.heavy
 def test_the_torch_export_solves_the_task_too(tmp_path):
     import torch
 
@@ -98,7 +98,6 @@ def test_the_torch_export_solves_the_task_too(tmp_path):
         assert total > 0.9
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("recipe", [ppo.mushroom, ppo.mlagents])
 def test_the_other_recipes_learn_it_too_with_curiosity(recipe):
     curiosity = ICM(0.01, feature_size=2, num_layers=1)

@@ -25,14 +25,13 @@ sys.exit(main())
 SMALL = ["num_envs=4", "rollout_length=8", "num_minibatches=2", "num_epochs=1", "network.hidden=[8]"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "checks",
     [
         "ppo_gradients own_loss_gradients global_statistics choice_of_devices empty_arrays",
-        pytest.param("maddpg_gradients sweep_of_three", marks=pytest.mark.heavy),
-        pytest.param(
-            "recurrent_gradients loss_term_gradients own_parts_with_memory_gradients", marks=pytest.mark.heavy
-        ),
+        "maddpg_gradients sweep_of_three",
+        "recurrent_gradients loss_term_gradients own_parts_with_memory_gradients",
     ],
 )
 def test_two_devices_compute_what_one_does(checks):

@@ -13,6 +13,8 @@ from jaxrl.training.folder import Folder
 from tests.support.agents import assert_identical, cartpole, untimed
 from tests.support.simulators import Steady, licensed, simulated
 
+pytestmark = pytest.mark.heavy
+
 QUIET = {"progress": False, "log_every": 32}
 
 
@@ -33,7 +35,6 @@ def whole():
     return jaxrl.train(cartpole(), 128, **QUIET)
 
 
-@pytest.mark.heavy
 def test_a_host_episode_that_never_ends_is_cut_with_one_notice(capsys, monkeypatch):
     env = simulated(monkeypatch, lambda: Steady(length=-1, reward=-1.0))
     run = jaxrl.train(cartpole(env), 64, eval_every=32, eval_max_steps=30, **QUIET)
@@ -41,7 +42,6 @@ def test_a_host_episode_that_never_ends_is_cut_with_one_notice(capsys, monkeypat
     assert capsys.readouterr().err.count("10 of 10 evaluation episodes of Simulator-v0 had not ended after 30") == 1
 
 
-@pytest.mark.heavy
 def test_a_jax_episode_is_cut_at_the_default_limit_unless_the_env_has_a_longer_one(capsys):
     class Endless(jaxrl.Env):
         max_episode_steps: int | None = None
@@ -117,7 +117,6 @@ def test_evaluation_beside_several_host_envs_changes_no_learning(monkeypatch):
     assert_identical(jaxrl.train(agent, 96, eval_every=32, **QUIET).state, jaxrl.train(agent, 96, **QUIET).state)
 
 
-@pytest.mark.heavy
 def test_a_vector_env_is_evaluated_in_another_env_or_in_itself():
     vector = gymnasium.make_vec("Steady-v0", 2, vector_kwargs={"autoreset_mode": "SameStep"})
     for env, score in [(steady(length=3), 3), (vector, 5)]:

@@ -121,7 +121,8 @@ def test_a_resume_keeps_the_horizon_of_its_schedules(whole, tmp_path):
     assert_identical(longer.state.params, whole[0].state.params)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", pytest.param("gasil", marks=pytest.mark.heavy)])
+@pytest.mark.heavy
+@pytest.mark.parametrize("algorithm", ["ppo", "gasil"])
 def test_ten_updates_equal_five_a_save_a_new_process_and_five_more(algorithm, tmp_path):
     agent = toys.every_algorithm()[algorithm].with_horizon(160)
     ten = jaxrl.train(agent, 160, log_every=16, progress=False)
