@@ -37,11 +37,11 @@ class Progress:
     def __init__(self, agent: Agent, start: int, goal: int, history: History, shown: bool) -> None:
         name = agent.env_spec.name
         stream = sys.stdout if in_notebook() else sys.stderr  # A notebook paints standard error red.
-        if shown:
-            print(agent.reading, file=stream)
         self._history, self._rows_shown, self._goal = history, len(history.rows), goal
         is_drawn = shown and in_notebook() and importlib.util.find_spec("matplotlib") is not None
         self._curve = _LiveCurve(name, goal, history) if is_drawn else None
+        if shown:
+            print(agent.reading, file=stream)
         self._bar = tqdm(
             desc=name,
             initial=start,

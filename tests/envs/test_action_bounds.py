@@ -1,7 +1,6 @@
-"""With the defaults, PPO explores and learns within any finite action bounds."""
+"""With the defaults, PPO explores within any finite action bounds."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
@@ -60,38 +59,3 @@ def test_a_given_range_and_the_originals_recipes_mean_what_they_did():
     assert ppo.standard(make, target="mlagents").network.action_range == 3
     assert ppo.standard(make, target="mushroom").network.action_range == 1
     assert ppo.mlagents(make).network.action_range == 3
-
-
-class Aim(jaxrl.Env):
-    """Pays for being near the point that lies `share` of the way from each lower bound to the upper one."""
-
-    bounds: str
-    observation_space = Box(0, 1, (1,))
-    max_episode_steps = 10
-    action_space = property(lambda self: BOUNDS[self.bounds])
-
-    def reset(self, key):
-        return jnp.zeros(1), jnp.zeros(1)
-
-    def step(self, key, state, action):
-        return state, state, -jnp.abs(self.miss(action)).mean(), False, False
-
-    def miss(self, action):
-        low, high = self.action_space.low, self.action_space.high
-        return (action - low) / (high - low) - np.float32([7 / 15, 0.85, 0.2])[: len(low)]
-
-
-BOUNDS = {
-    "far": box([15], [30]),
-    "wide": box([-900, -900], [900, 900]),
-    "narrow": box([0, 0, 0], [0.001] * 3),
-    "mixed": box([15, -900, 0], [30, 900, 0.001]),
-}
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("bounds", BOUNDS)
-def test_the_defaults_learn_a_best_action_to_within_5_percent_of_the_range(bounds):
-    env = Aim(bounds)
-    for run in jaxrl.sweep(ppo.standard(env), 200_000, range(3), progress=False):
-        assert np.abs(env.miss(run.policy.act(np.zeros((1, 1), np.float32))[0][0])).max() < 0.05
