@@ -56,8 +56,7 @@ def for_kind(
     `changed` also names the fields of a network, as "network.hidden". `num_envs` is None unless the user gives it.
     """
     observed = spec.observation_space
-    layouts = {path: images.guess(box).layout for path, box in images.candidates(observed).items()}
-    leaves = spaces.leaves(images.laid_out(observed, layouts))
+    leaves = spaces.leaves(images.laid_out(observed, images.guessed(observed)))
     if any(isinstance(leaf, spaces.Box) and leaf.is_image for leaf in leaves):
         kind = "pixels"
     else:
