@@ -11,10 +11,10 @@ import jaxrl
 from jaxrl.cli import train
 from tests.support.command import TINY, refusal, succeed
 
+pytestmark = pytest.mark.heavy
 MODULE = """
 import gymnasium
 
-pytestmark = pytest.mark.heavy
 gymnasium.register("Arcade/Game-v0", "tests.support.simulators:Steady")
 """
 GAME = "my_games:Arcade/Game-v0"
