@@ -12,9 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from jaxrl._base import Params
+from jaxrl.networks import spec
 from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON, LOG_STD_BOUNDS
 
 _Module = TypeVar("_Module", bound=nn.Module)
+
+
+class TanhGELU(nn.GELU):
+    def __init__(self) -> None:
+        super().__init__(approximate="tanh")
+
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "tanh": nn.Tanh,
@@ -23,6 +30,12 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "elu": nn.ELU,
     "gelu": nn.GELU,
     "leaky_relu": nn.LeakyReLU,
+    "gelu_tanh": TanhGELU,
+    "selu": nn.SELU,
+    "sigmoid": nn.Sigmoid,
+    "softplus": nn.Softplus,
+    "mish": nn.Mish,
+    "identity": nn.Identity,
 }
 
 
@@ -92,18 +105,18 @@ def mlp(body: Params, activation: str) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-def image_encoder(kind: str, params: Params) -> nn.Module:
+def image_encoder(kind: str, params: Params, activation: str = "leaky_relu") -> nn.Module:
     """[B, C, H, W] to [B, features], with the layers that `weights.encoder` names."""
-    return ResNet(params) if kind == "resnet" else Convolutions(kind, params)
+    return ResNet(params) if kind == "resnet" else Convolutions(kind, params, ACTIVATIONS[activation])
 
 
 class Convolutions(nn.Module):
-    def __init__(self, kind: str, params: Params) -> None:
+    def __init__(self, kind: str, params: Params, activation: type[nn.Module]) -> None:
         super().__init__()
         self.conv_layers = nn.Sequential()
         for k, (_, _, stride) in enumerate(CONVOLUTIONS[kind]):
-            self.conv_layers.append(_convolution(params[f"conv_{k}"], stride=stride)).append(nn.LeakyReLU())
-        self.dense = nn.Sequential(linear(params["dense"]), nn.LeakyReLU())
+            self.conv_layers.append(_convolution(params[f"conv_{k}"], stride=stride)).append(activation())
+        self.dense = nn.Sequential(linear(params["dense"]), activation())
 
     def forward(self, images: Tensor) -> Tensor:
         return self.dense(self.conv_layers(images).flatten(1))
@@ -137,25 +150,22 @@ def _convolution(layer: Params, stride: int = 1, padding: int = 0) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, size, stride, padding)
 
 
-class LSTM(nn.Module):
-    """One step of an LSTM, with the parameters of `torch.nn.LSTM`."""
+class _Recurrent(nn.Module):
+    """One step of one layer, with the parameters of `torch.nn.LSTM` or `torch.nn.GRU`."""
 
     def __init__(self, params: Params) -> None:
         super().__init__()
-        self.size = len(params["kernel_hh"])
-        self.weight_ih_l0 = nn.Parameter(torch.zeros(4 * self.size, len(params["kernel_ih"])))
-        self.weight_hh_l0 = nn.Parameter(torch.zeros(4 * self.size, self.size))
-        self.bias_ih_l0 = nn.Parameter(torch.zeros(4 * self.size))
-        self.bias_hh_l0 = nn.Parameter(torch.zeros(4 * self.size))
+        self.size, gates = params["kernel_hh"].shape
+        self.weight_ih_l0 = nn.Parameter(torch.zeros(gates, len(params["kernel_ih"])))
+        self.weight_hh_l0 = nn.Parameter(torch.zeros(gates, self.size))
+        self.bias_ih_l0 = nn.Parameter(torch.zeros(gates))
+        self.bias_hh_l0 = nn.Parameter(torch.zeros(gates))
 
+
+class LSTM(_Recurrent):
     def forward(self, inputs: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         """`inputs` [..., D] and `memory` [..., M], h and then c, to h [..., M / 2] and the next memory."""
-        batch = list(inputs.shape[:-1])
-        if memory is None:
-            memory = inputs.new_zeros(batch + [2 * self.size])  # noqa: RUF005
-        if list(memory.shape[:-1]) != batch or memory.shape[-1] != 2 * self.size:
-            raise ValueError(f"memory has shape {list(memory.shape)}, but needs {batch} and then {2 * self.size}.")
-        hidden, cell = memory.chunk(2, -1)
+        hidden, cell = _checked_memory(inputs, memory, 2 * self.size).chunk(2, -1)
         gates = functional.linear(inputs, self.weight_ih_l0, self.bias_ih_l0)
         i, f, g, o = (gates + functional.linear(hidden, self.weight_hh_l0, self.bias_hh_l0)).chunk(4, -1)
         cell = torch.sigmoid(f) * cell + torch.sigmoid(i) * torch.tanh(g)
@@ -163,15 +173,75 @@ class LSTM(nn.Module):
         return hidden, torch.cat([hidden, cell], -1)
 
 
-class ClampedLinear(nn.Linear):
-    """A linear layer for a state-dependent log σ, clamped to its bounds."""
+class GRU(_Recurrent):
+    def forward(self, inputs: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`inputs` [..., D] and `memory` [..., M] to the next h, which is both the output and the memory."""
+        hidden = _checked_memory(inputs, memory, self.size)
+        r, z, n = functional.linear(inputs, self.weight_ih_l0, self.bias_ih_l0).chunk(3, -1)
+        own_r, own_z, own_n = functional.linear(hidden, self.weight_hh_l0, self.bias_hh_l0).chunk(3, -1)
+        new = torch.tanh(n + torch.sigmoid(r + own_r) * own_n)
+        hidden = new + torch.sigmoid(z + own_z) * (hidden - new)
+        return hidden, hidden
 
-    def __init__(self, layer: Params) -> None:
+
+class Stacked(nn.Module):
+    """Recurrent layers, whose states follow each other in a memory [..., `size`]."""
+
+    def __init__(self, layers: list[nn.Module], size: int) -> None:
+        super().__init__()
+        self.layers, self.size, self.count = nn.ModuleList(layers), size, len(layers)
+
+    def forward(self, inputs: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        before = _checked_memory(inputs, memory, self.size).chunk(self.count, -1)
+        after: list[Tensor] = []
+        for layer in self.layers:
+            inputs, state = layer.forward(inputs, before[len(after)])
+            after.append(state)
+        return inputs, torch.cat(after, -1)
+
+
+def memory(network: spec.Network, body: Params) -> nn.Module:
+    """The recurrent layers that `weights.lstm` names."""
+    cells: list[nn.Module] = [{"lstm": LSTM, "gru": GRU}[network.memory_cell](body[x]) for x in network.memory_names]
+    return cells[0] if len(cells) == 1 else Stacked(cells, network.memory_size)
+
+
+def _checked_memory(inputs: Tensor, memory: Tensor | None, size: int) -> Tensor:
+    batch = list(inputs.shape[:-1])
+    if memory is None:
+        return inputs.new_zeros(batch + [size])  # noqa: RUF005
+    if list(memory.shape[:-1]) != batch or memory.shape[-1] != size:
+        raise ValueError(f"memory has shape {list(memory.shape)}, but needs {batch} and then {size}.")
+    return memory
+
+
+class LogStd(nn.Linear):
+    """A layer that gives log σ, for a `kind` of `spec.STD_LAYERS`."""
+
+    __constants__ = [*nn.Linear.__constants__, "kind"]  # noqa: RUF012
+
+    def __init__(self, layer: Params, kind: str) -> None:
         super().__init__(*layer["kernel"].shape)
-        self.low, self.high = LOG_STD_BOUNDS
+        self.kind = kind
+        self.low, self.high = spec.TANH_LOG_STD_BOUNDS if kind == "tanh" else LOG_STD_BOUNDS
+        self.smallest = spec.SMALLEST_SOFTPLUS_STD if kind == "softplus" else spec.SMALLEST_LINEAR_STD
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.linear(input, self.weight, self.bias).clamp(self.low, self.high)
+        output = functional.linear(input, self.weight, self.bias)
+        if self.kind == "softplus":
+            return torch.log(functional.softplus(output) + self.smallest)
+        if self.kind == "linear":
+            return torch.log(output.clamp(min=self.smallest))
+        if self.kind == "tanh":
+            return (self.high + self.low) / 2 + (self.high - self.low) / 2 * torch.tanh(output)
+        return output.clamp(self.low, self.high)
+
+
+class ClampedLinear(LogStd):
+    """The layer of `std="state"`."""
+
+    def __init__(self, layer: Params) -> None:
+        super().__init__(layer, "state")
 
 
 def gumbel(like: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from jaxrl import spaces
 from jaxrl._base import Params, PyTree, UsageError
 from jaxrl._base.counter import Counter
 from jaxrl.networks import Model
+from jaxrl.networks.spec import MEMORY_STATES
 from jaxrl.normalizer import Normalizer
 from jaxrl.spaces import encoding
 
@@ -94,11 +95,25 @@ def encoder(prefix: str, params: Params) -> StateDict:
 
 
 def lstm(prefix: str, body: Params) -> StateDict:
-    """The LSTM of `body`, if it has one, under the names of `torch.nn.LSTM`."""
-    if "lstm" not in body:
-        return {}
+    """Any memory of `body`, under the names of `layers.memory`. One layer has those of `torch.nn.LSTM`."""
+    if len(cells := _cells(body)) == 1:
+        return _cell(prefix, cells[0], 0)
+    return merge(*(_cell(f"{prefix}.layers.{k}", cell, 0) for k, cell in enumerate(cells)))
+
+
+def recurrent(prefix: str, body: Params) -> StateDict:
+    """Any memory of `body` as one `torch.nn.LSTM` or `torch.nn.GRU` with all the layers."""
+    return merge(*(_cell(prefix, cell, k) for k, cell in enumerate(_cells(body))))
+
+
+def _cells(body: Params) -> list[Params]:
+    names = [name for name in body if name.partition("_")[0] in MEMORY_STATES]
+    return [body[name] for name in sorted(names, key=lambda name: int(name.partition("_")[2] or 0))]
+
+
+def _cell(prefix: str, cell: Params, layer: int) -> StateDict:
     names = ("kernel_ih", "kernel_hh", "bias_ih", "bias_hh")
-    return {f"{prefix}.{name.replace('kernel', 'weight')}_l0": body["lstm"][name].T for name in names}
+    return {f"{prefix}.{name.replace('kernel', 'weight')}_l{layer}": cell[name].T for name in names}
 
 
 def head(params: Params) -> Params:

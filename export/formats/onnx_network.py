@@ -8,7 +8,17 @@ import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base import Params
-from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON, LOG_STD_BOUNDS, RESNET_CHANNELS
+from jaxrl.networks.spec import (
+    CONVOLUTIONS,
+    LAYER_NORM_EPSILON,
+    LOG_STD_BOUNDS,
+    MEMORY_STATES,
+    RESNET_CHANNELS,
+    SMALLEST_LINEAR_STD,
+    SMALLEST_SOFTPLUS_STD,
+    TANH_LOG_STD_BOUNDS,
+    Network,
+)
 from jaxrl.policies import Policy
 from jaxrl.spaces import encoding
 
@@ -36,7 +46,8 @@ def network(graph: Graph, policy: Policy, features: Sequence[Value], memory: Val
     for index, leaf in enumerate(spaces.leaves(policy.model.observation_space)):
         value, normalizer = features[index], policy.normalizers[index]
         if f"encoder_{index}" in body:
-            value = _encoder(graph, spec.encoder_for(encoding.feature_shape(leaf)), body[f"encoder_{index}"], value)
+            kind = spec.encoder_for(encoding.feature_shape(leaf))
+            value = _encoder(graph, kind, spec.encoder_activation, body[f"encoder_{index}"], value)
         elif normalizer is not None:
             value = graph("Div", graph("Sub", value, normalizer.mean), std_of(normalizer))
             value = value if math.isinf(normalizer.clip) else graph.clip(value, -normalizer.clip, normalizer.clip)
@@ -44,14 +55,16 @@ def network(graph: Graph, policy: Policy, features: Sequence[Value], memory: Val
     value = graph.join(parts)
     if spec.batch_norm:
         value = graph("Add", graph("Mul", value, body["input_scale"]), body["input_shift"])
+    if memory is not None and spec.memory_first:
+        value, memory = _memory(graph, spec, body, value, memory)
     for k in range(len(spec.hidden)):
         value = _dense(graph, body[f"dense_{k}"], value)
         if f"norm_{k}" in body:
             norm = body[f"norm_{k}"]
             value = graph("LayerNormalization", value, norm["scale"], norm["bias"], epsilon=LAYER_NORM_EPSILON)
         value = _activate(graph, spec.activation, value)
-    if memory is not None:
-        value, memory = _lstm(graph, body["lstm"], value, memory)
+    if memory is not None and not spec.memory_first:
+        value, memory = _memory(graph, spec, body, value, memory)
 
     heads = {}
     if "mean" in action:
@@ -59,7 +72,7 @@ def network(graph: Graph, policy: Policy, features: Sequence[Value], memory: Val
     if "log_std" in action:
         free = spec.std == "free"
         log_std = graph.constant(action["log_std"][None]) if free else _dense(graph, action["log_std"], value)
-        heads["log_std"] = log_std if free else graph.clip(log_std, *LOG_STD_BOUNDS)
+        heads["log_std"] = log_std if free else _as_log_std(graph, spec.std, log_std)
     if "logits" in action:
         scores = _dense(graph, action["logits"], value)
         heads["scores"] = scores if spec.inverse_temperature == 1 else graph("Mul", scores, spec.inverse_temperature)
@@ -97,10 +110,28 @@ def _activate(graph: Graph, activation: str, value: Value) -> Value:
             return graph("Mul", graph("Mul", value, gate), 0.5)
         case "leaky_relu":
             return graph("LeakyRelu", value, alpha=0.01)
-    return graph({"tanh": "Tanh", "relu": "Relu", "elu": "Elu"}[activation], value)
+        case "gelu_tanh":
+            inner = graph("Mul", value, graph("Add", graph("Mul", graph("Mul", value, value), 0.044715), 1.0))
+            gate = graph("Add", graph("Tanh", graph("Mul", inner, math.sqrt(2 / math.pi))), 1.0)
+            return graph("Mul", graph("Mul", value, gate), 0.5)
+        case "mish":
+            return graph("Mul", value, graph("Tanh", graph("Softplus", value)))
+    return graph(activation.capitalize(), value)
 
 
-def _encoder(graph: Graph, kind: str, params: Params, value: Value) -> Value:
+def _as_log_std(graph: Graph, kind: str, output: Value) -> Value:
+    match kind:
+        case "softplus":
+            return graph("Log", graph("Add", graph("Softplus", output), SMALLEST_SOFTPLUS_STD))
+        case "linear":
+            return graph("Log", graph("Max", output, SMALLEST_LINEAR_STD))
+        case "tanh":
+            low, high = TANH_LOG_STD_BOUNDS
+            return graph("Add", graph("Mul", graph("Tanh", output), (high - low) / 2), (high + low) / 2)
+    return graph.clip(output, *LOG_STD_BOUNDS)
+
+
+def _encoder(graph: Graph, kind: str, activation: str, params: Params, value: Value) -> Value:
     """Images [B, C, H, W] to [B, features]."""
 
     def convolve(k: int, value: Value, stride: int = 1, padding: int = 0) -> Value:
@@ -119,22 +150,35 @@ def _encoder(graph: Graph, kind: str, params: Params, value: Value) -> Value:
                 value = graph("Add", value, activated(k + 1, activated(k, value)))
         value = _activate(graph, "swish", value)
     for k, (_, _, stride) in enumerate(CONVOLUTIONS.get(kind, ())):
-        value = _activate(graph, "leaky_relu", convolve(k, value, stride))
+        value = _activate(graph, activation, convolve(k, value, stride))
     last = weights.on_flat_image(params["dense"])
     value = _dense(graph, last, graph.reshape(value, -1, len(last["kernel"])))
-    return _activate(graph, "relu" if kind == "resnet" else "leaky_relu", value)
+    return _activate(graph, "relu" if kind == "resnet" else activation, value)
 
 
-def _lstm(graph: Graph, params: Params, value: Value, memory: Value) -> tuple[Value, Value]:
-    size = len(params["kernel_hh"])
+def _memory(graph: Graph, spec: Network, body: Params, value: Value, memory: Value) -> tuple[Value, Value]:
+    """The last layer's output [B, H], and the next memory [1, B, M]."""
+    count = MEMORY_STATES[spec.memory_cell]
+    size = spec.memory_size // (count * spec.memory_layers)
+    before = graph.split(graph.reshape(memory, 1, -1, spec.memory_size), [size] * (count * spec.memory_layers), axis=2)
+    after: list[Value] = []
+    for name in spec.memory_names:
+        state = _cell(graph, spec.memory_cell, name, body[name], value, before[len(after) : len(after) + count])
+        value, after = graph.reshape(state[0], -1, size), after + state
+    return value, graph.join(after, axis=2)
 
-    def gates(name: str) -> np.ndarray:
-        i, f, g, o = np.split(params[name].T, 4)
-        return np.concatenate([i, o, f, g])[None]  # ONNX's order.
+
+def _cell(graph: Graph, cell: str, name: str, params: Params, value: Value, state: list[Value]) -> list[Value]:
+    """One layer's next h [1, B, H], and an LSTM's next c."""
+    order = [0, 3, 1, 2] if cell == "lstm" else [1, 0, 2]  # ONNX has the gates as i, o, f, g and as z, r, n.
+
+    def gates(key: str) -> np.ndarray:
+        parts = np.split(params[key].T, len(order))
+        return np.concatenate([parts[k] for k in order])[None]
 
     biases = np.concatenate([gates("bias_ih"), gates("bias_hh")], axis=1)
-    state = graph.split(graph.reshape(memory, 1, -1, 2 * size), [size, size], axis=2)
     step = graph.reshape(value, 1, -1, len(params["kernel_ih"]))
     inputs: list[Value | np.ndarray] = [step, gates("kernel_ih"), gates("kernel_hh"), biases, "", *state]
-    _, hidden, cell = graph.node("LSTM", inputs, ["lstm_y", "lstm_h", "lstm_c"], hidden_size=size)
-    return graph.reshape(hidden, -1, size), graph.join([hidden, cell], axis=2)
+    outputs = [f"{name}_{output}" for output in "yhc"[: 1 + len(state)]]
+    options = {"linear_before_reset": 1} if cell == "gru" else {}
+    return graph.node(cell.upper(), inputs, outputs, hidden_size=len(params["kernel_hh"]), **options)[1:]

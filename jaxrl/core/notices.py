@@ -41,10 +41,16 @@ def warn_of_unused_mask(name: str, model: Model) -> None:
 def _unused_fields(model: Model) -> Iterator[tuple[str, str]]:
     network = model.network
     if network.body is not None:
-        for field in ("encoder", "layer_norm"):
+        for field in ("encoder", "encoder_size", "encoder_activation", "layer_norm", "memory_first"):
             yield field, "your own module takes the place of the encoders and the MLP"
     elif not model.images:
-        yield "encoder", "no part of the observation is read as an image (network.image_layout can name one)"
+        for field in ("encoder", "encoder_size", "encoder_activation"):
+            yield field, "no part of the observation is read as an image (network.image_layout can name one)"
+    elif network.encoder == "resnet":
+        yield "encoder_activation", "resnet has its own activations"
+    if not network.memory_size:
+        for field in ("memory_cell", "memory_layers", "memory_first", "critic_memory_size"):
+            yield field, "network.memory_size is 0"
     if not model.branches:
         yield "inverse_temperature", "there are no discrete actions"
     if not model.continuous_size:
@@ -52,7 +58,7 @@ def _unused_fields(model: Model) -> Iterator[tuple[str, str]]:
             yield field, "there are no continuous actions"
     elif network.squash:
         yield "action_range", "squash=True stretches [-1, 1] over the bounds"
-    if model.continuous_size and network.std != "free":
+    if model.continuous_size and network.std not in ("free", "linear"):
         yield "initial_log_std", f"std is {network.std!r}"
 
 

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.networks.layers import Convolution, Dense
+from jaxrl.networks.layers import ACTIVATE, Convolution, Dense
 from jaxrl.networks.spec import CONVOLUTIONS, RESNET_CHANNELS
 
 
@@ -19,6 +19,7 @@ class ImageEncoder(nn.Module):
     kind: str
     features: int
     scheme: str
+    activation: str = "leaky_relu"
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
@@ -27,9 +28,10 @@ class ImageEncoder(nn.Module):
         dense = Dense(self.features, self.scheme, "image", rank=3, name="dense")
         if self.kind == "resnet":
             return jax.nn.relu(dense(self._resnet(images))).reshape(*batch, self.features)
+        activate = ACTIVATE[self.activation]
         for index, (channels, size, stride) in enumerate(CONVOLUTIONS[self.kind]):
-            images = jax.nn.leaky_relu(Convolution(channels, size, self.scheme, stride, name=f"conv_{index}")(images))
-        return jax.nn.leaky_relu(dense(images)).reshape(*batch, self.features)
+            images = activate(Convolution(channels, size, self.scheme, stride, name=f"conv_{index}")(images))
+        return activate(dense(images)).reshape(*batch, self.features)
 
     def _resnet(self, images: Array) -> Array:
         for stage, channels in enumerate(RESNET_CHANNELS):

@@ -1,5 +1,7 @@
 """From an embedding to an action distribution, or to values."""
 
+import math
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,10 +9,11 @@ from jax import Array
 
 from jaxrl.distributions import Gaussian, Hybrid, MultiCategorical, SquashedGaussian
 from jaxrl.losses import clamp
+from jaxrl.networks import spec
 from jaxrl.networks.initializers import Initializer, initializers_for, parameter
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.operations import add_bias
-from jaxrl.networks.spec import EPSILONS, LOG_STD_BOUNDS, Network
+from jaxrl.networks.spec import EPSILONS, STD_LAYERS, Network
 
 
 class ActionHead(nn.Module):
@@ -37,11 +40,25 @@ class ActionHead(nn.Module):
 
     def _log_std(self, embedding: Array) -> Array:
         network, size = self.network, self.continuous_size
-        if network.std == "state":
-            return clamp(Dense(size, network.initializer, "mean", name="log_std")(embedding), *LOG_STD_BOUNDS)
+        if network.std in STD_LAYERS:
+            # A linear σ would start at its floor, where it has no gradient.
+            start = math.exp(network.initial_log_std) if network.std == "linear" else None
+            layer = Dense(size, network.initializer, "mean", first_bias=start, name="log_std")
+            return _as_log_std(network.std, layer(embedding))
         if network.std == "free":
             return parameter(self, "log_std", nn.initializers.constant(network.initial_log_std), (size,))
         return jnp.zeros(size, jnp.float32)
+
+
+def _as_log_std(kind: str, output: Array) -> Array:
+    if kind == "softplus":
+        return jnp.log(jax.nn.softplus(output) + spec.SMALLEST_SOFTPLUS_STD)
+    if kind == "linear":
+        return jnp.log(jnp.maximum(output, spec.SMALLEST_LINEAR_STD))
+    if kind == "tanh":
+        low, high = spec.TANH_LOG_STD_BOUNDS
+        return (high + low) / 2 + (high - low) / 2 * jnp.tanh(output)
+    return clamp(output, *spec.LOG_STD_BOUNDS)
 
 
 class ValueHead(nn.Module):

@@ -20,6 +20,12 @@ ACTIVATE: dict[str, Callable[[Array], Array]] = {
     "elu": jax.nn.elu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "leaky_relu": jax.nn.leaky_relu,
+    "gelu_tanh": jax.nn.gelu,
+    "selu": jax.nn.selu,
+    "sigmoid": jax.nn.sigmoid,
+    "softplus": jax.nn.softplus,
+    "mish": jax.nn.mish,
+    "identity": lambda values: values,
 }
 
 
@@ -35,12 +41,14 @@ class Dense(nn.Module):
     scheme: str
     role: str = "hidden"
     rank: int = 1
+    first_bias: float | None = None
 
     @nn.compact
     def __call__(self, values: Array) -> Array:
         batch, inputs = values.shape[: -self.rank], values.shape[-self.rank :]
         fan_in = math.prod(inputs)
         kernel_init, bias_init = initializers_for(self.scheme, self.role, fan_in)
+        bias_init = bias_init if self.first_bias is None else nn.initializers.constant(self.first_bias)
         kernel = parameter(self, "kernel", kernel_init, (*inputs, self.features)).reshape(fan_in, self.features)
         bias = parameter(self, "bias", bias_init, (self.features,))
         return in_use.value.affine(values.reshape(-1, fan_in), kernel, bias).reshape(*batch, self.features)

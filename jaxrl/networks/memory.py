@@ -1,6 +1,7 @@
-"""An LSTM with PyTorch's layout: gates in the order i, f, g, o, and two biases."""
+"""Recurrent layers with PyTorch's layout: its order of the gates, and two biases."""
 
 import math
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -11,9 +12,12 @@ from jaxrl._base import loops
 from jaxrl.networks.initializers import Initializer, parameter, uniform
 from jaxrl.networks.operations import add_bias
 
+Cell = Callable[[Array, Array], Array]
+"""From the memory [..., M] and one step's projected inputs to the next memory."""
 
-class LSTM(nn.Module):
-    """One layer with a memory [..., M] that holds h and then c. Its output is h, [..., M / 2]."""
+
+class Recurrent(nn.Module):
+    """One layer with a memory [..., M] that starts with its output h. A subclass has the cell."""
 
     memory_size: int
     scheme: str
@@ -28,17 +32,7 @@ class LSTM(nn.Module):
         sequence: `inputs` [T, B, D] from `memory` [B, M], which is cleared after each step that ended an episode
         and passes unchanged through each step that is not `valid` [T, B].
         """
-        size, width = self.memory_size // 2, inputs.shape[-1]
-        kernel_ih = parameter(self, "kernel_ih", self._kernel_init(width), (width, 4 * size))
-        kernel_hh = parameter(self, "kernel_hh", self._kernel_init(size), (size, 4 * size))
-        bias_ih = parameter(self, "bias_ih", self._bias_init(), (4 * size,))
-        bias_hh = parameter(self, "bias_hh", self._bias_init(), (4 * size,))
-        driven = add_bias(inputs @ kernel_ih, bias_ih + bias_hh)
-
-        def cell(memory: Array, driven: Array) -> Array:
-            i, f, g, o = jnp.split(driven + memory[..., :size] @ kernel_hh, 4, axis=-1)
-            c = jax.nn.sigmoid(f) * memory[..., size:] + jax.nn.sigmoid(i) * jnp.tanh(g)
-            return jnp.concatenate([jax.nn.sigmoid(o) * jnp.tanh(c), c], axis=-1)
+        driven, cell = self._prepare(inputs)
 
         def step(memory: Array, row: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
             driven, ended, valid = row
@@ -46,18 +40,73 @@ class LSTM(nn.Module):
             return jnp.where(ended[:, None], 0.0, after), after
 
         after = cell(memory, driven) if ended is None else loops.network_scan(step, memory, (driven, ended, valid))[1]
-        return after[..., :size], after
+        return after[..., : self.size], after
+
+    @property
+    def size(self) -> int:
+        """The width of h."""
+        raise NotImplementedError
+
+    def _prepare(self, inputs: Array) -> tuple[Array, Cell]:
+        """The inputs' share of the gates, which is one product for all steps, and the cell that adds the memory's."""
+        raise NotImplementedError
+
+    def _weights(self, width: int, gates: int, bias_init: Initializer) -> list[Array]:
+        size = self.size
+        bias_init = uniform(size**-0.5) if self.scheme == "torch" else bias_init
+        return [
+            parameter(self, "kernel_ih", self._kernel_init(width), (width, gates * size)),
+            parameter(self, "kernel_hh", self._kernel_init(size), (size, gates * size)),
+            parameter(self, "bias_ih", bias_init, (gates * size,)),
+            parameter(self, "bias_hh", bias_init, (gates * size,)),
+        ]
 
     def _kernel_init(self, fan_in: int) -> Initializer:
-        size = self.memory_size // 2
         if self.scheme == "orthogonal":
             return nn.initializers.orthogonal()
-        return uniform(math.sqrt(6 / (fan_in + size)) if self.scheme == "mlagents" else size**-0.5)
+        return uniform(math.sqrt(6 / (fan_in + self.size)) if self.scheme == "mlagents" else self.size**-0.5)
 
-    def _bias_init(self) -> Initializer:
-        size = self.memory_size // 2
-        if self.scheme == "torch":
-            return uniform(size**-0.5)
+
+class LSTM(Recurrent):
+    """The memory holds h and then c, and the gates are in the order i, f, g, o."""
+
+    @property
+    def size(self) -> int:
+        return self.memory_size // 2
+
+    def _prepare(self, inputs: Array) -> tuple[Array, Cell]:
+        size = self.size
         # Both biases have it, so the forget gate starts at 2 as in ML-Agents, or at the customary 1.
         forget = 1.0 if self.scheme == "mlagents" else 0.5
-        return lambda _, shape, dtype: jnp.zeros(shape, dtype).at[size : 2 * size].set(forget)
+        kernel_ih, kernel_hh, bias_ih, bias_hh = self._weights(
+            inputs.shape[-1], 4, lambda _, shape, dtype: jnp.zeros(shape, dtype).at[size : 2 * size].set(forget)
+        )
+
+        def cell(memory: Array, driven: Array) -> Array:
+            i, f, g, o = jnp.split(driven + memory[..., :size] @ kernel_hh, 4, axis=-1)
+            c = jax.nn.sigmoid(f) * memory[..., size:] + jax.nn.sigmoid(i) * jnp.tanh(g)
+            return jnp.concatenate([jax.nn.sigmoid(o) * jnp.tanh(c), c], axis=-1)
+
+        return add_bias(inputs @ kernel_ih, bias_ih + bias_hh), cell
+
+
+class GRU(Recurrent):
+    """The memory is h, and the gates are in the order r, z, n. The reset gate r applies after the product with h."""
+
+    @property
+    def size(self) -> int:
+        return self.memory_size
+
+    def _prepare(self, inputs: Array) -> tuple[Array, Cell]:
+        kernel_ih, kernel_hh, bias_ih, bias_hh = self._weights(inputs.shape[-1], 3, nn.initializers.zeros)
+
+        def cell(memory: Array, driven: Array) -> Array:
+            r, z, n = jnp.split(driven, 3, axis=-1)
+            own_r, own_z, own_n = jnp.split(add_bias(memory @ kernel_hh, bias_hh), 3, axis=-1)
+            new = jnp.tanh(n + jax.nn.sigmoid(r + own_r) * own_n)
+            return new + jax.nn.sigmoid(z + own_z) * (memory - new)
+
+        return add_bias(inputs @ kernel_ih, bias_ih), cell
+
+
+CELLS: dict[str, type[Recurrent]] = {"lstm": LSTM, "gru": GRU}

@@ -1,6 +1,5 @@
 """A network fitted to an env's spaces: everything about a policy that is not an array."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -54,13 +53,15 @@ class Model:
         vars(self).update(network=as_network("network", self.network), streams=tuple(self.streams))
         if self.network.image_layout is not None:
             vars(self)["observation_space"] = images.laid_out(self.observation_space, self.network.image_layout)
-        self._check_critic_only()
+        self._check_unshared_keys()
         self.mask_leaves  # noqa: B018 (It refuses a mask that does not fit.)
         if self.network.body is None:
             for image in self.images:
                 self.network.encoder_for(image.image_shape)
-                if not self.network.hidden or self.network.critic_hidden == ():
-                    raise UsageError("An image encoder is as wide as the first hidden layer; give at least one.")
+                if not self.network.encoder_size and (not self.network.hidden or self.network.critic_hidden == ()):
+                    raise UsageError(
+                        "An image encoder is as wide as the first hidden layer; give at least one, or an encoder_size."
+                    )
         scaling = encoding.action_scaling(self.action_space, None)
         if self.network.squash and not encoding.is_bounded(scaling.low, scaling.high).all():
             raise UsageError(
@@ -68,14 +69,15 @@ class Model:
                 "bound it or set squash=False."
             )
 
-    def _check_critic_only(self) -> None:
-        keys = getattr(self.observation_space, "keys", ())
-        for key in self.critic_only:
-            if key not in keys:
-                hint = suggest(key, keys) if keys else "it needs a Dict observation."
-                raise UsageError(f"critic_only names {key!r}, which is not a key of the observation; {hint}")
-        if self.critic_only and set(keys) == set(self.critic_only):
-            raise UsageError(f"critic_only={self.critic_only} leaves the actor nothing to see; leave a key out.")
+    def _check_unshared_keys(self) -> None:
+        keys, actor_only = getattr(self.observation_space, "keys", ()), self.network.actor_only
+        for name, named, other in [("critic_only", self.critic_only, "actor"), ("actor_only", actor_only, "critic")]:
+            for key in named:
+                if key not in keys:
+                    hint = suggest(key, keys) if keys else "it needs a Dict observation."
+                    raise UsageError(f"{name} names {key!r}, which is not a key of the observation; {hint}")
+            if named and set(keys) == set(named):
+                raise UsageError(f"{name}={named} leaves the {other} nothing to see; leave a key out.")
         if self.critic_only and self.network.shared_critic:
             raise UsageError(
                 f"A shared critic cannot see {self.critic_only[0]!r} while the actor does not; set "
@@ -93,10 +95,18 @@ class Model:
     @property
     def actor_space(self) -> Space:
         """The observation space without the critic's own entries."""
+        return self._without(self.critic_only)
+
+    @property
+    def critic_space(self) -> Space:
+        """The observation space without the actor's own entries."""
+        return self._without(self.network.actor_only)
+
+    def _without(self, unseen: tuple[str, ...]) -> Space:
         space = self.observation_space
-        if not self.critic_only or not isinstance(space, spaces.Dict):
+        if not unseen or not isinstance(space, spaces.Dict):
             return space
-        keys = tuple(key for key in space.keys if key not in self.critic_only)
+        keys = tuple(key for key in space.keys if key not in unseen)
         return spaces.Dict(keys, tuple(space[key] for key in keys))
 
     def seen_by_actor(self, by_leaf: tuple[_Item, ...]) -> tuple[_Item, ...]:
@@ -104,6 +114,12 @@ class Model:
         if not self.critic_only:
             return by_leaf
         return tuple(spaces.split(self.actor_space, spaces.join(self.observation_space, by_leaf)))
+
+    def seen_by_critic(self, by_leaf: tuple[_Item, ...]) -> tuple[_Item, ...]:
+        """Likewise for `critic_space`."""
+        if not self.network.actor_only:
+            return by_leaf
+        return tuple(spaces.split(self.critic_space, spaces.join(self.observation_space, by_leaf)))
 
     @property
     def images(self) -> list[spaces.Box]:
@@ -137,15 +153,14 @@ class Model:
     def shared_critic(self) -> bool:
         network = self.network
         if network.shared_critic is None:
-            return network.critic_hidden is None and not self.critic_only and bool(network.memory_size or self.images)
+            return not network.critic_settings and not self.critic_only and bool(network.memory_size or self.images)
         return network.shared_critic
 
     def body(self, name: str) -> Body:
         """The flax module of the "actor" or the "critic"."""
-        network = self.network
-        if name == "critic" and network.critic_hidden is not None:
-            network = dataclasses.replace(network, hidden=network.critic_hidden)
-        return Body(network, self.actor_space if name == "actor" else self.observation_space)
+        if name == "actor":
+            return Body(self.network, self.actor_space)
+        return Body(self.network.of_critic, self.critic_space)
 
     @property
     def action_head(self) -> ActionHead:
@@ -173,7 +188,7 @@ class Model:
         params: Params = {}
 
         def init_body(name: str, key: Array) -> Array:
-            features = self.seen_by_actor(self.blank_features()) if name == "actor" else self.blank_features()
+            features = (self.seen_by_actor if name == "actor" else self.seen_by_critic)(self.blank_features())
             (embedding, _), variables = self.body(name).init_with_output(key, features)
             if others := sorted(set(variables) - {"params"}):
                 raise UsageError(f"The network keeps {others} beside its parameters; use layers without state.")
@@ -206,7 +221,7 @@ class Model:
         [B, M]. It is cleared after an episode's end, and passes through steps that are not `valid` [T, B].
         """
         name = "actor" if self.shared_critic else name
-        features = self.seen_by_actor(features) if name == "actor" else features
+        features = (self.seen_by_actor if name == "actor" else self.seen_by_critic)(features)
         return apply(self.body(name), params[name], features, memory, ended, valid)
 
     def distribution(self, params: Params, embedding: Array, mask: Array | None = None) -> Hybrid:

@@ -44,7 +44,7 @@ class QNetwork:
 
     @property
     def _body(self) -> Body:
-        observed = (self.models[k].observation_space for k in self.seen)
+        observed = (self.models[k].critic_space for k in self.seen)
         acted = (spaces.Box((action_size(self.models[k]),)) for k in self.seen)
         return Body(self.network, spaces.Tuple((*observed, *acted)))
 
@@ -62,5 +62,6 @@ class QNetwork:
         return apply(ValueHead(1, self.network.initializer), params["value"], embedding)[:, 0]
 
     def _inputs(self, obs: Sequence[Features], actions: Sequence[Array]) -> Features:
-        inputs = (*(part for k in self.seen for part in obs[k]), *(actions[k] for k in self.seen))
+        observed = (part for k in self.seen for part in self.models[k].seen_by_critic(obs[k]))
+        inputs = (*observed, *(actions[k] for k in self.seen))
         return standardize(inputs) if self.network.batch_norm else inputs

@@ -15,11 +15,18 @@ from jaxrl.networks import custom
 from jaxrl.spaces import images, masks
 from jaxrl.spaces.encoding import FIT, ActionRange
 
-ACTIVATIONS = ("tanh", "relu", "swish", "elu", "gelu", "leaky_relu")
+USUAL_ACTIVATIONS = ("tanh", "relu", "swish", "elu", "gelu", "leaky_relu")
+ACTIVATIONS = (*USUAL_ACTIVATIONS, "gelu_tanh", "selu", "sigmoid", "softplus", "mish", "identity")
 INITIALIZERS = ("orthogonal", "mlagents", "torch")
-STD_KINDS = ("free", "state", "none")
+STD_LAYERS = ("state", "softplus", "tanh", "linear")
+"""The kinds of σ that a layer computes from the embedding."""
+STD_KINDS = ("free", *STD_LAYERS, "none")
+MEMORY_STATES = {"lstm": 2, "gru": 1}
+"""How many vectors one layer of each cell carries from step to step."""
 EPSILONS = {"none": EXACT, "mlagents": Epsilons(delta=1e-7), "policies": Epsilons(std=1e-4)}
 LOG_STD_BOUNDS = (-20.0, 2.0)
+TANH_LOG_STD_BOUNDS = (-5.0, 2.0)
+SMALLEST_SOFTPLUS_STD, SMALLEST_LINEAR_STD = 1e-3, 1e-6
 LAYER_NORM_EPSILON = 1e-5
 BATCH_NORM_EPSILON = 1e-5
 BATCH_NORM_MOMENTUM = 0.1
@@ -65,17 +72,22 @@ def _body(name: str, body: object) -> nn.Module:
 @settings.documented
 @dataclass(frozen=True, repr=False)
 class Network:
-    """A policy's architecture: image encoders, then an MLP, then an optional LSTM, then the heads.
+    """A policy's architecture: image encoders, then an MLP, then an optional memory, then the heads.
 
     A field that you leave out takes the default of the recipe or export target that gets the network, so
     `Network(memory_size=64)` adds memory and changes nothing else.
     """
 
-    hidden: tuple[int, ...] = setting(
-        (64, 64), _widths, "the MLP's widths. An image encoder gives `hidden[0]` features.", limit=WIDEST
+    hidden: tuple[int, ...] = setting((64, 64), _widths, "the MLP's widths.", limit=WIDEST)
+    activation: str = choice(
+        "tanh",
+        ACTIVATIONS,
+        "tanh, relu, swish, elu, gelu (exact), gelu_tanh (flax's approximation), leaky_relu (slope 0.01), selu, "
+        "sigmoid, softplus, mish or identity.",
     )
-    activation: str = choice("tanh", ACTIVATIONS, "tanh, relu, swish, elu, gelu (exact) or leaky_relu (slope 0.01).")
-    memory_size: int = count(0, "the width of the LSTM's h and c together; 0 for no memory.", minimum=0, limit=WIDEST)
+    memory_size: int = count(
+        0, "the width of all recurrent state together, such as an LSTM's h and c; 0 for none.", minimum=0, limit=WIDEST
+    )
     encoder: str = choice(
         "auto",
         ENCODERS,
@@ -91,9 +103,13 @@ class Network:
     layer_norm: bool = flag(False, "normalise before the activation in every MLP layer but the last.")
     batch_norm: bool = flag(False, "batch norm on the MLP's input. The policy's normaliser holds its statistics.")
     std: str = choice(
-        "free", STD_KINDS, '"free" (one learned vector), "state" (a layer; log σ in [−20, 2]) or "none" (no noise).'
+        "free",
+        STD_KINDS,
+        '"free" (one learned vector), "none" (no noise), or a layer whose output x gives: "state", log σ = x clipped '
+        'to [−20, 2]; "tanh", log σ = tanh(x) stretched over [−5, 2]; "softplus", σ = softplus(x) + 0.001; or '
+        '"linear", σ = max(x, 1e-6).',
     )
-    initial_log_std: float = number(0.0, "where a free log σ starts.", low=-math.inf)
+    initial_log_std: float = number(0.0, "where a free or a linear σ starts, as its logarithm.", low=-math.inf)
     squash: bool = flag(False, "pass continuous outputs through tanh, and stretch them over the action bounds.")
     action_range: ActionRange = setting(
         None,
@@ -115,7 +131,7 @@ class Network:
         None,
         _keys,
         'the keys of a Dict observation that the actor does not see. None means "privileged_state" where there is '
-        "one, as in MuJoCo Playground. The critic then has its own body, and sees everything.",
+        "one, as in MuJoCo Playground. The critic then has its own body.",
     )
     image_layout: images.Layouts | None = setting(
         None,
@@ -130,6 +146,17 @@ class Network:
         'where the env gives its mask: "obs.KEY", "info.KEY" or "env.METHOD". Builders look for it unless you give it. '
         'None takes only `info["action_mask"]` or a JAX env\'s `action_mask`, and False ignores every mask.',
     )
+    memory_cell: str = choice("lstm", MEMORY_STATES, '"lstm" or "gru".')
+    memory_layers: int = count(1, "how many recurrent layers are stacked. They share `memory_size` evenly.", limit=16)
+    memory_first: bool = flag(False, "put the memory before the MLP, as Stable-Baselines3 and rsl_rl do.")
+    critic_memory_size: int | None = count(
+        None, "the memory of a separate critic, if it is not `memory_size`; 0 for none.", minimum=0, limit=WIDEST
+    )
+    encoder_size: int | None = count(None, "the features of each image encoder. None means `hidden[0]`.", limit=WIDEST)
+    encoder_activation: str = choice("leaky_relu", ACTIVATIONS, "that of every image encoder but resnet.")
+    actor_only: tuple[str, ...] = setting(
+        (), _keys, "the keys of a Dict observation that the critic does not see. It then has its own body."
+    )
 
     def __new__(cls, *args: object, **kwargs: object) -> "Network":
         names = [field.name for field in dataclasses.fields(cls)]
@@ -140,12 +167,40 @@ class Network:
 
     def __post_init__(self) -> None:
         vars(self).update(settings.checked(self))
-        if self.memory_size % 2:
+        states = MEMORY_STATES[self.memory_cell] * self.memory_layers
+        for name in ("memory_size", "critic_memory_size"):
+            if (size := getattr(self, name) or 0) % states:
+                rule = (
+                    "even, to hold both LSTM states"
+                    if self.memory_layers == 1
+                    else f"a multiple of {states}, to hold the states of {self.memory_layers} layers"
+                )
+                raise UsageError(f"{name}={size} must be {rule}; try {size + -size % states}.")
+        if self.critic_memory_size and not self.memory_size:
             raise UsageError(
-                f"memory_size={self.memory_size} must be even, to hold both LSTM states; try {self.memory_size + 1}."
+                f"critic_memory_size={self.critic_memory_size} needs an actor with memory; set memory_size too."
             )
-        if self.shared_critic and self.critic_hidden is not None:
-            raise UsageError("critic_hidden needs a critic with its own body; leave it out or set shared_critic=False.")
+        if self.shared_critic and (own := self.critic_settings):
+            raise UsageError(f"{own[0]} needs a critic with its own body; leave it out or set shared_critic=False.")
+
+    @property
+    def critic_settings(self) -> list[str]:
+        """The fields that set the critic's body apart from the actor's."""
+        sizes = [name for name in ("critic_hidden", "critic_memory_size") if getattr(self, name) is not None]
+        return sizes + ["actor_only"] * bool(self.actor_only)
+
+    @property
+    def of_critic(self) -> "Network":
+        """This network with a separate critic's sizes in place of the actor's."""
+        hidden = self.hidden if self.critic_hidden is None else self.critic_hidden
+        memory_size = self.memory_size if self.critic_memory_size is None else self.critic_memory_size
+        return dataclasses.replace(self, hidden=hidden, memory_size=memory_size, critic_memory_size=None)
+
+    @property
+    def memory_names(self) -> list[str]:
+        """The names of the recurrent layers among a body's parameters: `lstm`, `lstm_1`, … or `gru`, `gru_1`, …"""
+        names = [self.memory_cell, *(f"{self.memory_cell}_{k}" for k in range(1, self.memory_layers))]
+        return names if self.memory_size else []
 
     def with_defaults(self, **defaults: Any) -> "Network":
         """This network, with `defaults` in the fields that were not given when it was made."""

@@ -23,6 +23,7 @@ _ACTIVATE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
     "relu": lambda values: np.maximum(values, 0),
     "swish": lambda values: values * (0.5 + 0.5 * np.tanh(0.5 * values)),
+    "elu": lambda values: np.maximum(values, 0) + np.expm1(np.minimum(values, 0)),
 }
 
 
@@ -31,7 +32,8 @@ _SUPPORTED_FIELDS: dict[type, str] = {
     Policy: "model params normalizers value_scale",
     Model: "observation_space action_space network streams",
     Network: "hidden activation std squash action_range inverse_temperature "
-    "encoder shared_critic critic_hidden critic_only initial_log_std initializer epsilons image_layout action_mask",
+    "encoder shared_critic critic_hidden critic_only initial_log_std initializer epsilons image_layout action_mask "
+    "memory_cell memory_layers memory_first critic_memory_size encoder_size encoder_activation",
     Normalizer: "mean variance count rounding epsilon clip",
     spaces.Box: "shape dtype low high",
     spaces.Discrete: "sizes start dtype",

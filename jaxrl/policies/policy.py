@@ -63,7 +63,9 @@ class Policy(struct.PyTreeNode):
                 f"key={key} is not a random key; pass jax.random.key({int(key)}), or None for no sampling."
             )
         actor = self.actor_only() if self.model.critic_only else self
-        action, next_memory = _act(actor, actor._checked(obs, mask, memory), key, mask, memory)
+        action, next_memory = _act(
+            actor, actor._checked(obs, mask, memory, actor.model.network.memory_size), key, mask, memory
+        )
         on_host = not any(isinstance(array, jax.Array) for array in jax.tree.leaves(obs))
         if on_host and not isinstance(jax.tree.leaves(action)[0], jax.core.Tracer):
             action = spaces.map_leaves(lambda leaf, x: np.array(x, leaf.dtype), self.model.action_space, action)
@@ -82,12 +84,14 @@ class Policy(struct.PyTreeNode):
         """`value`, and the critic's next memory [B, M] or None."""
         if not self.model.streams:
             raise UsageError("This policy has no state-value critic, so it can only act.")
-        return _value(self, self._checked(obs, None, memory), memory)
+        return _value(self, self._checked(obs, None, memory, self.model.network.of_critic.memory_size), memory)
 
     def actor_only(self) -> "Policy":
         """This policy without its critic, and without the entries of the observation that only the critic sees."""
         model = self.model
-        network = dataclasses.replace(model.network, critic_only=()) if model.critic_only else model.network
+        network = model.network
+        if model.critic_only:
+            network = dataclasses.replace(network, critic_only=(), actor_only=())
         params = {part: self.params[part] for part in ("actor", "action")}
         return Policy(
             Model(model.actor_space, model.action_space, network, ()), params, model.seen_by_actor(self.normalizers)
@@ -145,8 +149,8 @@ class Policy(struct.PyTreeNode):
         sample = distribution.mode() if noise is None else distribution.from_noise(*noise)
         return self.model.to_action(sample, offset), sample, memory
 
-    def _checked(self, obs: Observation, mask: AnyArray | None, memory: AnyArray | None) -> Observation:
-        """`obs` as arrays, once it, the mask and the memory are known to fit together."""
+    def _checked(self, obs: Observation, mask: AnyArray | None, memory: AnyArray | None, size: int) -> Observation:
+        """`obs` as arrays, once it, the mask and the memory, of width `size`, are known to fit together."""
         model = self.model
         obs = spaces.map_leaves(
             lambda _, x: x if isinstance(x, jax.Array) else np.asarray(x), model.observation_space, obs
@@ -160,9 +164,10 @@ class Policy(struct.PyTreeNode):
             if isinstance(mask, np.ndarray):
                 masks.check_values(mask, "mask")
         if memory is not None:
-            if not model.network.memory_size:
-                raise UsageError("A memory was given, but this policy has none; leave it out.")
-            checks.shape("memory", memory, (*batch, model.network.memory_size))
+            if not size:
+                whose = "policy's critic" if model.network.memory_size else "policy"
+                raise UsageError(f"A memory was given, but this {whose} has none; leave it out.")
+            checks.shape("memory", memory, (*batch, size))
         return obs
 
     def __repr__(self) -> str:

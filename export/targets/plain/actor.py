@@ -18,7 +18,7 @@ class Actor(nn.Module):
     `forward`, and their `__constants__` let TorchScript drop the branches that are not taken.
     """
 
-    __constants__ = ("logits_size",)
+    __constants__ = ("logits_size", "memory_first")
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -26,13 +26,15 @@ class Actor(nn.Module):
         self.inputs = nn.ModuleList()
         for index, leaf in enumerate(spaces.leaves(model.observation_space)):
             if isinstance(leaf, spaces.Box) and leaf.is_image:
-                encoder = layers.image_encoder(network.encoder_for(leaf.image_shape), body[f"encoder_{index}"])
+                kind = network.encoder_for(leaf.image_shape)
+                encoder = layers.image_encoder(kind, body[f"encoder_{index}"], network.encoder_activation)
                 self.inputs.append(ImageInput(leaf, encoder))
             else:
                 self.inputs.append(VectorInput(leaf, policy.normalizers[index]))
         self.batch_norm = Affine(len(body["input_scale"])) if network.batch_norm else None
         self.mlp = layers.mlp(body, network.activation)
-        self.lstm = layers.LSTM(body["lstm"]) if network.memory_size else None
+        self.lstm = layers.memory(network, body) if network.memory_size else None  # A GRU has this name too.
+        self.memory_first = network.memory_first
         self.continuous = Continuous(policy) if model.continuous_size else None
         self.discrete = Discrete(policy) if model.branches else None
         self.logits_size = sum(model.branches)
@@ -53,9 +55,12 @@ class Actor(nn.Module):
         values = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         if self.batch_norm is not None:
             values = self.batch_norm.forward(values)
-        values = self.mlp.forward(values)
+        if not self.memory_first:
+            values = self.mlp.forward(values)
         if self.lstm is not None:
             values, memory = self.lstm.forward(values, memory)
+        if self.memory_first:
+            values = self.mlp.forward(values)
         return values, memory
 
     def act(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from jaxrl import spaces
+from jaxrl.networks.spec import STD_LAYERS
 from jaxrl.policies import Policy
 from jaxrl.spaces import encoding
 
@@ -27,7 +28,7 @@ class Continuous(nn.Module):
         network, action = policy.model.network, policy.params["action"]
         self.squash, self.stretch = network.squash, network.output_range is not None
         self.mean = layers.linear(action["mean"])
-        self.log_std_layer = layers.ClampedLinear(action["log_std"]) if network.std == "state" else None
+        self.log_std_layer = layers.LogStd(action["log_std"], network.std) if network.std in STD_LAYERS else None
         self.log_std = nn.Parameter(torch.zeros(len(action["log_std"]))) if network.std == "free" else None
         scaling = encoding.action_scaling(policy.model.action_space, network.output_range)
         self.low, self.high = float(scaling.low[0]), float(scaling.high[0])
