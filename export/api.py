@@ -114,7 +114,7 @@ def load(path: PathLike, source: str | None = None, **hints: object) -> AnyPolic
 
 def _checked(policy: AnyPolicy, path: object, target: str, format: str | None) -> tuple[Path, str, str]:
     target, path = checks.choice("target", target, targets.TARGETS), _path(path)
-    targets.check(target, policy)
+    targets.check(target, policy, onnx=(format or path.suffix.lower()[1:]) == "onnx")
     if path.is_dir():
         raise UsageError(f"{path} is a folder; name the file to write, such as {path / 'policy.pt'}.")
     files.check_writable(path)

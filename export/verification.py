@@ -218,7 +218,8 @@ def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None
     obs = spaces.join(model.observation_space, leaves)
     embedding, next_memory = model.embed(policy.params, "actor", policy.features(obs), memory)
     continuous, discrete = distribution = model.distribution(policy.params, embedding)
-    outputs = Outputs(memory=next_memory, value=policy.value(obs, memory) if model.streams else None)
+    critic_memory = memory if model.network.of_critic.memory_size == model.network.memory_size else None
+    outputs = Outputs(memory=next_memory, value=policy.value(obs, critic_memory) if model.streams else None)
     if continuous is not None:
         outputs = outputs._replace(mean=distribution.gaussian.loc, log_std=distribution.gaussian.log_std)  # type: ignore[union-attr]
     if discrete is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl import spaces
 from jaxrl._base import UsageError, checks, settings
 from jaxrl.networks import Model, custom
-from jaxrl.networks.spec import ACTIVATIONS, SMALLEST_SIDE
+from jaxrl.networks.spec import ACTIVATIONS, SMALLEST_SIDE, USUAL_ACTIVATIONS
 from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import encoding
 
@@ -28,6 +28,8 @@ class Limits:
         layers: the least and the most hidden layers.
         own_critic_widths: whether the critic's layers may differ from the actor's.
         clips: whether it has a place for a normaliser's clip. An unclipped normaliser fits anywhere.
+        fields: those of `_RARE_FIELDS` that it can hold.
+        onnx: the limits that differ for its ONNX file, whose reader takes any graph.
         network: the fields of `Network` that a builder picks for it.
         normalizer: the arguments of `Normalizer.create` that a builder picks for it.
     """
@@ -40,13 +42,15 @@ class Limits:
     masks: bool = False
     encoders: tuple[str, ...] = ()
     memory: bool = False
-    activations: tuple[str, ...] = ACTIVATIONS
+    activations: tuple[str, ...] = USUAL_ACTIVATIONS
     layers: tuple[int, float] = (0, math.inf)
     equal_widths: bool = False
     layer_norm: bool = False
     own_critic_widths: bool = True
     clips: bool = False
     teams: bool = False
+    fields: str = ""
+    onnx: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     network: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     normalizer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -66,6 +70,7 @@ _MLAGENTS = Limits(
     equal_widths=True,
     own_critic_widths=False,
     clips=True,
+    onnx={"activations": ACTIVATIONS, "equal_widths": False, "own_critic_widths": True},
     network={"activation": "swish", "action_range": 3.0},
     normalizer={"clip": 5.0},
 )
@@ -113,6 +118,8 @@ _EXPORTED_FIELDS = (
     "hidden activation memory_size encoder shared_critic critic_hidden critic_only layer_norm batch_norm std "
     "initial_log_std squash action_range inverse_temperature initializer epsilons image_layout action_mask"
 )
+# The torch target knows these too, and another only if its `Limits.fields` says so.
+_RARE_FIELDS = "memory_cell memory_layers memory_first critic_memory_size encoder_size encoder_activation actor_only"
 
 
 def network_defaults(target: str | None, *observation_spaces: spaces.Space) -> dict[str, Any]:
@@ -145,7 +152,7 @@ def exported_part(policy: AnyPolicy) -> AnyPolicy:
     return actors[0] if isinstance(policy, Policy) else policy.replace(policies=actors)
 
 
-def check(target: str, policy: AnyPolicy) -> None:
+def check(target: str, policy: AnyPolicy, onnx: bool = False) -> None:
     """Refuse a policy, or a multi-agent one, that `target` cannot hold. Its arrays may be mere shapes."""
     target, policy = checks.choice("target", target, TARGETS), exported_part(policy)
     team = members(policy)
@@ -155,7 +162,7 @@ def check(target: str, policy: AnyPolicy) -> None:
                 f"{custom.name_of(member.model.network.body)} is your own flax module, which has no PyTorch twin; "
                 "describe the network with jaxrl.Network to export it."
             )
-        if unknown := settings.changed_beyond(member.model.network, _EXPORTED_FIELDS):
+        if unknown := settings.changed_beyond(member.model.network, f"{_EXPORTED_FIELDS} {_RARE_FIELDS}"):
             raise UsageError(
                 f"No target can hold a network with {unknown[0]} yet; leave that setting out to export it."
             )
@@ -163,7 +170,8 @@ def check(target: str, policy: AnyPolicy) -> None:
             raise UsageError("No target holds a team with memory; export each agent's policy[name] on its own.")
     if target == "torch":
         return
-    limits = LIMITS[target]
+    limits, for_onnx = LIMITS[target], dataclasses.replace(LIMITS[target], **LIMITS[target].onnx)
+    limits = for_onnx if onnx else limits
     if not isinstance(policy, Policy) and not limits.teams:
         raise UsageError(
             f"The {target} target holds one agent, and this policy has {len(team)}; export "
@@ -178,9 +186,12 @@ def check(target: str, policy: AnyPolicy) -> None:
     if len({member.model.network.hidden for member in team}) > 1:
         of_network["agents of different widths"] = None
     if of_network:
+        fits_onnx = limits.onnx and not any(
+            found for member in team for found in _network_differences(for_onnx, member)
+        )
         raise UsageError(
             f"The {target} target cannot hold {' or '.join(of_network)}; use target='torch', or build the agent "
-            f"with target={target!r} and without that setting."
+            f"with target={target!r} and without that setting." + " Its .onnx file can hold it." * bool(fits_onnx)
         )
 
 
@@ -208,6 +219,8 @@ def _network_differences(limits: Limits, policy: Policy) -> Iterator[str]:
         yield f"hidden={network.hidden} (it has {least if least == most else 'one or more'} layers of equal width)"
     if model.streams and not limits.own_critic_widths and network.critic_hidden not in (None, network.hidden):
         yield f"critic_hidden={network.critic_hidden} (its critic is as wide as its actor)"
+    for name in settings.changed_beyond(network, f"{_EXPORTED_FIELDS} {limits.fields}"):
+        yield f"{name}={getattr(network, name)!r}"
     if network.layer_norm and not limits.layer_norm:
         yield "layer_norm=True"
     if network.memory_size and not limits.memory:

@@ -82,7 +82,7 @@ class PPO(PPOSettings):
         return params | {ADDONS: own} if own else params
 
     def create_state(self, weight_key: Array, **common: PyTree) -> PPOState:
-        model, memory_size, policy = self.model, self.network.memory_size, self.first_policy(weight_key)
+        model, memory_size, policy = self.model, self.network.of_critic.memory_size, self.first_policy(weight_key)
         addons = {
             name: keys.unwrap_all(own.init(jax.random.fold_in(weight_key, 100 + index), model, self.num_envs))
             for index, (name, own) in enumerate(sorted(self.addons.items()))

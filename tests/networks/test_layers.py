@@ -45,7 +45,9 @@ def test_max_pooling_equals_pytorchs_with_its_gradient():
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_equal_pytorchs(name):
     values = 3 * normal(50)
-    expected = getattr(torch.nn.functional, {"swish": "silu"}.get(name, name))(torch.tensor(values))
+    functional = torch.nn.functional
+    renamed = {"swish": functional.silu, "gelu_tanh": torch.nn.GELU("tanh"), "identity": torch.nn.Identity()}
+    expected = (renamed.get(name) or getattr(functional, name))(torch.tensor(values))
     assert_allclose(jax.jit(ACTIVATE[name])(values), expected, rtol=1e-5, atol=1e-6)
 
 

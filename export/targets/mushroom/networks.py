@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl._base import UsageError
-from jaxrl.networks.spec import LAYER_NORM_EPSILON
+from jaxrl.networks.spec import LAYER_NORM_EPSILON, USUAL_ACTIVATIONS
 from jaxrl.normalizer import Normalizer
 
 from ... import description, layers, weights
@@ -15,7 +15,7 @@ from ...formats import archive
 from ...formats.pickles import Array, Stub
 from ...weights import StateDict
 
-_ACTIVATIONS = {kind.__name__: name for name, kind in layers.ACTIVATIONS.items()}
+_ACTIVATIONS = {kind.__name__: name for name, kind in layers.ACTIVATIONS.items() if name in USUAL_ACTIVATIONS}
 _SETTINGS = {"negative_slope": 0.01, "alpha": 1.0, "approximate": "none"}
 _CONTAINERS = ("Sequential", "ModuleList")
 _NO_OPS = ("Identity", "Dropout", "Flatten")
