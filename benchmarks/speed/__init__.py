@@ -1,1 +1,1 @@
-"""The speed benchmark. Modules that the peers' environment runs import nothing of jaxrl."""
+"""The speed benchmark. Modules that run in a peer's environment import nothing of jaxrl."""

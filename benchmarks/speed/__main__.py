@@ -1,109 +1,97 @@
-"""PPO's speed beside Rejax, Stable-Baselines3 and SBX, on whatever devices JAX finds. Keep the machine quiet.
+"""PPO's speed beside Rejax, RLtools, Stable-Baselines3 and SBX, on whatever devices JAX finds. Keep the machine quiet.
 
-The libraries take turns, each measurement in a new process. It prints tables, and writes speed.json and speed.png.
+It prints tables, and writes speed.md, speed.json and speed.png.
 """
 
 import argparse
-import json
-import os
-import platform
+import math
 import sys
 from pathlib import Path
-from typing import Any
 
-from benchmarks.speed import processes, report
-from benchmarks.speed.workloads import BREAKOUT, HOST_CARTPOLE, HOST_HOPPER, SMALL, SWEEP, WIDE, Work
+from benchmarks.speed import environments, machine, report, turns, worker, workloads
+from benchmarks.speed.processes import Contender
+from benchmarks.speed.turns import Contenders, Row
+from benchmarks.speed.workloads import SMALL, WIDE, Work
 
-COMPARISONS = {
-    "small": (SMALL, ["Rejax"]),
-    "wide": (WIDE, ["Rejax"]),
-    "sweep": (SWEEP, ["Rejax"]),
-    "breakout": (BREAKOUT, ["Rejax"]),
-    "host-cartpole": (HOST_CARTPOLE, ["SB3", "SBX"]),
-    "host-hopper": (HOST_HOPPER, ["SB3", "SBX"]),
+
+def beside(work: Work, *peers: str) -> Contenders:
+    return {library: Contender(library, work) for library in ("jaxrl", *peers)}
+
+
+def more_of(work: Work, field: str, lengths: dict[int, int]) -> Contenders:
+    """jaxrl with each value of `field`. `lengths` has the values, and the updates for each."""
+    works = {value: work._replace(**{field: value} | {"updates": updates}) for value, updates in lengths.items()}
+    return {f"jaxrl, {field}={value}": Contender("jaxrl", own) for value, own in works.items()}
+
+
+_DEVICE_COUNTS = [2**k for k in range(worker.cores().bit_length())]
+ROWS = {
+    "small": beside(SMALL, "Rejax"),
+    "relu": beside(workloads.RELU, "Rejax"),
+    "wide": beside(WIDE, "Rejax"),
+    "sweep": beside(workloads.SWEEP, "Rejax"),
+    "compile": beside(workloads.COMPILE, "Rejax"),
+    "solve": beside(workloads.SOLVE, "Rejax", "SBX", "SB3"),
+    "pendulum": beside(workloads.PENDULUM, "RLtools"),
+    "pendulum-relu": beside(workloads.PENDULUM_RELU, "RLtools"),
+    "breakout": beside(workloads.BREAKOUT, "Rejax"),
+    "host-cartpole": beside(workloads.HOST_CARTPOLE, "SBX", "SB3"),
+    "host-hopper": beside(workloads.HOST_HOPPER, "SBX", "SB3"),
+    "kernels": beside(SMALL, "Rejax"),
+    "start": {},
+    "envs": more_of(SMALL, "num_envs", {4: 600, 40: 100, 400: 10}),
+    "seeds": more_of(SMALL, "seeds", {2: 500, 20: 50, 200: 5}),
+    "devices": more_of(WIDE, "devices", dict.fromkeys(_DEVICE_COUNTS, WIDE.updates)),
+    "steps": more_of(SMALL, "updates", {500: 500, 5000: 5000}),
 }
-VARIANTS = {"wide": ["jaxrl, one device"], "sweep": ["Rejax, all devices"]}
-SECTIONS = (*COMPARISONS, "start", "kernels", "solve", "scaling")
+DEFAULT_ROWS = list(ROWS)[:6]
 
 
-def measure(contender: str, task: str, work: Work) -> dict[str, Any]:
-    """jaxrl runs as its command does, with each core as a device, unless `work` says otherwise."""
-    library, _, note = contender.partition(", ")
-    if work.devices is None and (contender == "jaxrl" or note == "all devices"):
-        work = work._replace(devices=0)
-    print(f"{contender}: {task} of {work}", file=sys.stderr)
-    return processes.run(library, task, work)
-
-
-def compare(name: str, rounds: int, is_quick: bool) -> dict[str, list[dict[str, Any]]]:
-    work, peers = COMPARISONS[name]
-    work = work._replace(repeats=1) if is_quick else work
-    rounds = 2 * rounds + 1 if name == "small" and not is_quick else rounds  # Its margins are the narrowest.
-    contenders = ["jaxrl", *peers, *([] if is_quick else VARIANTS.get(name, []))]
-    turns = [[measure(contender, "throughput", work) for contender in contenders] for _ in range(rounds)]
-    return dict(zip(contenders, map(list, zip(*turns, strict=True)), strict=True))
-
-
-def scaling(machine: dict[str, Any], is_quick: bool) -> dict[str, dict[int, dict[str, Any]]]:
-    """Each axis by factors of ten, with the same number of updates."""
-    on_cpu, length = machine["backend"] == "cpu", 1500 // (3 if is_quick else 1)
-    sizes = [1, 10, 100, 1000][: 3 - is_quick if on_cpu else 4]
-    short = SMALL._replace(updates=10 if on_cpu and not is_quick else 50)
-    counts = sorted({1, *(2**k for k in range(8) if 2**k <= machine["cores"])}) if on_cpu else []
-    return {
-        "envs": {4 * k: measure("jaxrl", "throughput", short._replace(num_envs=4 * k)) for k in sizes},
-        "seeds": {
-            2 * k: measure("jaxrl", "throughput", short._replace(seeds=2 * k, updates=short.updates // 2))
-            for k in sizes
-        },
-        "steps": {512 * length * k: measure("jaxrl", "long_run", SMALL._replace(updates=length * k)) for k in (1, 10)},
-        "devices": {count: measure("jaxrl", "throughput", WIDE._replace(devices=count, updates=6)) for count in counts},
-    }
-
-
-def describe_machine() -> dict[str, Any]:
-    processor, cpuinfo = platform.processor(), Path("/proc/cpuinfo")
-    if cpuinfo.exists():
-        names = [
-            line.split(":")[1].strip() for line in cpuinfo.read_text().splitlines() if line.startswith("model name")
-        ]
-        processor = names[0] if names else processor
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    found = processes.run("jaxrl", "machine", SMALL)
-    if "missing" in found:
-        sys.exit(f"jaxrl does not run: {found['missing']}")
-    return {"processor": processor, "cores": cores, "python": platform.python_version()} | found
+def measure(name: str, count: int) -> tuple[str, Row]:
+    """The kind of the row, which chooses its table, and its results over `count` turns."""
+    contenders = ROWS[name]
+    match name:
+        case "compile":
+            return "seconds", turns.compile_time(contenders, count)
+        case "solve":
+            return "solve", turns.time_to_solve(contenders, count)
+        case "kernels":
+            return "kernels", turns.task("kernels", contenders, 1)  # They are counts, and never vary.
+        case "start":
+            return "seconds", turns.two_starts(count)
+        case "steps":
+            return "seconds", turns.task("long_run", contenders, count)
+    return "speed", turns.throughput(contenders, count)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"some of {', '.join(SECTIONS)}")
     parser.add_argument(
-        "--quick", action="store_true", help="one turn of one timed call, fewer variants and smaller sizes"
+        "rows", nargs="*", metavar="ROW", help=f"all, or some of {', '.join(ROWS)}; the first six by default"
     )
-    parser.add_argument("--turns", type=int, help="of each library; 3 by default, and twice that plus one for small")
-    parser.add_argument("--out", type=Path, default=processes.ROOT / "benchmarks" / "results")
+    parser.add_argument(
+        "--turns", type=int, default=3, help="of each library; 3 by default, and fewer are only a trial"
+    )
+    parser.add_argument("--out", type=Path, default=environments.ROOT / "benchmarks" / "results")
     options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
-        parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(SECTIONS)}")
-    processes.install_peers()
-    rounds, results = options.turns or (1 if options.quick else 3), {"format": 1, "machine": describe_machine()}
-    options.out.mkdir(parents=True, exist_ok=True)
-    for name in options.sections or SECTIONS:
-        if name in COMPARISONS:
-            results.setdefault("comparisons", {})[name] = compare(name, rounds, options.quick)
-        elif name == "start":
-            results[name] = [processes.two_starts() for _ in range(rounds)]
-        elif name == "kernels":
-            results[name] = {library: measure(library, name, SMALL) for library in ("jaxrl", "Rejax")}
-        elif name == "solve":
-            turns = [(library, SMALL._replace(seeds=seed)) for seed in range(rounds) for library in ("jaxrl", "Rejax")]
-            results[name] = [{"library": library} | measure(library, name, work) for library, work in turns]
-        else:
-            results[name] = scaling(results["machine"], options.quick)
-        (options.out / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
-    print(report.tables(results))
-    report.draw(results, options.out / "speed.png")
+    if unknown := set(options.rows) - {"all", *ROWS}:
+        parser.error(f"there is no row {min(unknown)!r}; choose all, or from {', '.join(ROWS)}")
+    if options.turns < 1:
+        parser.error(f"--turns {options.turns} must be at least 1")
+    names = list(ROWS if "all" in options.rows else dict.fromkeys(options.rows or DEFAULT_ROWS))
+    results = {"machine": machine.describe(math.inf), "rows": {}}
+    machine.refuse_an_unused_card(results["machine"]["backend"])
+    report.write(results, options.out / "speed")
+    for library in dict.fromkeys(contender.library for name in names for contender in ROWS[name].values()):
+        environments.install(library)
+    for name in names:
+        print(f"Measuring {name}.", file=sys.stderr)
+        kind, row = measure(name, options.turns)
+        results["rows"].setdefault(kind, {})[name] = row
+        report.write(results, options.out / "speed")
+    print(report.markdown(results))
+    if "speed" in results["rows"]:
+        report.draw(results["rows"]["speed"], options.out / "speed.png")
 
 
 if __name__ == "__main__":

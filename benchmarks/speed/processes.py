@@ -1,74 +1,90 @@
-"""Starting each measurement in a process of its own, and the peers' in an environment of their own."""
+"""Starting workers, and asking them for measurements."""
 
-import importlib.metadata
+import contextlib
 import json
+import math
 import os
+import select
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from benchmarks.speed import environments
+from benchmarks.speed.environments import ROOT
+from benchmarks.speed.worker import Result
 from benchmarks.speed.workloads import Work
 
-ROOT = Path(__file__).parents[2]
-PEERS = ROOT / ".venv-peers"
-_REQUIREMENTS = Path(__file__).with_name("peers.txt")
-_MODULES = {"jaxrl": "ours", "Rejax": "rejax_peer", "SB3": "sb3_peer", "SBX": "sb3_peer"}
-_TASKS = {"SB3": "stable_baselines3", "SBX": "sbx"}
-# Each library is measured as it installs, and compiles from nothing.
-_CLEAN = {
-    name: value for name, value in os.environ.items() if not name.startswith(("XLA_FLAGS", "JAX_COMP", "OMP_", "PJRT_"))
-}
+_MODULES = {"jaxrl": "ours", "Rejax": "rejax_peer", "SB3": "sb3_peer", "SBX": "sb3_peer", "RLtools": "rltools_peer"}
+_TUNING = ("XLA_", "JAX_COMP", "JAX_NUM_CPU", "OMP_", "OPENBLAS_", "MKL_", "PJRT_", "PYTHONDONTWRITEBYTECODE")
+# jaxrl comes from the checkout that is the working directory, and the worker from this one.
+_IN_CHECKOUT = f"import jaxrl, runpy, sys; sys.path[0] = {str(ROOT)!r}; runpy.run_module({{!r}}, run_name='__main__')"
+OUT_OF_TIME = "the time ran out"
 
 
-def install_peers() -> None:
-    """With the JAX that jaxrl has, for the same accelerator. A peer that fails to install is reported as missing."""
-    installed = {distribution.name.replace("_", "-") for distribution in importlib.metadata.distributions()}
-    plugins = {"jax-cuda12-plugin": "cuda12", "jax-cuda13-plugin": "cuda13", "libtpu": "tpu"}
-    extras = ",".join(extra for name, extra in plugins.items() if name in installed)
-    jax = f"jax[{extras}]=={importlib.metadata.version('jax')}"
-    stamp, wanted = PEERS / "installed.txt", f"{jax}\n{_REQUIREMENTS.read_text()}"
-    if stamp.exists() and stamp.read_text() == wanted:
-        return
-    print(f"Installing the peers in {PEERS.name}.", file=sys.stderr)
-    pip = [PEERS / "bin" / "python", "-m", "pip", "install", "--quiet"]
-    commands: list[Any] = [
-        [sys.executable, "-m", "venv", PEERS],
-        [*pip, "torch==2.13.0"],
-        [*pip, jax, "-r", _REQUIREMENTS],
-    ]
-    if all(subprocess.run(command).returncode == 0 for command in commands):
-        stamp.write_text(wanted)
+class Contender(NamedTuple):
+    """A library and its work. `checkout` is the root of another checkout, whose jaxrl is then measured."""
+
+    library: str
+    work: Work
+    checkout: Path | None = None
+
+    def command(self) -> list[str]:
+        module = f"benchmarks.speed.{_MODULES[self.library]}"
+        code = ["-m", module] if self.checkout is None else ["-c", _IN_CHECKOUT.format(module)]
+        return [str(environments.python(self.library)), *code, json.dumps(self.work._asdict())]
 
 
-def run(library: str, task: str, work: Work) -> dict[str, Any]:
-    """The result, or under `missing` why there is none."""
-    python = sys.executable if library == "jaxrl" else PEERS / "bin" / "python"
-    command = [
-        python,
-        "-m",
-        f"benchmarks.speed.{_MODULES[library]}",
-        _TASKS.get(library, task),
-        json.dumps(work._asdict()),
-    ]
-    try:
-        done = subprocess.run(command, cwd=ROOT, env=_CLEAN, capture_output=True, text=True)
-    except FileNotFoundError:
-        return {"missing": f"{PEERS.name} is not installed"}
-    if done.returncode:
-        return {"missing": (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]}
-    return json.loads(done.stdout.splitlines()[-1])
+class NoAnswerError(Exception):
+    """Why a worker has no result."""
 
 
-def two_starts() -> dict[str, float]:
-    """The seconds that the command takes for one update, from start to exit, with an empty cache and then again."""
-    seconds = {}
-    with tempfile.TemporaryDirectory() as cache:
-        for name in ("first", "second"):
-            command = [sys.executable, "-m", "jaxrl", "train", "CartPole-v1", "--steps", "1"]
-            began = time.perf_counter()
-            subprocess.run(command, env=_CLEAN | {"JAX_COMPILATION_CACHE_DIR": cache}, capture_output=True, check=True)
-            seconds[name] = time.perf_counter() - began
-    return seconds
+def variables() -> dict[str, str]:
+    """This process's environment without its tuning and caches. Workers share a card, so none reserves memory."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(_TUNING)}
+    return kept | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+
+class Worker:
+    """A process that `worker.serve` runs. No answer is awaited beyond `deadline`, a time of `time.monotonic`."""
+
+    def __init__(self, contender: Contender, deadline: float = math.inf) -> None:
+        if not environments.is_installed(contender.library):
+            raise NoAnswerError(f"{contender.library} is not installed")
+        self._deadline, self._errors = deadline, tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors, "bufsize": 0}
+        on_cpu = {"JAX_PLATFORMS": "cpu"} if contender.library == "SBX" else {}
+        self._process = subprocess.Popen(
+            contender.command(), cwd=contender.checkout or ROOT, env=variables() | on_cpu, **pipes
+        )
+
+    def answer(self) -> Result:
+        """The next one. The first describes the library, and comes unasked once that is imported."""
+        left = None if self._deadline == math.inf else max(self._deadline - time.monotonic(), 0)
+        if not select.select([self._process.stdout], [], [], left)[0]:
+            raise NoAnswerError(OUT_OF_TIME)
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        self.stop()
+        self._errors.seek(0)
+        lines = [line for line in self._errors.read().splitlines() if line.strip()]
+        # JAX ends a traceback with a note, and a crash may leave no error at all.
+        errors = [line for line in lines if line.partition(":")[0].endswith(("Error", "Exception"))]
+        raise NoAnswerError(
+            errors[-1] if errors else " ".join([f"exit status {self._process.returncode}", *lines[-1:]])
+        )
+
+    def ask(self, task: str, **arguments: Any) -> Result:
+        with contextlib.suppress(BrokenPipeError):  # The answer will say why it has ended.
+            self._process.stdin.write(json.dumps([task, arguments]).encode() + b"\n")
+        return self.answer()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self.stop()
+        for file in (self._process.stdin, self._process.stdout, self._errors):
+            file.close()

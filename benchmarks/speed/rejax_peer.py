@@ -1,16 +1,21 @@
-"""One measurement of Rejax, in the peers' environment."""
+"""The worker for Rejax."""
 
+import functools
 import importlib.metadata
-import os
+import math
 import time
 from typing import Any
 
 import flax.linen as nn
+import gymnax
 import jax
+import jax.numpy as jnp
 import numpy as np
+from gymnax.wrappers.purerl import GymnaxWrapper
 from rejax import PPO, networks
 
-from benchmarks.speed import kernels, workloads
+from benchmarks.speed import kernels, worker, workloads
+from benchmarks.speed.worker import Result, Trainer
 from benchmarks.speed.workloads import Work
 
 
@@ -34,56 +39,87 @@ class BoardCritic(nn.Module):
         return nn.Dense(1)(Board()(images))[:, 0]
 
 
-def build(work: Work, **settings: Any) -> Any:
-    if work.devices is not None:
-        jax.config.update("jax_num_cpu_devices", work.devices or os.cpu_count())
+class Scored(GymnaxWrapper):
+    """Rejax keeps no training returns. This adds [running return, sum of ended returns, episodes] to a state."""
+
+    def __deepcopy__(self, _: dict[int, Any]) -> "Scored":
+        return self  # `PPO.create` copies its arguments, which the base class does not survive.
+
+    def reset(self, key: jax.Array, params: Any) -> tuple[jax.Array, Any]:
+        obs, state = self._env.reset(key, params)
+        return obs, (state, jnp.zeros(3))
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> tuple[Any, ...]:
+        inner, (running, total, episodes) = state
+        obs, inner, reward, done, info = self._env.step(key, inner, action, params)
+        running += reward
+        scores = jnp.stack([running * (1 - done), total + running * done, episodes + done])
+        return obs, (inner, scores), reward, done, info
+
+
+def start(work: Work) -> Result:
+    """A sweep gets a device for each core. One run cannot be sharded, and so has one device with all the threads."""
+    jax.config.update("jax_num_cpu_devices", math.gcd(work.seeds, worker.cores()))
     jax.config.update("jax_default_matmul_precision", "highest")
-    sizes = {name: getattr(work, name) for name in ("num_envs", "num_minibatches", "num_epochs")}
-    length = {"num_steps": work.rollout_length, "total_timesteps": work.steps, "eval_freq": work.steps}
+    return {"version": importlib.metadata.version("rejax"), "jax": jax.__version__, "backend": jax.default_backend()}
+
+
+def build(work: Work, updates: int, env: Any = None) -> Any:
+    """An agent whose `train` makes `updates` updates, and evaluates nothing."""
+    steps = updates * work.steps_per_update
     agent = PPO.create(
-        env=work.env, **sizes, **length, **settings, skip_initial_evaluation=True, agent_kwargs={"activation": "tanh"}
-    )
+        env=work.env if env is None else env,
+        agent_kwargs={"activation": work.activation, "hidden_layer_sizes": (64, 64)},
+        num_steps=work.rollout_length,
+        max_grad_norm=workloads.MAX_GRAD_NORM,
+        ent_coef=workloads.ENTROPY_COEFFICIENT,
+        total_timesteps=steps,
+        eval_freq=steps,
+        skip_initial_evaluation=True,
+        **{name: getattr(work, name) for name in ("num_envs", "num_minibatches", "num_epochs", "learning_rate")},
+    ).replace(eval_callback=lambda *_: ())
     if work.has_images:
         return agent.replace(actor=BoardActor(agent.actor.action_dim, (), nn.relu), critic=BoardCritic())
     return agent
 
 
-def without_evaluation(work: Work) -> Any:
-    return build(work).replace(eval_callback=lambda *_: ())
+def make_trainer(work: Work) -> Trainer:
+    # NumPy's keys need no program of their own, which would count as Rejax's compiling.
+    keys = np.uint32([[0, seed] for seed in range(work.seeds)]) if work.seeds > 1 else np.uint32([0, 0])
+
+    @functools.cache
+    def compiled(updates: int) -> Any:
+        train, count = build(work, updates).train, math.gcd(work.seeds, jax.device_count())
+        if work.seeds > 1:
+            train = jax.vmap(train)
+        if count > 1:
+            mesh, by_seed = jax.sharding.Mesh(np.array(jax.devices()[:count]), ("seeds",)), jax.P("seeds")
+            train = jax.shard_map(train, mesh=mesh, in_specs=by_seed, out_specs=by_seed, check_vma=False)
+        return jax.jit(train)
+
+    return lambda updates: jax.block_until_ready(compiled(updates)(keys))
 
 
-def throughput(work: Work) -> dict[str, Any]:
-    train, keys = without_evaluation(work).train, jax.random.split(jax.random.PRNGKey(0), work.seeds)
-    if work.seeds == 1:
-        train, keys = jax.jit(train), keys[0]
-    elif work.devices is None:
-        train = jax.jit(jax.vmap(train))
-    else:
-        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("seeds",))
-        by_seed = {"in_specs": jax.P("seeds"), "out_specs": jax.P("seeds"), "check_vma": False}
-        train = jax.jit(jax.shard_map(jax.vmap(train), mesh=mesh, **by_seed))
-    result = workloads.measure(work, lambda: jax.block_until_ready(train(keys)))
-    return result | {"version": importlib.metadata.version("rejax")}
+def solve(work: Work, seed: int, most_seconds: float) -> Result:
+    began = time.perf_counter()
+    agent, steps = build(work, work.updates, Scored(gymnax.make(work.env)[0])), work.updates * work.steps_per_update
+    # As arrays of fixed dtypes, or the second round would compile again.
+    state, before = jax.tree.map(np.asarray, jax.jit(agent.init_state)(np.uint32([0, seed]))), np.zeros(3)
+    train = jax.jit(lambda state: agent.train(train_state=state)[0])
+    for done in range(steps, workloads.MOST_SOLVE_STEPS + 1, steps):
+        state = train(jax.device_get(state))
+        scores = np.asarray(state.env_state[1]).sum(0)
+        (_, total, episodes), before = scores - before, scores
+        is_solved, seconds = episodes and total / episodes >= workloads.SOLVED, time.perf_counter() - began
+        if is_solved or seconds > most_seconds:
+            return {"seconds": seconds, "steps": done if is_solved else None}
+    return {"seconds": seconds, "steps": None}
 
 
-def count_kernels(work: Work) -> dict[str, Any]:
-    compiled = jax.jit(without_evaluation(work).train).lower(jax.random.PRNGKey(0)).compile()
+def count_kernels(work: Work) -> Result:
+    compiled = jax.jit(build(work, work.updates).train).lower(jax.random.PRNGKey(0)).compile()
     return kernels.count(compiled.as_text(), work.rollout_length)
 
 
-def solve(work: Work) -> dict[str, Any]:
-    """Its own evaluation plays 128 sampled episodes. `work.seeds` is the seed."""
-    rounds = work._replace(updates=workloads.SOLVE_UPDATES)
-    agent, began = build(rounds, learning_rate=workloads.SOLVE_RATE, max_grad_norm=0.5), time.perf_counter()
-    # As arrays of fixed dtypes, or the second round would compile again.
-    state = jax.tree.map(np.asarray, jax.jit(agent.init_state)(jax.random.PRNGKey(work.seeds)))
-    train = jax.jit(lambda state: agent.train(train_state=state))
-    for index in range(workloads.MOST_SOLVE_ROUNDS):
-        state, (_, returns) = train(state)
-        if returns.mean() >= workloads.SOLVED:
-            return {"seconds": time.perf_counter() - began, "steps": (index + 1) * rounds.steps}
-    return {"seconds": None}
-
-
 if __name__ == "__main__":
-    workloads.serve({"throughput": throughput, "kernels": count_kernels, "solve": solve})
+    worker.serve(start, make_trainer, solve=solve, kernels=count_kernels)

@@ -1,133 +1,178 @@
-"""The speed benchmark's results as Markdown tables and a picture."""
+"""The speed benchmark's results as Markdown and JSON. A figure is the median over the turns, with its range."""
 
+import json
+import math
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from matplotlib.figure import Figure
+from benchmarks.speed.turns import Row
+from benchmarks.speed.worker import Result
+from jaxrl._base import files
 
+FORMAT = 2
 # Of CartPole with 64 × 64 networks: two operations for each weight, once to act and three times in each of 4 epochs.
 _FLOPS_PER_STEP = 2 * (2 * (4 * 64 + 64 * 64) + 3 * 64) * (1 + 3 * 4)
 _CHECKPOINT_INTERVAL = 30
+_Lines = Iterator[list[str]]
 
 
-def median(turns: list[dict[str, Any]], name: str) -> float:
-    return statistics.median(turn[name] for turn in turns)
+def write(results: Result, stem: Path) -> None:
+    """`results` has "machine", and "rows" by their kind and then their name. It may have lines of "notes"."""
+    for suffix, text in ((".json", json.dumps({"format": FORMAT} | results, indent=1)), (".md", markdown(results))):
+        with files.atomic_path(stem.with_suffix(suffix)) as path:
+            path.write_text(text + "\n", "utf-8")
 
 
-def tables(results: dict[str, Any]) -> str:
-    machine = results["machine"]
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+def markdown(results: Result) -> str:
+    machine, rows = results["machine"], results["rows"]
+    host = f"{machine['cores']} cores of {machine['processor']}"
+    cards = "" if machine["backend"] == "cpu" else f"{len(machine['devices'])} × {machine['devices'][0]}, with "
+    versions = {
+        name: own["version"]
+        for kind in ("speed", "seconds", "solve")
+        for row in rows.get(kind, {}).values()
+        for name, own in row.items()
+        if "version" in own and name.isalnum()
+    }
+    libraries = "".join(f", {name} {version}" for name, version in versions.items())
     parts = [
-        f"{machine['cores']} cores of {machine['processor']}; JAX sees {', '.join(machine['devices'])}; {versions}. "
-        f"Large float32 products reach {machine['peak_flops'] / 1e9:,.0f} GFLOP/s."
+        f"{cards}{host}. Python {machine['python']}, jax {machine['jax']}{libraries}. "
+        f"Large float32 products reach {machine['peak_flops'] / 1e9:,.0f} GFLOP/s.",
+        *results.get("notes", []),
     ]
-    for name, rows in [("comparisons", _comparisons), ("kernels", _kernels), ("solve", _solve), ("scaling", _scaling)]:
-        if name in results:
-            header, *body = rows(results[name], machine)
-            parts.append("\n".join(map(_line, [header, ["---"] * len(header), *body])))
-    if "start" in results:
-        first, second = (median(results["start"], name) for name in ("first", "second"))
-        parts.append(
-            f"The command's first start takes {first:.1f} s and its second {second:.1f} s: {second / first:.2f}×."
-        )
+    for kind, lines in {"speed": _speed, "seconds": _seconds, "solve": _solve, "kernels": _kernels}.items():
+        if kind in rows:
+            header, *body = lines(rows[kind], machine)
+            parts.append("\n".join(_line(cells, len(header)) for cells in [header, ["---"] * len(header), *body]))
     return "\n\n".join(parts)
 
 
-def _line(cells: Iterable[Any]) -> str:
-    return f"| {' | '.join(' '.join(str(cell).replace('|', '/').split()) for cell in cells)} |"
+def spread(values: Sequence[float], form: str, unit: str = "") -> str:
+    """
+    >>> spread([3, 1, 2.5], ".1f", " s")
+    '2.5 s (1.0 to 3.0)'
+    """
+    if not values:
+        return ""
+    span = f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else ""
+    return f"{statistics.median(values):{form}}{unit}{span}"
 
 
-def _missing(turns: list[dict[str, Any]]) -> str | None:
-    return next((f"missing: {turn['missing']}" for turn in turns if "missing" in turn), None)
+def ratio(above: Result, below: Result, name: str) -> str:
+    """Turn by turn, since within a turn both have met much the same machine."""
+    pairs = zip(_values(above, name), _values(below, name), strict=False)
+    return "" if above is below else spread([upper / lower for upper, lower in pairs], ".2f", "×")
 
 
-def _ratio(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], name: str) -> str:
-    """The median and the range over the turns. Within a turn, both sides have met much the same machine."""
-    ratios = [own[name] / other[name] for own, other in zip(ours, theirs, strict=True)]
-    return f"{statistics.median(ratios):.2f}×" + f" ({min(ratios):.2f} to {max(ratios):.2f})" * (len(ratios) > 1)
+def _values(own: Result, name: str) -> list[float]:
+    return [turn[name] for turn in own["turns"] if name in turn]
 
 
-def _comparisons(section: dict[str, Any], machine: dict[str, Any]) -> Iterator[list[Any]]:
+def _line(cells: list[str], width: int) -> str:
+    cleaned = [" ".join(cell.replace("|", "/").split()) for cell in cells]
+    return f"| {' | '.join(cleaned + [''] * (width - len(cells)))} |"
+
+
+def _contenders(rows: dict[str, Row]) -> Iterator[tuple[list[str], Result, Result]]:
+    """The first three cells, the contender's results, and those of the first in its row."""
+    for work, row in rows.items():
+        for name, own in row.items():
+            threads = f", threads: {own['threads']}" if "threads" in own else ""
+            turns = f"{len(own['turns'])}, missing: {own['missing']}" if "missing" in own else str(len(own["turns"]))
+            yield [work, name + threads, turns], own, next(iter(row.values()))
+
+
+def _peak(own: Result, name: str) -> str:
+    return f"{max(values):,.0f} MB" if (values := _values(own, name)) else ""
+
+
+def _speed(rows: dict[str, Row], machine: Result) -> _Lines:
+    memories = {"host_megabytes": "Host memory"} | (
+        {} if machine["backend"] == "cpu" else {"card_megabytes": "Card memory"}
+    )
     yield [
         "Work",
-        "Library",
+        "Contender",
+        "Turns",
         "Steps/s",
-        "Range",
-        "jaxrl's speed",
-        "Compile",
-        "jaxrl's compile",
-        "Peak memory",
+        "The first's speed over this",
+        "One call",
+        "Compile, once",
+        *memories.values(),
         "Of peak FLOP/s",
     ]
-    for work, contenders in section.items():
-        for name, turns in contenders.items():
-            if _missing(turns):
-                yield [work, name, _missing(turns), *[""] * 6]
-                continue
-            speed, speeds = median(turns, "steps_per_second"), [turn["steps_per_second"] / 1e3 for turn in turns]
-            is_peer = not name.startswith("jaxrl") and not _missing(contenders["jaxrl"])
+    for cells, own, first in _contenders(rows):
+        speeds, seconds = _values(own, "steps_per_second"), _values(own, "seconds")
+        has_share = speeds and cells[0] in ("small", "relu", "wide", "sweep")
+        yield [
+            *cells,
+            spread([speed / 1e3 for speed in speeds], ",.1f", "k"),
+            ratio(first, own, "steps_per_second"),
+            f"{own['turns'][0]['updates']:,} updates, {statistics.median(seconds):.1f} s" if seconds else "",
+            f"{own['compile']:.1f} s" if "compile" in own and not cells[1].startswith("SB3") else "",
+            *(_peak(own, name) for name in memories),
+            f"{statistics.median(speeds) * _FLOPS_PER_STEP / machine['peak_flops']:.0%}" if has_share else "",
+        ]
+
+
+def _seconds(rows: dict[str, Row], _: Result) -> _Lines:
+    yield ["Work", "Contender", "Turns", "Time", "The first's time over this", "Host memory", "Note"]
+    for cells, own, first in _contenders(rows):
+        shares = [100 * seconds / _CHECKPOINT_INTERVAL for seconds in _values(own, "checkpoint_seconds")]
+        note = f"checkpoints take {spread(shares, '.2f', '%')} of the time" if shares else ""
+        times = spread(_values(own, "seconds"), ".2f", " s")
+        yield [*cells, times, ratio(first, own, "seconds"), _peak(own, "host_megabytes"), note]
+
+
+def _solve(rows: dict[str, Row], _: Result) -> _Lines:
+    """A run that did not solve counts with the time at which it ended, so its figures are bounds."""
+    yield ["Work", "Contender", "Seeds", "Solved", "Time, with compiling", "jaxrl's time over this", "Steps"]
+    for work, row in rows.items():
+        peers = {name: own for name, own in list(row.items())[1:] if _median_to_solve(own) < math.inf}
+        fastest = min(peers.values(), key=_median_to_solve, default=None)
+        for cells, own, first in _contenders({work: row}):
+            steps, times = [value / 1e3 for value in _values(own, "steps") if value], _values(own, "seconds")
+            bound = {(True, False): "under ", (False, True): "over "}.get(
+                (_always_solves(first), _always_solves(own)), ""
+            )
+            share = ratio(first, own, "seconds") if _always_solves(first) or _always_solves(own) else ""
             yield [
-                work,
-                name,
-                f"{speed / 1e3:,.1f}k",
-                f"{min(speeds):,.1f}k to {max(speeds):,.1f}k",
-                _ratio(contenders["jaxrl"], turns, "steps_per_second") if is_peer else "",
-                "" if name == "SB3" else f"{median(turns, 'compile'):.1f} s",
-                _ratio(contenders["jaxrl"], turns, "compile") if is_peer and name != "SB3" else "",
-                f"{median(turns, 'peak_megabytes'):,.0f} MB",
-                f"{speed * _FLOPS_PER_STEP / machine['peak_flops']:.0%}" if work in ("small", "wide", "sweep") else "",
+                *cells,
+                str(len(steps)),
+                ("" if _always_solves(own) else "over ") + spread(times, ".1f", " s"),
+                (bound + share if share else "") + (", the fastest peer" if own is fastest else ""),
+                spread(steps, ".0f", "k"),
             ]
 
 
-def _kernels(section: dict[str, Any], _: Any) -> Iterator[list[Any]]:
-    yield ["Kernels", "Each rollout step", "Each minibatch step"]
-    for name, counts in section.items():
-        yield [name, _missing([counts]) or counts["rollout_step"], counts.get("minibatch_step", "")]
+def _always_solves(own: Result) -> bool:
+    return all(_values(own, "steps"))
 
 
-def _solve(section: list[dict[str, Any]], _: Any) -> Iterator[list[Any]]:
-    yield ["Time to solve CartPole, compiling included", "Each seed"]
-    for name in dict.fromkeys(turn["library"] for turn in section):
-        turns = [turn for turn in section if turn["library"] == name]
-        times = (f"{t['seconds']:.1f} s ({t['steps'] // 1000}k steps)" if t["seconds"] else "not solved" for t in turns)
-        yield [name, _missing(turns) or ", ".join(times)]
+def _median_to_solve(own: Result) -> float:
+    return statistics.median([turn["seconds"] if turn["steps"] else math.inf for turn in own["turns"]] or [math.inf])
 
 
-def _scaling(section: dict[str, Any], _: Any) -> Iterator[list[Any]]:
-    yield ["More of", "Count", "Seconds", "Against the row above", "Peak memory", "Checkpoints' share of the time"]
-    for axis, points in section.items():
-        before = None
-        for count, point in points.items():
-            if _missing([point]):
-                yield [axis, count, _missing([point]), "", "", ""]
-                continue
-            seconds, saving = point["seconds"], point.get("checkpoint_seconds")
-            ratio, share = (
-                f"{seconds / before:.2f}×" if before else "",
-                f"{saving / _CHECKPOINT_INTERVAL:.2%}" if saving else "",
-            )
-            yield [axis, f"{int(count):,}", f"{seconds:.3f}", ratio, f"{point['peak_megabytes']:,.0f} MB", share]
-            before = seconds
+def _kernels(rows: dict[str, Row], _: Result) -> _Lines:
+    yield ["Work", "Contender", "Turns", "Kernels in a rollout step", "In a minibatch step"]
+    for cells, own, _first in _contenders(rows):
+        yield [*cells, *(spread(_values(own, name), ".0f") for name in ("rollout_step", "minibatch_step"))]
 
 
-def draw(results: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    panels = figure.subplot_mosaic([["peers"] * 3, ["envs", "seeds", "devices"]], height_ratios=[2, 1])
-    bars = {
-        f"{work}: {name}": median(turns, "steps_per_second")
-        for work, contenders in results.get("comparisons", {}).items()
-        for name, turns in contenders.items()
-        if not _missing(turns)
+def draw(rows: dict[str, Row], path: Path) -> None:
+    """A bar for each contender of the rows of speeds."""
+    from matplotlib.figure import Figure  # The GPU's command draws nothing, and needs no matplotlib.
+
+    speeds = {
+        f"{work}: {name}": _values(own, "steps_per_second") for work, row in rows.items() for name, own in row.items()
     }
-    drawn = panels["peers"].barh(list(bars), list(bars.values()), color=["C0" if "jaxrl" in n else "C7" for n in bars])
-    panels["peers"].bar_label(drawn, [f"{speed / 1e3:,.1f}k" for speed in bars.values()], padding=3, fontsize=8)
-    panels["peers"].invert_yaxis()
-    panels["peers"].set(xlabel="env steps per second", xmargin=0.1)
-    for axis in ("envs", "seeds", "devices"):
-        points = {k: point for k, point in results.get("scaling", {}).get(axis, {}).items() if "missing" not in point}
-        panels[axis].plot(list(map(str, points)), [point["steps_per_second"] for point in points.values()], "o-")
-        panels[axis].set(xlabel=axis, ylabel="env steps per second" * (axis == "envs"))
-        panels[axis].set_ylim(0, 1.1 * panels[axis].get_ylim()[1])
-    figure.savefig(path, dpi=100)
+    bars = {label: statistics.median(values) for label, values in speeds.items() if values}
+    figure = Figure(figsize=(10, 1 + 0.25 * len(bars)), layout="constrained")
+    panel = figure.subplots()
+    drawn = panel.barh(list(bars), list(bars.values()), color=["C0" if "jaxrl" in label else "C7" for label in bars])
+    panel.bar_label(drawn, [f"{speed / 1e3:,.1f}k" for speed in bars.values()], padding=3, fontsize=8)
+    panel.invert_yaxis()
+    panel.set(xlabel="env steps per second", xmargin=0.1)
+    with files.atomic_path(path) as temporary:
+        figure.savefig(temporary, dpi=100)
