@@ -41,7 +41,7 @@ def with_critic(policy: Policy, separate: bool = False, all_streams: bool = Fals
     shared = model.shared_critic and bool(model.streams) and not separate
     if not shared and "critic" not in params:
         params["critic"] = params["actor"]
-        policy = with_network(policy, critic_hidden=None)
+        policy = with_network(policy, critic_hidden=None, critic_memory_size=None, actor_only=())
     if not model.streams:
         width = len(weights.head(params)["kernel"])
         params["value"] = {"kernel": np.zeros((width, 1), np.float32), "bias": np.zeros(1, np.float32)}
@@ -122,11 +122,13 @@ def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
         shifts.append(shift)
         normalizers.append(normalizer)
 
-    def folded(body: Params) -> Callable[[Params], Params]:
+    def folded(name: str) -> Callable[[Params], Params]:
+        body, seen = policy.params[name], model.seen_by_actor if name == "actor" else model.seen_by_critic
+
         def joined(parts: list[np.ndarray], of_image: float) -> np.ndarray:
             """[D] for the first layer's inputs, with `of_image` for the features that an image encoder gives."""
             columns = []
-            for index, part in enumerate(parts):
+            for index, part in enumerate(seen(tuple(parts))):
                 encoder = body.get(f"encoder_{index}")
                 columns.append(np.full(len(encoder["dense"]["bias"]), of_image) if encoder else part)
             return np.concatenate(columns)
@@ -135,19 +137,28 @@ def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
         scale, shift = gain * joined(scales, 1.0), gain * joined(shifts, 0.0) + body.get("input_shift", 0.0)
         return lambda layer: with_scaled_inputs(layer, scale, shift)
 
-    params = dict(policy.params)
+    params = with_first_layers(policy, folded).params
     for name in {"actor", "critic"} & set(params):
-        fold = folded(params[name])
         params[name] = {key: part for key, part in params[name].items() if not key.startswith("input_")}
-        if "dense_0" in params[name]:
-            params[name]["dense_0"] = fold(params[name]["dense_0"])
-            continue
-        # Without hidden layers, the heads are the first layers.
-        if name == "actor":
-            params["action"] = {key: fold(x) if isinstance(x, dict) else x for key, x in params["action"].items()}
-        if "value" in params and (name == "critic" or model.shared_critic):
-            params["value"] = fold(params["value"])
     return with_network(policy.replace(normalizers=tuple(normalizers)), params, batch_norm=False)
+
+
+def with_first_layers(policy: Policy, change_for: Callable[[str], Callable[[Params], Params]]) -> Policy:
+    """With each layer that takes the joined features changed, by the function for the "actor" or the "critic"."""
+    params, network = dict(policy.params), policy.model.network
+    for name in {"actor", "critic"} & set(params):
+        change, body, cell = change_for(name), params[name], network.memory_cell
+        if cell in body and (network.memory_first or "dense_0" not in body):
+            layer = change({"kernel": body[cell]["kernel_ih"], "bias": body[cell]["bias_ih"]})
+            params[name] = body | {cell: body[cell] | {f"{key}_ih": array for key, array in layer.items()}}
+        elif "dense_0" in body:
+            params[name] = body | {"dense_0": change(body["dense_0"])}
+        else:  # Without hidden layers, the heads are the first layers.
+            if name == "actor":
+                params["action"] = {key: change(x) if isinstance(x, dict) else x for key, x in params["action"].items()}
+            if "value" in params and (name == "critic" or policy.model.shared_critic):
+                params["value"] = change(params["value"])
+    return policy.replace(params=params)
 
 
 def std_of(normalizer: Normalizer) -> np.ndarray:
@@ -175,3 +186,10 @@ def with_scaled_inputs(layer: Params, scale: np.ndarray, shift: np.ndarray) -> P
     """The layer that gives for x what `layer` gives for scale·x + shift."""
     kernel, bias = scale[:, None] * layer["kernel"], layer["bias"] + shift @ layer["kernel"]
     return {"kernel": kernel.astype(np.float32), "bias": bias.astype(np.float32)}
+
+
+def composed(first: Params, second: Params) -> Params:
+    """The linear layer that applies `first` and then `second`."""
+    kernel = second["kernel"].astype(np.float64)
+    joined = {"kernel": first["kernel"] @ kernel, "bias": first["bias"] @ kernel + second["bias"]}
+    return {name: array.astype(np.float32) for name, array in joined.items()}

@@ -1,7 +1,7 @@
 """Pickles that name other libraries' classes, read and written without importing or running any of them.
 
 Only what `_ALLOWED` lists can be called, and all of that is defined here or builds a plain container. Any other class
-becomes an `Stub`, which has a name and the attributes that were stored.
+becomes a `Stub`, which has a name and the attributes that were stored.
 """
 
 import collections
@@ -43,6 +43,24 @@ class Stub:
         self.state = state
 
 
+class Record(Stub):
+    """For `loads`: a `Stub` that also stands in for the result of a call, which was to have these `arguments`."""
+
+    arguments: tuple[Any, ...] = ()
+
+    def __init__(self, *arguments: object) -> None:
+        self.arguments = arguments
+
+    def __call__(self, *arguments: object) -> "Record":
+        return type(self)(*arguments)
+
+    def __setitem__(self, key: object, value: object) -> None:
+        """The items of an unknown container are left out."""
+
+    def extend(self, items: object) -> None:
+        """Likewise."""
+
+
 class Array:
     """A tensor or a NumPy array. It can be a key, as the parameters in an optimiser's state are."""
 
@@ -51,17 +69,22 @@ class Array:
 
     def __setstate__(self, state: tuple[int, tuple[int, ...], "_Dtype", bool, bytes]) -> None:
         _, shape, dtype, by_column, data = state
-        self.values = np.frombuffer(data, dtype.numeric).reshape(shape, order="F" if by_column else "C")
+        if not isinstance(dtype, Record):
+            self.values = np.frombuffer(data, dtype.numeric).reshape(shape, order="F" if by_column else "C")
 
 
 class _Dtype:
     def __init__(self, code: str, *_: object) -> None:
-        if code[0] not in "fiub" or not code[1:].isdecimal():
+        if not _is_numeric(code):
             raise UsageError(f"it has an array of {code!r}, which are not numbers")
         self.numeric = np.dtype(code)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.numeric = self.numeric.newbyteorder(state[1])
+
+
+def _is_numeric(code: str) -> bool:
+    return code[0] in "fiub" and code[1:].isdecimal()
 
 
 def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: object) -> Array:
@@ -74,8 +97,8 @@ def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: t
     return Array(np.ndarray(shape, storage.dtype, storage, offset * storage.itemsize, steps))
 
 
-def _named(name: str) -> type[Stub]:
-    return type("Stub", (Stub,), {"name": name})
+def _named(name: str, kind: type[Stub] = Stub) -> type[Stub]:
+    return type("Stub", (kind,), {"name": name})
 
 
 def _first(value: object, *_: object) -> object:
@@ -88,7 +111,8 @@ _ALLOWED: dict[str, Callable[..., object]] = {
     "collections.OrderedDict": collections.OrderedDict,
     "collections.defaultdict": lambda *_: {},
     "_codecs.encode": lambda text, _: text.encode("latin1"),
-    "numpy.array": lambda values: Array(np.array([float(value) for value in values])),
+    "numpy.array": lambda values, *_: Array(np.array([float(value) for value in values])),
+    "numpy.reshape": lambda array, shape: Array(array.values.reshape(shape)),
     "numpy.dtype": _Dtype,
     "numpy.core.multiarray._reconstruct": lambda *_: Array(),
     "numpy.core.numeric._frombuffer": lambda data, dtype, shape, order: Array(
@@ -112,8 +136,7 @@ class _Unpickler(pickle.Unpickler):
         self._read: dict[str, bytes] = {}
 
     def find_class(self, module: str, name: str) -> Callable[..., object]:
-        full = f"{module.replace('__builtin__', 'builtins').replace('numpy._core', 'numpy.core')}.{name}"
-        if full not in _ALLOWED:
+        if (full := _full_name(module, name)) not in _ALLOWED:
             return _named(full)
         return lambda *arguments: _ALLOWED[full](*arguments)  # A wrapper, since a pickle can set attributes.
 
@@ -122,6 +145,33 @@ class _Unpickler(pickle.Unpickler):
         if key not in self._read:
             self._read[key] = self._storages.read(archive.find(self._storages, f"data/{key}"))
         return np.frombuffer(self._read[key], _STORAGES[kind.name.removeprefix("torch.").removesuffix("Storage")])
+
+
+class _Recorder(_Unpickler):
+    """Reads on past what it does not know, such as a random generator, a lambda or an array of strings."""
+
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
+        full = _full_name(module, name)
+        if module.startswith("cloudpickle") and name == "_make_skeleton_class":  # A class of the user's own script.
+            return lambda _, own_name, *__: _named(f"__main__.{own_name[:80]}", Record)
+        record = _named(full, Record)
+
+        def call(*arguments: Any) -> object:
+            is_unknown = any(isinstance(argument, Record) for argument in arguments)
+            is_unknown |= full == "numpy.dtype" and not _is_numeric(arguments[0])
+            return (record if is_unknown else _ALLOWED[full])(*arguments)
+
+        return call if full in _ALLOWED else record
+
+
+def _full_name(module: str, name: str) -> str:
+    return f"{module.replace('__builtin__', 'builtins').replace('numpy._core', 'numpy.core')}.{name}"
+
+
+def loads(data: bytes) -> Any:
+    """The object in a plain pickle, with a `Record` for whatever is not a plain value, a container or an array."""
+    _check_size(len(data))
+    return _Recorder(data, None).load()
 
 
 def load(file: zipfile.ZipFile, entry: str) -> Any:
@@ -142,9 +192,13 @@ def main_pickle(file: zipfile.ZipFile) -> bytes:
 
 
 def _read(file: zipfile.ZipFile, entry: str) -> bytes:
-    if (size := file.getinfo(entry).file_size) > MAX_PICKLE_BYTES:
-        raise UsageError(f"it has a pickle of {size:,} bytes, and the limit is {MAX_PICKLE_BYTES:,}")
+    _check_size(file.getinfo(entry).file_size)
     return file.read(entry)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_PICKLE_BYTES:
+        raise UsageError(f"it has a pickle of {size:,} bytes, and the limit is {MAX_PICKLE_BYTES:,}")
 
 
 class Global(NamedTuple):
@@ -154,14 +208,30 @@ class Global(NamedTuple):
     state: Mapping[str, object] | None = None
 
 
+class Call(NamedTuple):
+    """For `dumps`: what the class or function `name` returns for `arguments`."""
+
+    name: str
+    arguments: tuple[object, ...]
+
+
+def shaped(array: np.ndarray) -> Call:
+    """For `dumps`: an array of any shape, which keeps its dtype."""
+    return Call("numpy.reshape", (Call("numpy.array", (array.ravel().tolist(), array.dtype.name)), array.shape))
+
+
 def dumps(value: object) -> bytes:
-    """A pickle of dicts, plain values, vectors and `Global` things, which any NumPy release can read."""
+    """A pickle of containers, plain values, vectors, `Global` things and calls, which any NumPy release can read."""
 
     def emit(item: object) -> bytes:
         if isinstance(item, Global):
             named = pickle.GLOBAL + "\n".join(item.name.rsplit(".", 1)).encode() + b"\n"
             made = b"" if item.state is None else pickle.EMPTY_TUPLE + pickle.NEWOBJ + emit(item.state) + pickle.BUILD
             return named + made
+        if isinstance(item, Call):
+            return emit(Global(item.name)) + emit(item.arguments) + pickle.REDUCE
+        if isinstance(item, tuple):
+            return pickle.MARK + b"".join(map(emit, item)) + pickle.TUPLE
         if isinstance(item, np.ndarray):
             return emit(Global("numpy.array")) + emit(item.tolist()) + pickle.TUPLE1 + pickle.REDUCE
         if isinstance(item, dict):

@@ -1,0 +1,72 @@
+"""Stable-Baselines3's zip: `data`, which is JSON with pickles inside it, and a PyTorch file for each state_dict."""
+
+import base64
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxrl._base import UsageError
+
+from .. import description
+from ..weights import StateDict
+from . import archive, checkpoint, pickles
+
+ROOT = "stable_baselines3"
+"""The key under which `read` returns what was saved."""
+
+_POLICY, _NORMALIZER, _PICKLED = "policy.pth", "vecnormalize.pkl", ":serialized:"
+_MAX_DATA_BYTES = 2**28  # It holds the last observation of every env, which may be an image.
+
+
+class Saved(NamedTuple):
+    """An agent's attributes as JSON, its policy's tensors, and the `VecNormalize` pickle that only our files hold."""
+
+    data: Mapping[str, Any]
+    state: StateDict
+    normalizer: bytes | None
+
+    def attribute(self, name: str) -> Any:
+        """The agent's attribute, with `pickles.Record` for objects, or None if it has none. Pickles are read lazily."""
+        value = self.data.get(name)
+        is_pickled = isinstance(value, dict) and _PICKLED in value
+        return pickles.loads(base64.b64decode(value[_PICKLED])) if is_pickled else value
+
+
+def pickled(value: object) -> dict[str, str]:
+    """The entry of `data` for a `value` that `pickles.dumps` takes."""
+    return {_PICKLED: base64.b64encode(pickles.dumps(value)).decode()}
+
+
+def write(saved: Saved, optimizers: Mapping[str, Mapping[str, object]], text: str) -> bytes:
+    """The zip, with the description `text`. `optimizers` has state_dicts by attribute, such as "policy.optimizer"."""
+    entries = {"data": json.dumps(saved.data, indent=4), description.FILE: text, _NORMALIZER: saved.normalizer}
+    for name, state in {"policy": saved.state, **optimizers}.items():
+        entries[f"{name}.pth"] = checkpoint.dumps(checkpoint.with_tensors(state))
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as zipped:
+        for name, content in entries.items():
+            if content is not None:
+                zipped.writestr(zipfile.ZipInfo(name), content)
+    return file.getvalue()
+
+
+def is_sb3(file: zipfile.ZipFile) -> bool:
+    return "data" in file.namelist()
+
+
+def read(file: zipfile.ZipFile) -> tuple[checkpoint.Contents, bytes | None]:
+    """What was saved, and the description if there is one."""
+    names = file.namelist()
+    if _POLICY not in names:
+        raise UsageError(
+            f"it has no {_POLICY}; only Stable-Baselines3's files are read, and not TensorFlow's older ones"
+        )
+    if (size := file.getinfo("data").file_size) > _MAX_DATA_BYTES:
+        raise UsageError(f"its entry 'data' has {size:,} bytes, and the limit is {_MAX_DATA_BYTES:,}")
+    tensors = file.read(_POLICY)
+    main = pickles.main_pickle(archive.open_zip(tensors)) if archive.is_zip(tensors) else tensors
+    state = checkpoint.state_dict(checkpoint.read(tensors, main)[0], _POLICY)
+    normalizer, text = (file.read(name) if name in names else None for name in (_NORMALIZER, description.FILE))
+    return {ROOT: Saved(json.loads(file.read("data")), state, normalizer)}, text

@@ -1,0 +1,91 @@
+"""Where a policy's state_dict keeps each of our parameters."""
+
+import itertools
+from typing import NamedTuple
+
+from jaxrl import spaces
+from jaxrl._base import Params
+
+from ... import weights
+from ...weights import StateDict
+
+EXTRACTORS = ("features_extractor", "pi_features_extractor", "vf_features_extractor")
+
+
+class Tower(NamedTuple):
+    """The modules from an observation to the actor's outputs, or to the value. Two towers may share some.
+
+    Attributes:
+        extractors: the names of its features extractor, all of which stand for one module.
+        lstm: its memory, if it has one.
+        layers: the linear layers of its MLP.
+        heads: by the name of our parameter, its last layers and any free log σ.
+    """
+
+    extractors: tuple[str, ...]
+    lstm: str | None
+    layers: tuple[str, ...]
+    heads: dict[str, str]
+
+    def arrange(self, space: spaces.Space, body: Params, heads: Params) -> StateDict:
+        """The entries for our `body` and `heads`, in the order in which they run."""
+        state: StateDict = {}
+        for extractor, (index, path) in itertools.product(self.extractors, enumerate(spaces.paths(space))):
+            if encoder := body.get(f"encoder_{index}"):
+                state |= _nature_cnn(cnn_prefix(extractor, path), encoder)
+        state |= weights.recurrent(self.lstm, body) if self.lstm else {}
+        state |= weights.merge(*(weights.dense(layer, body[f"dense_{k}"]) for k, layer in enumerate(self.layers)))
+        for name, part in heads.items():
+            state |= weights.dense(self.heads[name], part) if isinstance(part, dict) else {self.heads[name]: part}
+        return state
+
+    def own(self, state: StateDict) -> StateDict:
+        """The entries of `state` that are in its modules."""
+        modules = (*self.extractors, self.lstm, *self.layers, *self.heads.values())
+        return {key: x for key, x in state.items() if f"{key}.".startswith(tuple(f"{name}." for name in modules))}
+
+
+def cnn_prefix(extractor: str, path: str) -> str:
+    """The module that takes the image at `path` of the observation."""
+    return f"{extractor}.extractors.{path}" if path else extractor
+
+
+def layers(prefix: str, count: int) -> tuple[str, ...]:
+    """The linear layers of a Sequential in which each is followed by an activation."""
+    return tuple(f"{prefix}.{2 * k}" for k in range(count))
+
+
+def layers_in(state: StateDict, prefix: str) -> tuple[str, ...]:
+    """As many `layers` as `state` has."""
+    return layers(prefix, next(k for k in itertools.count() if f"{prefix}.{2 * k}.weight" not in state))
+
+
+def actor_critic(shared: bool, recurrent: bool, depths: tuple[int, int]) -> tuple[Tower, Tower]:
+    """The actor and the critic of an on-policy agent, with or without a `shared` extractor."""
+    actor = Tower(
+        EXTRACTORS if shared else EXTRACTORS[:2],
+        "lstm_actor" if recurrent else None,
+        layers("mlp_extractor.policy_net", depths[0]),
+        {"mean": "action_net", "logits": "action_net", "log_std": "log_std"},
+    )
+    critic = Tower(
+        EXTRACTORS if shared else EXTRACTORS[2:],
+        "lstm_critic" if recurrent else None,
+        layers("mlp_extractor.value_net", depths[1]),
+        {"value": "value_net"},
+    )
+    return actor, critic
+
+
+def sac_actor(depth: int) -> Tower:
+    heads = {"mean": "actor.mu", "log_std": "actor.log_std"}
+    return Tower(("actor.features_extractor",), None, layers("actor.latent_pi", depth), heads)
+
+
+def td3_actor(depth: int) -> Tower:
+    return Tower(("actor.features_extractor",), None, layers("actor.mu", depth), {"mean": f"actor.mu.{2 * depth}"})
+
+
+def _nature_cnn(prefix: str, encoder: Params) -> StateDict:
+    convolutions = (weights.convolution(f"{prefix}.cnn.{2 * k}", encoder[f"conv_{k}"]) for k in range(3))
+    return weights.merge(*convolutions, weights.dense(f"{prefix}.linear.0", weights.on_flat_image(encoder["dense"])))
