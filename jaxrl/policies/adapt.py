@@ -31,7 +31,7 @@ def fit_to_spaces(policy: object, observation_space: Space, action_space: Space,
         )
 
     if not _observes(model.observation_space, observation_space):
-        layouts = images.guessed(observation_space)
+        layouts = _other_layouts(model.observation_space, observation_space)
         if not _observes(model.observation_space, images.laid_out(observation_space, layouts)):
             raise mismatch("observation", model.observation_space, observation_space)
         network = dataclasses.replace(model.network, image_layout=layouts)
@@ -55,6 +55,17 @@ def _ignoring_other_keys(policy: Policy, wanted: Space) -> Policy:
     blank = spaces.join(space, [None] * len(spaces.leaves(space)))
     normalizers = spaces.split(space, blank | spaces.join(own, policy.normalizers))
     return policy.replace(model=Model(space, model.action_space, network, ()), normalizers=tuple(normalizers))
+
+
+def _other_layouts(own: Space, wanted: Space) -> images.Layouts:
+    """The likeliest layouts of the env's Boxes, but that a Box of the policy's own shape keeps the policy's."""
+    layouts, mine = images.guessed(wanted), images.candidates(own)
+    kept = {
+        path: mine[path].axes
+        for path, box in images.candidates(wanted).items()
+        if path in mine and mine[path].shape == box.shape
+    }
+    return images.checked("image_layout", {**layouts, **kept})
 
 
 def _observes(own: Space, wanted: Space) -> bool:

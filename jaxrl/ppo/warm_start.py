@@ -1,7 +1,14 @@
 """Starting PPO from a trained policy."""
 
+import jax.numpy as jnp
+
+from jaxrl._base.counter import Counter
 from jaxrl.networks import EXTRINSIC
 from jaxrl.policies import Policy
+from jaxrl.ppo.estimation import RewardScaler
+
+_SETTLED_COUNT = 1_000_000
+"""The weight of a reward scale if no normaliser of the observations tells how many steps were behind it."""
 
 
 def from_policy(fresh: Policy, source: Policy, reward_strength: float) -> Policy:
@@ -19,3 +26,16 @@ def from_policy(fresh: Policy, source: Policy, reward_strength: float) -> Policy
                 }
     pairs = zip(source.normalizers, fresh.normalizers, strict=True)
     return Policy(fresh.model, params, tuple(new if given is None else given for given, new in pairs))
+
+
+def with_reward_scale(policy: Policy, fresh: RewardScaler, source: Policy) -> tuple[Policy, RewardScaler]:
+    """For a run that divides its rewards: the scale that the critic of `source` learned under, and that critic.
+
+    `policy` comes from `from_policy`, so its critic is in the env's units. A `source` without a scale changes nothing.
+    """
+    scale = jnp.asarray(source.value_scale if source.model.streams else 1.0, jnp.float32)
+    seen = next((each.count for each in source.normalizers if each is not None), Counter.of(_SETTLED_COUNT))
+    count = Counter(jnp.where(scale == 1, fresh.normalizer.count.words, seen.words))
+    value = {name: array.at[..., 0].divide(scale) for name, array in policy.params["value"].items()}
+    scaler = fresh.replace(normalizer=fresh.normalizer.replace(variance=scale**2, count=count))
+    return policy.replace(params=policy.params | {"value": value}), scaler
