@@ -105,6 +105,12 @@ def _first(value: object, *_: object) -> object:
     return value
 
 
+def _jax_array(_: object, __: object, state: Any, ___: object) -> Array:
+    array = Array()
+    array.__setstate__(state)
+    return array
+
+
 _ALLOWED: dict[str, Callable[..., object]] = {
     "builtins.set": lambda items=(): list(items),
     "builtins.getattr": lambda owner, name: _named(f"{owner.name}.{name}"),
@@ -122,7 +128,11 @@ _ALLOWED: dict[str, Callable[..., object]] = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_parameter": _first,
     "torch.device": _first,
-    **{f"torch.jit._pickle.{name}": _first for name in ("build_intlist", "build_doublelist", "restore_type_tag")},
+    "torch.jit._pickle.restore_type_tag": _first,
+    **{f"torch.jit._pickle.build_{kind}list": _first for kind in ("int", "double", "bool", "tensor")},
+    "jax._src.array._reconstruct_array": _jax_array,
+    "jax._src.device_array.reconstruct_device_array": _jax_array,
+    "flax.core.frozen_dict.FrozenDict": _first,
 }
 
 
