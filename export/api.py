@@ -23,19 +23,23 @@ Source = AnyPolicy | Run
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """A file that was written, and its largest `difference` from JAX as a share of the output's scale."""
+    """A file that was written, and its largest `difference` from JAX as a share of the output's scale.
+
+    `companions` are the files that the target's own library needs beside it, such as that of `VecNormalize`.
+    """
 
     path: Path
     target: str
     format: str
     difference: float
     tolerance: float
+    companions: tuple[Path, ...] = ()
 
     def __str__(self) -> str:
         return (
             f"Wrote {self.path} ({self.target}, {self.format}); its largest difference from JAX is "
             f"{self.difference:.1e}, within {self.tolerance:g}."
-        )
+        ) + "".join(f" Its library also needs {file}." for file in self.companions)
 
 
 @x64.off
@@ -55,7 +59,7 @@ def save(
 
     Args:
         source: a policy, or a run, which also brings its optimiser and add-ons where the file has room.
-        target: torch, mlagents, mlagents-legacy, mushroom, pytorchrl, policies or maddpg.
+        target: torch, mlagents, mlagents-legacy, mushroom, pytorchrl, policies, maddpg or sb3.
         format: torchscript, pt2, onnx or checkpoint. None goes by the suffix of `path`.
         tolerance: the largest difference that passes, as a share of the output's scale.
         observations: a batch of raw observations to verify on, beside those drawn from the space and the normaliser.
@@ -76,8 +80,9 @@ def save(
         sources = (member.model.network.action_mask for member in targets.members(policy))
         masked = any(map(masks.is_beside_observation, sources)) or _has_masked_env(parts)
     _warn_of_losses(policy, parts, target)
-    difference = _import_with_torch("saving").save(policy, parts, path, target, format, tolerance, observations, masked)
-    return Report(path, target, format, difference, tolerance)
+    saving = _import_with_torch("saving")
+    difference, companions = saving.save(policy, parts, path, target, format, tolerance, observations, masked)
+    return Report(path, target, format, difference, tolerance, companions)
 
 
 def check(source: Source, path: PathLike, target: str) -> None:
@@ -101,8 +106,9 @@ def load(path: PathLike, source: str | None = None, **hints: object) -> AnyPolic
     Args:
         source: the target whose checkpoint it is. None recognises it.
         hints: what the file does not say: `activation`, `final_activation`, `action_squashing` ("tanh" or "none"),
-            `deterministic`, `observation_shapes` (as the original has them) or `reward_strength`. An error asks for
-            any that is needed.
+            `deterministic`, `observation_shapes` (as the original has them) or `reward_strength`. For
+            Stable-Baselines3: `normalizer` (the file of its `VecNormalize`, or False) and `image_layout` ("chw" or
+            "hwc"). An error asks for any that is needed.
     """
     source = None if source is None else checks.choice("source", source, targets.TARGETS)
     path = _path(path)

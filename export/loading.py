@@ -16,7 +16,7 @@ from jaxrl.policies import AnyPolicy
 
 from . import description, locking, weights
 from .description import Description
-from .formats import archive, checkpoint, msh, pickles
+from .formats import archive, checkpoint, msh, pickles, sb3_zip
 from .formats.checkpoint import Contents
 from .targets.registry import TARGETS
 
@@ -59,6 +59,8 @@ def _open(data: bytes) -> tuple[Contents, Description | None]:
         contents, text = checkpoint.read(data, pickled=data)
     elif file is not None and msh.is_msh(file):
         contents, text = msh.read(file)
+    elif file is not None and sb3_zip.is_sb3(file):
+        contents, text = sb3_zip.read(file)
     elif file is not None and archive.find(file, "constants.pkl"):
         return _open_torchscript(file)
     elif file is not None and archive.find(file, "data.pkl"):

@@ -1,5 +1,6 @@
 """Writing a target in a format, once the file's bytes have been reloaded and verified."""
 
+import contextlib
 from functools import partial
 from pathlib import Path
 
@@ -51,8 +52,11 @@ def save(
     tolerance: float,
     observations: Observation | None,
     masked: bool | None,
-) -> float:
-    """Write the file of the target `name` if it passes verification, and return its largest difference from JAX."""
+) -> tuple[float, tuple[Path, ...]]:
+    """Write the file of the target `name` if it passes verification.
+
+    Returns its largest difference from JAX, and any files that the original needs beside it.
+    """
     target, (policy, parts) = TARGETS[name], _exported_part(policy, parts)
     trajectories = verification.trajectories(policy, masked is not False, observations)
     exported = target.adapt(policy, parts)
@@ -83,9 +87,12 @@ def save(
             f"The export's {output} differs from JAX's by {difference:.1e} of its scale, past "
             f"tolerance={tolerance:g}, so {path} was not written; raise the tolerance if that is close enough."
         )
-    with files.atomic_path(path) as temporary:
-        temporary.write_bytes(data)
-    return difference
+    companions = target.companions(exported, parts) if format == "checkpoint" else {}
+    beside = {path.with_name(path.stem + ending): content for ending, content in companions.items()}
+    with contextlib.ExitStack() as stack:  # No file is replaced until all are written.
+        for file, content in {path: data, **beside}.items():
+            stack.enter_context(files.atomic_path(file)).write_bytes(content)
+    return difference, tuple(beside)
 
 
 def _reload(data: bytes, name: str, format: str, exported: AnyPolicy) -> Runner:

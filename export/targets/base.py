@@ -66,6 +66,10 @@ class Target(Generic[PolicyT, ModuleT]):
         """The checkpoint, with the description `text`."""
         return checkpoint.write(self.contents(policy, parts), text)
 
+    def companions(self, policy: PolicyT, parts: TrainingParts) -> Mapping[str, bytes]:
+        """The files that the original needs beside the checkpoint, by what their names add to its stem."""
+        return {}
+
     def contents(self, policy: PolicyT, parts: TrainingParts) -> Contents:
         """What `write` gives to `torch.save`. By default it is the module's state_dict."""
         return {key: tensor.numpy() for key, tensor in self.module(policy).state_dict().items()}

@@ -6,6 +6,7 @@ from .mlagents.target import LegacyMLAgents, MLAgents
 from .mushroom.target import Mushroom
 from .policies.target import Policies
 from .pytorchrl.target import PyTorchRL
+from .sb3.target import StableBaselines3
 from .torch_target import Torch
 
 TARGETS: dict[str, Target] = {
@@ -16,4 +17,5 @@ TARGETS: dict[str, Target] = {
     "pytorchrl": PyTorchRL(),
     "policies": Policies(),
     "maddpg": Maddpg(),
+    "sb3": StableBaselines3(),
 }

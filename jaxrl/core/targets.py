@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base import UsageError, checks, settings
+from jaxrl.core import sb3_limits
 from jaxrl.networks import Model, custom
 from jaxrl.networks.spec import ACTIVATIONS, SMALLEST_SIDE, USUAL_ACTIVATIONS
 from jaxrl.policies import AnyPolicy, Policy
@@ -28,6 +29,8 @@ class Limits:
         layers: the least and the most hidden layers.
         own_critic_widths: whether the critic's layers may differ from the actor's.
         clips: whether it has a place for a normaliser's clip. An unclipped normaliser fits anywhere.
+        partly_normalizes: whether such a normaliser may leave out some of the vectors.
+        differences: what else a policy has that it cannot hold, in words.
         fields: those of `_RARE_FIELDS` that it can hold.
         onnx: the limits that differ for its ONNX file, whose reader takes any graph.
         network: the fields of `Network` that a builder picks for it.
@@ -48,7 +51,9 @@ class Limits:
     layer_norm: bool = False
     own_critic_widths: bool = True
     clips: bool = False
+    partly_normalizes: bool = False
     teams: bool = False
+    differences: Callable[[Policy], Iterator[str]] | None = None
     fields: str = ""
     onnx: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     network: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -107,6 +112,19 @@ LIMITS: dict[str, Limits] = {
         teams=True,
         network={"activation": "relu"},
         normalizer=UNCLIPPED,
+    ),
+    "sb3": Limits(
+        heads=(("free", False),),
+        branches=math.inf,
+        masks=True,
+        encoders=("nature_cnn",),
+        memory=True,
+        activations=tuple(name for name in ACTIVATIONS if name != "gelu_tanh"),
+        clips=True,
+        partly_normalizes=True,
+        differences=sb3_limits.differences,
+        fields="memory_layers memory_first encoder_size encoder_activation",
+        network={"memory_first": True, "encoder_activation": "relu"},
     ),
 }
 """Every target but `torch`, which holds all that `Network` can describe."""
@@ -228,6 +246,8 @@ def _network_differences(limits: Limits, policy: Policy) -> Iterator[str]:
     encoders = sorted({network.encoder_for(image.image_shape) for image in model.images})
     if len(encoders) > 1 or not set(encoders) <= set(limits.encoders):
         yield f"the image encoder {' beside '.join(encoders)} (it has one of {', '.join(limits.encoders)})"
+    if limits.differences:
+        yield from limits.differences(policy)
     if model.continuous_size:
         yield from _head_differences(limits, model)
     pairs = zip(spaces.leaves(model.observation_space), policy.normalizers, strict=True)
@@ -237,7 +257,7 @@ def _network_differences(limits: Limits, policy: Policy) -> Iterator[str]:
     if math.isfinite(min(clips, default=math.inf)):
         if not limits.clips:
             yield f"a normaliser that clips at ±{min(clips):g}"
-        elif math.inf in clips:
+        elif math.inf in clips and not limits.partly_normalizes:
             yield "a clipping normaliser on only some of the vectors"
 
 

@@ -12,7 +12,7 @@ from jaxrl.core import Optimizer, Trained, TrainingParts, UpdateResult, addon, h
 from jaxrl.distributions import Branches
 from jaxrl.experience import Rollout
 from jaxrl.policies import Policy, update_normalizers
-from jaxrl.ppo import estimation, preparation
+from jaxrl.ppo import estimation, preparation, warm_start
 from jaxrl.ppo.batch import Batch, shuffled_order
 from jaxrl.ppo.estimation import RewardScaler
 from jaxrl.ppo.objectives import ADDONS, Objective
@@ -83,6 +83,9 @@ class PPO(PPOSettings):
 
     def create_state(self, weight_key: Array, **common: PyTree) -> PPOState:
         model, memory_size, policy = self.model, self.network.of_critic.memory_size, self.first_policy(weight_key)
+        scaler = RewardScaler.create(self.num_envs) if self.normalize_rewards else None
+        if scaler is not None and isinstance(self.init_from, Policy):
+            policy, scaler = warm_start.with_reward_scale(policy, scaler, self.init_from)
         addons = {
             name: keys.unwrap_all(own.init(jax.random.fold_in(weight_key, 100 + index), model, self.num_envs))
             for index, (name, own) in enumerate(sorted(self.addons.items()))
@@ -96,7 +99,7 @@ class PPO(PPOSettings):
             phases={
                 name: PhaseState.create(group.optimizer, group.select(trainable)) for name, group in groups.items()
             },
-            reward_scaler=RewardScaler.create(self.num_envs) if self.normalize_rewards else None,
+            reward_scaler=scaler,
             critic_memory=jnp.zeros((self.num_envs, memory_size), jnp.float32) if has_own_memory else None,
             addons=addons,
         )

@@ -124,14 +124,7 @@ def _without_last_layer(policy: Policy) -> Policy:
     last = {part: params[part][name] for part in ("actor", "critic") if part in params}
     params |= {part: {key: layer for key, layer in params[part].items() if key != name} for part in last}
     heads = params["action"].items()
-    params["action"] = {key: _compose(last["actor"], x) if isinstance(x, dict) else x for key, x in heads}
+    params["action"] = {key: folding.composed(last["actor"], x) if isinstance(x, dict) else x for key, x in heads}
     if "value" in params:
-        params["value"] = _compose(last.get("critic", last["actor"]), params["value"])
+        params["value"] = folding.composed(last.get("critic", last["actor"]), params["value"])
     return folding.with_network(policy, params, hidden=network.hidden[:-1])
-
-
-def _compose(first: Params, second: Params) -> Params:
-    """The linear layer that applies `first` and then `second`."""
-    kernel = second["kernel"].astype(np.float64)
-    joined = {"kernel": first["kernel"] @ kernel, "bias": first["bias"] @ kernel + second["bias"]}
-    return {name: array.astype(np.float32) for name, array in joined.items()}
