@@ -1,5 +1,7 @@
 """Settings for all tests, doctests included."""
 
+import gc
+import importlib.metadata
 import os
 import signal
 import sys
@@ -12,6 +14,9 @@ pytest.register_assert_rewrite("tests.support")
 
 # Tests spend their time compiling programs that then run for milliseconds.
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Its older code generator takes half the time.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+gc.set_threshold(50_000, 20, 100)  # Tracing makes many lasting objects.
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several workers share one card.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
