@@ -9,7 +9,7 @@ PYTEST := -m pytest -q -n 2 --dist loadfile
 # The tests use little of their large packages, so those are compiled as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-heavy test-newest test-jax-versions lint format benchmark gpu-counts
+.PHONY: demo test test-heavy test-newest test-jax-versions lint format benchmark benchmark-gpu gpu-counts
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -50,6 +50,10 @@ format: .venv/installed-for-tests
 benchmark: .venv/installed-for-heavy-tests
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
+# For a machine with an NVIDIA card. ARGS=--rehearse tries it on the CPU.
+benchmark-gpu: .venv-gpu/installed
+	.venv-gpu/bin/python -m benchmarks.gpu $(ARGS)
+
 # Compiles for an H100 on any Linux machine. It takes 1.7 GB.
 gpu-counts:
 	$(NEWEST_PYTHON) -m venv .venv-gpu-counts
@@ -60,6 +64,12 @@ gpu-counts:
 	$(PYTHON) -m venv .venv
 	$(PIP) torch==2.13.0
 	$(PIP) --editable ".[export]"
+	touch $@
+
+# In one command, so that PyTorch and JAX agree on NVIDIA's libraries.
+.venv-gpu/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet torch==2.13.0 --editable ".[cuda,export]"
 	touch $@
 
 .venv/installed-for-tests: .venv/installed tests/originals.txt
