@@ -123,10 +123,11 @@ def _check_is_used(layouts: images.Layouts | None, boxes: list[tuple[str, Box]])
 
 def _fitted_action_range(space: Space) -> encoding.ActionRange:
     """The `action_range` under which outputs near 0 explore within all finite bounds. None if they do already."""
-    fitted = encoding.action_scaling(space, encoding.FIT)
-    if not fitted.center.any() and (fitted.scale == 1).all():
+    center, _, low, high = encoding.action_scaling(space, encoding.FIT)
+    is_fitted = encoding.is_fitted(low, high)
+    if not center.any() and ((high[is_fitted] >= 1) & (high[is_fitted] <= encoding.FITTED_RANGE)).all():
         return None
-    return 1.0 if encoding.is_fitted(fitted.low, fitted.high).all() else encoding.FIT
+    return encoding.FITTED_RANGE if is_fitted.all() else encoding.FIT
 
 
 def describe(spec: EnvSpec, network: Network) -> str:
@@ -167,7 +168,7 @@ def _actions(model: Model) -> Iterator[str]:
     bounds = f"[{low[0]:g}, {high[0]:g}]" if is_same else "their bounds"
     if half_width is None:
         yield "actions are the outputs" + (f", clipped to {bounds}" if np.isfinite([low, high]).any() else "")
-    elif half_width == encoding.FIT:
-        yield "actions are the outputs, with [-1, 1] stretched over the axes that have both bounds"
-    else:
-        yield f"actions are the outputs, with [-{half_width:g}, {half_width:g}] stretched over {bounds}"
+        return
+    if half_width == encoding.FIT:
+        half_width, bounds = encoding.FITTED_RANGE, "the axes that have both bounds"
+    yield f"actions are the outputs, with [-{half_width:g}, {half_width:g}] stretched over {bounds}"

@@ -115,7 +115,7 @@ class Network:
         None,
         _action_range,
         "stretch outputs in [−range, range] over the action bounds. None leaves them in the env's units (or means 1 "
-        'with `squash`), and "fit" is 1 for the axes that have both bounds and None for the others. Actions are '
+        'with `squash`), and "fit" is 2 for the axes that have both bounds and None for the others. Actions are '
         "clipped to the bounds either way. `ppo.standard` fits them unless you give a value.",
     )
     inverse_temperature: float = number(1.0, "a fixed factor on the logits.", above=True)

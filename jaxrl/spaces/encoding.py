@@ -19,6 +19,9 @@ ActionRange = float | str | None
 """The half-width of the outputs that are stretched over the action bounds, or `FIT`. None stretches nothing."""
 
 FIT = "fit"
+FITTED_RANGE = 2.0
+"""With 1, a third of a new policy's noise is clipped, and a best action near a bound is overshot for good."""
+
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -109,7 +112,7 @@ def action_scaling(space: Space, action_range: ActionRange) -> ActionScaling:
 
     Without an `action_range` outputs are in the env's units and are only clipped. With one, [-range, range] is
     stretched over the bounds, and an axis that lacks a bound gets [-1, 1], cut to the bound that it has. `FIT`
-    stretches [-1, 1] over the axes that have both bounds, and only moves the others' zero inside their bound.
+    is `FITTED_RANGE` for the axes that have both bounds, and only moves the others' zero inside their bound.
     """
     bounds = [leaf.bounds() for leaf in spaces.leaves(space) if isinstance(leaf, Box)]
     low, high = (np.concatenate([np.zeros(0, np.float32), *(pair[side] for pair in bounds)]) for side in (0, 1))
@@ -118,7 +121,8 @@ def action_scaling(space: Space, action_range: ActionRange) -> ActionScaling:
     if isinstance(action_range, str):
         fitted = is_fitted(low, high)
         half = np.where(fitted, high, np.float32(1)) / 2 - np.where(fitted, low, np.float32(-1)) / 2
-        return ActionScaling(np.where(fitted, low + half, np.clip(np.float32(0), low, high)), half, low, high)
+        center = np.where(fitted, low + half, np.clip(np.float32(0), low, high))
+        return ActionScaling(center, np.where(fitted, half / FITTED_RANGE, half), low, high)
     bounded = is_bounded(low, high)
     start, end = np.where(bounded, low, np.float32(-1)), np.where(bounded, high, np.float32(1))
     half = end / 2 - start / 2

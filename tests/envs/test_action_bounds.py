@@ -1,6 +1,7 @@
 """With the defaults, PPO explores within any finite action bounds."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
@@ -24,7 +25,7 @@ def test_the_first_actions_spread_over_finite_bounds_and_leave_the_others_alone(
     acted = box([15, -900, 0, -INF, 40, -INF, 7], [30, 900, 0.001, INF, INF, 1, 7])
     actions = first_actions(ppo.standard(lambda: Showing(acted=acted)))
     quartiles = np.quantile(actions, [0.25, 0.75], axis=0)  # Those of a unit normal are ±0.674.
-    center, scale = np.array([22.5, 0, 0.0005, 0, 40, 0, 7]), np.array([7.5, 900, 0.0005, 1, 1, 1, 0])
+    center, scale = np.array([22.5, 0, 0.0005, 0, 40, 0, 7]), np.array([3.75, 450, 0.00025, 1, 1, 1, 0])
     expected = np.clip(center + np.array([[-0.674], [0.674]]) * scale, acted.low, acted.high)
     assert (np.abs(quartiles - expected) <= 0.2 * scale).all()
     assert actions[:, 3].max() > 2
@@ -33,7 +34,9 @@ def test_the_first_actions_spread_over_finite_bounds_and_leave_the_others_alone(
 @pytest.mark.parametrize(
     ("acted", "fitted"),
     [
-        (box([15], [30]), 1.0),
+        (box([15], [30]), 2.0),
+        (box([-0.4], [0.4]), 2.0),
+        (box([-2, -1], [2, 1]), None),
         (box([-1], [1]), None),
         (box([-INF, 0], [INF, INF]), None),
         (box([-3e38], [3e38]), None),
@@ -55,7 +58,31 @@ def test_a_given_range_and_the_originals_recipes_mean_what_they_did():
         assert ppo.mushroom(make).network.action_range is None
     with pytest.warns(UserWarning, match="outputs start near 0"):  # Its log σ is clipped in the env's units.
         assert ppo.standard(make, target="policies").network.action_range is None
-    assert ppo.standard(make, network=Network(action_range=2)).network.action_range == 2
+    assert ppo.standard(make, network=Network(action_range=1)).network.action_range == 1
     assert ppo.standard(make, target="mlagents").network.action_range == 3
-    assert ppo.standard(make, target="mushroom").network.action_range == 1
+    assert ppo.standard(make, target="mushroom").network.action_range == 2
     assert ppo.mlagents(make).network.action_range == 3
+
+
+class Aim(jaxrl.Env):
+    """Pays for being near an action that lies 47%, 85% and 20% of the way between the bounds of three axes."""
+
+    observation_space = Box(0, 1, (1,))
+    action_space = box([15, -900, 0], [30, 900, 0.001])
+    max_episode_steps = 10
+
+    def reset(self, key):
+        return jnp.zeros(1), jnp.zeros(1)
+
+    def step(self, key, state, action):
+        return state, state, -self.miss(action).mean(), False, False
+
+    def miss(self, action):
+        low, high = self.action_space.low, self.action_space.high
+        return abs((action - low) / (high - low) - np.float32([7 / 15, 0.85, 0.2]))
+
+
+@pytest.mark.heavy
+def test_the_defaults_learn_a_best_action_within_far_wide_and_narrow_bounds():
+    run = jaxrl.train(ppo.standard(Aim()), 200_000, progress=False)
+    assert Aim().miss(run.policy.act(np.zeros((1, 1), np.float32))[0][0]).max() < 0.05

@@ -99,8 +99,8 @@ def test_a_new_run_stores_its_reading_and_the_command_can_set_it(tmp_path):
     shown = command.succeed("train", "Everything-v0", *command.TINY, *chosen, "--steps", 32, "--out", tmp_path).err
     assert (
         "Reading Everything-v0: obs.frames (2, 5, 6) is an image of 5×6 with 2 channels (chw); obs.grey (20, 20) is "
-        "flattened; the action mask comes from env.action_masks; actions are the outputs, with [-1, 1] stretched over "
+        "flattened; the action mask comes from env.action_masks; actions are the outputs, with [-2, 2] stretched over "
         "[15, 30].\n"
     ) in shown
     command.succeed("train", "--out", tmp_path, "--resume", "--steps", 64)
-    assert reading_of(jaxrl.load(tmp_path)) == ({"frames": "chw", "grey": "flat"}, "env.action_masks", 1, True)
+    assert reading_of(jaxrl.load(tmp_path)) == ({"frames": "chw", "grey": "flat"}, "env.action_masks", 2, True)

@@ -40,7 +40,7 @@ def _hides_far_bounds(clipped: Any) -> bool:
     """Whether outputs near 0, with noise of 1, would explore the actions of the `clipped` env badly."""
     space = spaces.from_gymnasium(vars(clipped).get("single_action_space", clipped.action_space))
     center, scale, _, _ = encoding.action_scaling(space, encoding.FIT)
-    return bool(((abs(center) > 2) | (scale > 10) | (scale < 0.1)).any())
+    return bool(((abs(center) > 2) | (scale > 5) | (scale < 0.05)).any())
 
 
 def warn(env_name: str, wrappers: tuple[str, ...], use: Use) -> None:
