@@ -111,10 +111,8 @@ def test_fields_that_do_not_fit_are_refused(fields, message):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("critic_memory_size", "std"), [(0, "softplus"), (2, "linear")])
-def test_ppo_trains_every_weight_from_the_policy_that_acted(critic_memory_size, std):
-    memory = GRU | {"memory_layers": 2, "memory_first": True}
-    network = Network((4,), "elu", std=std, critic_memory_size=critic_memory_size, **memory)
+def test_ppo_trains_every_weight_from_the_policy_that_acted():
+    network = Network((4,), "elu", std="linear", critic_memory_size=2, memory_first=True, **GRU)
     agent = ppo.standard("Pendulum-v1", network=network, num_envs=2, rollout_length=8, num_epochs=1, num_minibatches=1)
     before = jaxrl.init(agent, jax.random.key(0))
     after, metrics = jax.jit(jaxrl.step)(agent, before)

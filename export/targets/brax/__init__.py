@@ -1,0 +1,1 @@
+"""The checkpoints of Brax and MuJoCo Playground. They are only read."""
