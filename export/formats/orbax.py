@@ -29,7 +29,8 @@ def read(path: Path) -> PyTree:
         raise UsageError(f"its {METADATA} has {size:,} bytes, and the limit is {pickles.MAX_PICKLE_BYTES:,}")
     with checkpoint.PyTreeCheckpointer() as checkpointer:
         declared = checkpointer.metadata(path.resolve()).item_metadata
-        leaves = jax.tree.leaves(declared)
+        if not (leaves := jax.tree.leaves(declared)):  # Orbax passes over its own failure to read them.
+            raise UsageError("it is damaged, as the shapes of its arrays cannot be read")
         if len(leaves) > archive.MAX_ENTRIES or not all(hasattr(leaf, "shape") for leaf in leaves):
             raise UsageError(f"it has more than {archive.MAX_ENTRIES:,} entries, or one that is no array")
         shapes = [(leaf.shape, leaf.storage.chunk_shape if leaf.storage else ()) for leaf in leaves]
