@@ -9,11 +9,12 @@ from typing import NamedTuple
 import jaxrl
 from jaxrl import spaces
 from jaxrl._base import Json, UsageError, records
-from jaxrl.networks import Model
+from jaxrl.networks import Model, custom
 from jaxrl.policies import AnyPolicy, MultiAgentPolicy, Policy
 
 FILE = "jaxrl.json"
 FORMAT_VERSION = 1
+FUNCTION = "function"
 LIMITS = {
     "characters of description": 2**24,
     "levels of nesting": 32,
@@ -70,19 +71,29 @@ class Description(NamedTuple):
 
 def write(target: str, policy: AnyPolicy, signature: Signature, details: Mapping[str, object]) -> str:
     models = policy.model if isinstance(policy, Policy) else {name: policy[name].model for name in policy}
+    return _text(target, signature, model=records.encode(models, {}, ""), details=records.encode(details, {}, ""))
+
+
+def write_function(signature: Signature) -> str:
+    """That of a traced function, which has no spaces and no network."""
+    return _text(FUNCTION, signature)
+
+
+def _text(target: str, signature: Signature, **rest: Json) -> str:
     inputs, outputs = ([spec._asdict() for spec in side] for side in signature)
     head = {"format_version": FORMAT_VERSION, "written_by": f"jaxrl {jaxrl.__version__}", "target": target}
-    rest = {"model": records.encode(models, {}, ""), "details": records.encode(details, {}, "")}
     return json.dumps(head | {"inputs": inputs, "outputs": outputs} | rest, allow_nan=False)
 
 
 def read(text: str | bytes) -> Description:
     check_limits({"characters of description": len(text)})
-    data = json.loads(text)
+    data = json.loads(text, object_hook=_with_stand_in)
     if data["format_version"] != FORMAT_VERSION:
         raise UsageError(
             f"it has format version {data['format_version']}, and this release reads {FORMAT_VERSION}; upgrade jaxrl"
         )
+    if data["target"] == FUNCTION:
+        raise UsageError("it holds a function and no policy; open it with torch.jit.load")
     counts: collections.Counter[str] = collections.Counter()
     _count(data, 0, False, counts)
     check_limits(counts)
@@ -91,6 +102,13 @@ def read(text: str | bytes) -> Description:
         for space in (model.observation_space, model.action_space):
             spaces.to_gymnasium(space)  # Gymnasium refuses bounds, sizes and dtypes that make no sense.
     return described
+
+
+def _with_stand_in(record: Json) -> Json:
+    """A network's own body is code, of which a file has only the name and the settings."""
+    if record.get("type") == "network" and record.get("body") is not None:
+        return record | {"body": custom.StandIn(json.dumps(record["body"]))}
+    return record
 
 
 def check_limits(counts: Mapping[str, int]) -> None:

@@ -16,7 +16,7 @@ from . import description, folding, layers, loading, locking, verification, weig
 from .formats import onnx_graph, pt2, torchscript
 from .targets.plain import modules
 from .targets.registry import TARGETS
-from .targets.torch_target import arguments
+from .targets.torch_target import arguments, body_hint
 from .verification import Runner
 
 FORMATS = ("torchscript", "pt2", "onnx", "checkpoint")
@@ -82,11 +82,7 @@ def save(
         except UsageError as error:
             raise UsageError(f"{path} was not written, since export.load would refuse it: {error}.") from error
         difference, output = verification.largest_difference(policy, exported, trajectories, run)
-    if not difference <= tolerance:
-        raise UsageError(
-            f"The export's {output} differs from JAX's by {difference:.1e} of its scale, past "
-            f"tolerance={tolerance:g}, so {path} was not written; raise the tolerance if that is close enough."
-        )
+    verification.check_difference(difference, output, tolerance, path)
     companions = target.companions(exported, parts) if format == "checkpoint" else {}
     beside = {path.with_name(path.stem + ending): content for ending, content in companions.items()}
     with contextlib.ExitStack() as stack:  # No file is replaced until all are written.
@@ -100,7 +96,7 @@ def _reload(data: bytes, name: str, format: str, exported: AnyPolicy) -> Runner:
     if format == "onnx":
         return partial(target.run_onnx, onnx_graph.reload(data), exported)
     if format == "checkpoint":
-        loaded = folding.to_numpy(loading.read(data, name, {}))
+        loaded = folding.to_numpy(loading.read(data, name, body_hint(exported)))
         return partial(target.run, target.module(loaded), loaded)
     return partial(target.run, (pt2 if format == "pt2" else torchscript).reload(data), exported)
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -109,6 +110,23 @@ def largest_difference(
     return max(found)
 
 
+def reference(policy: Policy, obs: list[np.ndarray], memory: np.ndarray | None = None) -> tuple[Features, Outputs]:
+    """The encoded observations, and what JAX gives for them, in NumPy. `obs` has a raw array for each leaf."""
+    space = policy.model.observation_space
+    narrowed = spaces.split(space, encoding.without_wide_integers(space, spaces.join(space, obs)))
+    with jax.default_matmul_precision("highest"):
+        return jax.tree.map(np.array, _reference(policy, narrowed, memory))
+
+
+def check_difference(difference: float, output: str, tolerance: float, path: Path) -> None:
+    """Refuse the file for `path` if the `difference` of its `output` from JAX is past the `tolerance`."""
+    if not difference <= tolerance:
+        raise UsageError(
+            f"The export's {output} differs from JAX's by {difference:.1e} of its scale, past "
+            f"tolerance={tolerance:g}, so {path} was not written; raise the tolerance if that is close enough."
+        )
+
+
 def in_env_units(model: Model, output: ArrayLike, action_range: float | None) -> np.ndarray:
     """The env's action for a continuous `output` [B, C] of a target that leaves scaling and clipping to the env."""
     center, scale, _, _ = encoding.action_scaling(model.action_space, action_range)
@@ -187,9 +205,7 @@ def _trajectory(
         obs = obs if given is None else [np.concatenate(pair) for pair in zip(given, obs, strict=True)]
         whole = spaces.join(model.observation_space, obs)
         mask = _draw_mask(model, rows, random, model.allowed(whole)) if masked and model.branches else None
-        narrowed = spaces.split(model.observation_space, encoding.without_wide_integers(model.observation_space, whole))
-        with jax.default_matmul_precision("highest"):
-            features, expected = jax.tree.map(np.array, _reference(policy, narrowed, memory))
+        features, expected = reference(policy, obs, memory)
         trajectory.append((Inputs(obs, list(features), mask, memory), expected))
         memory = expected.memory
     return trajectory

@@ -1,7 +1,8 @@
 """Building an ONNX graph node by node, and running the file."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,11 @@ class Graph:
     """The nodes so far. `graph("Add", value, array)` adds one and returns its output.
 
     Some runtimes, such as Unity's Sentis, take an input that has a default for a constant. Without `defaults` none has.
+    No `initializer` gets one of the `reserved` names.
     """
 
-    def __init__(self, opset: int, defaults: bool = True) -> None:
-        self.opset, self._has_defaults = opset, defaults
+    def __init__(self, opset: int, defaults: bool = True, reserved: Iterable[str] = ()) -> None:
+        self.opset, self._has_defaults, self._reserved = opset, defaults, set(reserved)
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
 
@@ -50,8 +52,23 @@ class Graph:
         """Whole numbers are int64 and all others float32."""
         array = np.asarray(values)
         array = np.asarray(array, np.int64 if array.dtype.kind == "i" else np.float32, order="C")
+        return self._stored(array, name)
+
+    def initializer(self, array: np.ndarray, name: str | None = None) -> Value:
+        """`array` in its own dtype. A `name` that is taken gets "_" at its end."""
+        if name is not None:
+            while name in self._reserved or re.fullmatch(r"((node|constant)_\d+(\.\d)?)?", name):
+                name += "_"
+            self._reserved.add(name)
+        return self._stored(array, name)
+
+    def _stored(self, array: np.ndarray, name: str | None) -> Value:
         self._constants.append(numpy_helper.from_array(array, name or f"constant_{len(self._constants)}"))
         return self._constants[-1].name
+
+    def several(self, count: int, operator: str, *inputs: ArrayLike, **attributes: object) -> list[Value]:
+        """A node with `count` outputs."""
+        return self.node(operator, inputs, [f"node_{len(self._nodes)}.{k}" for k in range(count)], **attributes)
 
     def optional_input(self, name: Value, default: ArrayLike) -> Value:
         """The input `name`. If the signature lacks it, it is always the `default`."""
@@ -112,6 +129,11 @@ def reload(data: bytes) -> Session:
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return lambda feeds: dict(zip(names, session.run(None, dict(feeds)), strict=True))
+
+
+def path_part(key: str) -> str:
+    """What a `key` adds to the name of an input or an output. A dot is escaped, so that no two paths have one name."""
+    return "." + key.replace("\\", "\\\\").replace(".", "\\.")
 
 
 def element_type(dtype: str) -> int:

@@ -1,15 +1,26 @@
 """`torch.export`: one traced `forward`, with a batch of any size."""
 
 import io
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import torch
 from torch import nn
 
-from jaxrl._base import PyTree
+from jaxrl._base import PyTree, UsageError
 
 from .. import description
+
+
+def check_keys(keys: Iterable[str]) -> None:
+    """When PyTorch loads a program, it pastes the keys of its inputs into Python source, unescaped."""
+    for key in keys:
+        if repr(key) != f"'{key}'" or '"' in key:
+            raise UsageError(
+                f"torch.export cannot load a program whose input has the key {key!r}; rename it without quotes, "
+                "backslashes or control characters, or export to .pt or .onnx."
+            )
 
 
 def write(module: nn.Module, example: tuple[PyTree, ...], text: str) -> bytes:

@@ -1,5 +1,6 @@
 """The `torch` target's state_dict and checkpoint."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import ClassVar
@@ -7,23 +8,25 @@ from typing import ClassVar
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base import Json, Params, PyTree, checks
+from jaxrl._base import Json, Params, PyTree, UsageError, checks
 from jaxrl.core import TrainingParts, targets
-from jaxrl.networks import Model
+from jaxrl.networks import Model, custom
 from jaxrl.policies import AnyPolicy, Policy
 
 from .. import layers, weights
 from ..description import Description, Models
 from ..formats import checkpoint
 from ..formats.checkpoint import Contents
+from ..tracing import own_body
 from ..verification import Inputs, Outputs, from_actions
 from ..weights import StateDict, Statistics
-from .base import Target
+from .base import Target, missing_hint
 from .plain.modules import FeedForwardPolicy, RecurrentPolicy, StructuredPolicy, TeamPolicy
 
 
 class Torch(Target[AnyPolicy, StructuredPolicy]):
     suffixes: ClassVar[Mapping[str, str]] = {".pt": "torchscript", ".pt2": "pt2", ".onnx": "onnx", ".pth": "checkpoint"}
+    hints = ("body",)
 
     def details(self, policy: AnyPolicy) -> Mapping[str, object]:
         def of(member: Policy) -> dict[str, object]:
@@ -58,6 +61,7 @@ class Torch(Target[AnyPolicy, StructuredPolicy]):
         return _state_dicts(policy)
 
     def read(self, contents: Contents, description: Description) -> AnyPolicy:
+        description = description._replace(models=_with_bodies(description.models, description.details.get("body")))
         team, agents, prefixes = description.team, description.details["agents"], _prefixes(description.models)
 
         def arrange(trees: list[tuple[Params, Statistics]]) -> StateDict:
@@ -84,6 +88,34 @@ def arguments(policy: AnyPolicy, team: list[Inputs]) -> tuple[PyTree, ...]:
     return dict(zip(policy, obs, strict=True)), *([masks] if masks else [])
 
 
+def body_hint(policy: AnyPolicy) -> dict[str, object]:
+    """What `export.load` has to be given for a file of `policy`."""
+    if isinstance(policy, Policy):
+        return {} if policy.model.network.body is None else {"body": policy.model.network.body}
+    bodies = {name: body for name in policy if (body := policy[name].model.network.body) is not None}
+    return {"body": bodies} if bodies else {}
+
+
+def _with_bodies(models: Models, given: object) -> Models:
+    """`models` with the user's module, or with each agent's from a dict, wherever the file has only its name."""
+
+    def completed(model: Model, body: PyTree) -> Model:
+        if not isinstance(stand_in := model.network.body, custom.StandIn):
+            return model
+        if body is None:
+            raise missing_hint(f"what your own module {stand_in.stored_name} computes", "body=, with that module")
+        if (module := custom.as_linen(body)) is None:
+            raise UsageError(f"body={body!r} is no flax module; pass what Network(body=...) was given")
+        return dataclasses.replace(model, network=dataclasses.replace(model.network, body=stand_in.replaced_by(module)))
+
+    team = [models] if isinstance(models, Model) else models.values()
+    if given is not None and all(model.network.body is None for model in team):
+        raise UsageError("its network has no module of yours; leave the hint body out")
+    if isinstance(models, Model):
+        return completed(models, given)
+    return {name: completed(x, given.get(name) if isinstance(given, dict) else given) for name, x in models.items()}
+
+
 def _prefixes(policy: AnyPolicy | Models) -> list[str]:
     return ["actor"] if isinstance(policy, Policy | Model) else [f"actors.{k}" for k in range(len(policy))]
 
@@ -103,6 +135,7 @@ def _body_state(body: Params) -> StateDict:
     state = weights.merge(*(weights.encoder(f"inputs.{name.split('_')[1]}.encoder", body[name]) for name in encoders))
     if "input_scale" in body:
         state |= {"batch_norm.weight": body["input_scale"], "batch_norm.bias": body["input_shift"]}
+    state |= weights.prefixed("body", own_body.state_dict(body))
     return state | weights.mlp("mlp", body) | weights.lstm("lstm", body)
 
 

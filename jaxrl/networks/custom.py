@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import json
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxrl._base import Observation, UsageError, keys
+from jaxrl._base import Observation, UsageError, keys, records
 
 
 class _NNXSource:
@@ -71,6 +72,22 @@ class NNXBody(nn.Module):
         return f"{self.source.name}()"
 
 
+class StandIn(nn.Module):
+    """In a model that was read from a file, the place of a user's body. `stored` is the JSON that describes it."""
+
+    stored: str
+
+    def replaced_by(self, body: nn.Module) -> nn.Module:
+        """`body`, once its name and its plain settings are known to be the stored ones."""
+        for difference in records.differences(json.loads(self.stored), records.encode(body, {}, ""), "body"):
+            raise UsageError(f"its {difference}; give the module that it was exported with")
+        return body
+
+    @property
+    def stored_name(self) -> str:
+        return str(json.loads(self.stored)["name"])[:80]
+
+
 def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
 
@@ -93,7 +110,7 @@ def as_linen(body: Any) -> nn.Module | None:
 
 
 def name_of(module: nn.Module) -> str:
-    return module.stored_name if isinstance(module, NNXBody) else type(module).__name__
+    return module.stored_name if isinstance(module, NNXBody | StandIn) else type(module).__name__
 
 
 def call(module: nn.Module, obs: Observation, rows: int) -> Array:

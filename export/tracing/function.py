@@ -1,0 +1,165 @@
+"""A JAX function to export: tracing it, and recording what it gives for verification."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl._base import PyTree, UsageError
+
+from . import translation, trees
+from .program import BATCH, DTYPES, Node, Program, Size
+
+_DRAWN_BATCHES = (1, 7)
+
+
+class Function:
+    """Any JAX function with its parameters, as a source for `save` and `to_torch`.
+
+    >>> Function(lambda params, x: jnp.tanh(x @ params["kernel"]), {"kernel": jnp.ones((3, 2))}, jnp.zeros((1, 3)))
+    Function(<lambda>, float32[batch, 3])
+
+    Args:
+        apply: a pure function `apply(params, *inputs)` that returns an array or a pytree of them.
+        params: a pytree. Each array or float in it becomes a parameter, named by its path. Other leaves, such as
+            functions, flags and random keys, stay fixed.
+        examples: one for each input: an array [B, ...] or a pytree of them. The export takes any batch size B.
+    """
+
+    def __init__(self, apply: Callable[..., PyTree], params: PyTree, *examples: PyTree) -> None:
+        if not callable(apply):
+            hint = "pass its apply method" if hasattr(apply, "apply") else "pass apply(params, *inputs)"
+            raise UsageError(f"apply is a {type(apply).__name__}, which is no function; {hint}.")
+        if hasattr(apply, "init_with_output"):
+            raise UsageError(f"apply is the flax module {type(apply).__name__}; pass its apply method.")
+        self._apply, self._params, self._examples = apply, params, examples
+        leaves = jax.tree.leaves_with_path(examples)
+        if not leaves:
+            raise UsageError("Function needs an example [B, ...] of each input, after the parameters.")
+        for path, leaf in leaves:
+            name = f"examples{jax.tree_util.keystr(path)}"
+            if not _is_array(leaf) or not leaf.ndim:
+                found = f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else f"a {type(leaf).__name__}"
+                raise UsageError(
+                    f"{name} is {found}, and an input is a NumPy or JAX array [B, ...] of numbers; let apply close "
+                    "over anything else."
+                )
+            if leaf.dtype not in (*DTYPES, np.float16, np.float64):
+                raise UsageError(f"{name} is {leaf.dtype}, which no file takes; use float32, int32 or uint8.")
+            if not len(leaf) or len(leaf) != len(leaves[0][1]):
+                raise UsageError(
+                    f"{name} has shape {leaf.shape}, but the first axis of every input is the batch, which has "
+                    f"{len(leaves[0][1]) or 'one or more'} rows; add that axis, or move it to the front."
+                )
+
+    def __repr__(self) -> str:
+        shapes = (f"{x.dtype}[{', '.join([BATCH, *map(str, x.shape[1:])])}]" for x in jax.tree.leaves(self._examples))
+        return f"Function({_name(self)}, {', '.join(shapes)})"
+
+
+class Case(NamedTuple):
+    """The leaves of some inputs, and of what JAX gives for them. `drawn` ones may be outside the function's domain."""
+
+    inputs: list[np.ndarray]
+    outputs: list[np.ndarray]
+    drawn: bool
+
+
+def trace(function: Function) -> Program:
+    examples, results = jax.tree.leaves(function._examples), []
+    flat, weights = _flat(function, results.append)
+
+    def jaxpr_for(batch: Size) -> Any:
+        shapes = [jax.ShapeDtypeStruct((batch, *x.shape[1:]), _in_jax(x.dtype)) for x in examples]
+        return jax.make_jaxpr(flat)(weights, shapes)
+
+    (batch,) = jax.export.symbolic_shape(BATCH)
+    try:
+        jaxpr = jaxpr_for(batch)
+    except Exception as error:
+        try:
+            jaxpr_for(len(examples[0]))
+        except Exception as own:  # It fails on the examples too, and that error is the easier one to read.
+            raise own from None
+        raise UsageError(
+            f"{_name(function)} runs on the examples, but not on a batch of any size ({str(error).splitlines()[0]}); "
+            "use x.shape[0] in place of len(x), and only in shapes and jax.numpy, never in a branch or in NumPy."
+        ) from error
+
+    stored = [np.array(x, stored_dtype(x.dtype)) for x in weights]
+    parameters = [Node("parameter", (), x.shape, x.dtype, {"index": k}) for k, x in enumerate(stored)]
+    inputs = [Node("input", (), (batch, *x.shape[1:]), np.dtype(x.dtype)) for x in examples]
+    # Whoever calls a torch module has int64 at hand, whatever the example is. So each input is cast, and not trusted.
+    taken = [x if x.dtype == np.float32 else Node("cast", (x,), x.shape, _in_jax(x.dtype)) for x in inputs]
+    nodes, outputs, custom = translation.translate(jaxpr, [*parameters, *taken])
+    for node in inputs:
+        node.shape = (BATCH, *node.shape[1:])
+    if not outputs:
+        raise UsageError(f"{_name(function)} returns no array, so there is nothing to export.")
+    pairs = zip(trees.paths(function._params), jax.tree.leaves(function._params), strict=True)
+    paths = [path or ("params",) for path, leaf in pairs if _is_parameter(leaf)]
+    named = list(zip(paths, stored, strict=True))
+    return Program(nodes, inputs, outputs, trees.numbered(function._examples), results[0], named, custom)
+
+
+def cases(function: Function) -> list[Case]:
+    """The examples, and batches of other sizes that are drawn around them: an example of zeros would prove little."""
+    examples, random = list(map(np.array, jax.tree.leaves(function._examples))), np.random.default_rng(0)
+    flat, weights = _flat(function, lambda _: None)
+    run, found = jax.jit(flat), []
+    for inputs in (examples, *([_drawn(x, rows, random) for x in examples] for rows in _DRAWN_BATCHES)):
+        with jax.default_matmul_precision("highest"):
+            found.append(Case(inputs, list(map(np.array, run(weights, inputs))), drawn=inputs is not examples))
+    return found
+
+
+def _flat(function: Function, note_tree: Callable[[PyTree], None]) -> tuple[Callable[..., Any], list[np.ndarray]]:
+    """The function from a list of parameters and a list of inputs to a list of outputs, and that of the parameters."""
+    leaves, structure = jax.tree.flatten(function._params)
+
+    def flat(weights: Sequence[jax.Array], inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        remaining = iter(weights)
+        params = structure.unflatten([next(remaining) if _is_parameter(leaf) else leaf for leaf in leaves])
+        result = function._apply(params, *jax.tree.structure(function._examples).unflatten(inputs))
+        note_tree(trees.numbered(result))
+        return list(map(jnp.asarray, jax.tree.leaves(result)))
+
+    return flat, [np.asarray(leaf, _in_jax(getattr(leaf, "dtype", float))) for leaf in leaves if _is_parameter(leaf)]
+
+
+def _drawn(example: np.ndarray, rows: int, random: np.random.Generator) -> np.ndarray:
+    """Rows of `example`, with noise on floats. Whole numbers are drawn from its range, and bytes from all of theirs."""
+    shape = (rows, *example.shape[1:])
+    if example.dtype.kind in "iu":
+        low, high = (0, 255) if example.dtype == np.uint8 else (example.min(initial=0), example.max(initial=1))
+        return random.integers(low, high, shape, example.dtype, endpoint=True)
+    if example.dtype == bool:
+        return random.random(shape) < 0.75
+    return (example[random.integers(len(example), size=rows)] + random.standard_normal(shape)).astype(example.dtype)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and any(
+        jnp.issubdtype(leaf.dtype, kind) for kind in (jnp.number, jnp.bool_)
+    )
+
+
+def _is_parameter(leaf: object) -> bool:
+    return isinstance(leaf, float) or _is_array(leaf)
+
+
+def _in_jax(dtype: np.dtype) -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def stored_dtype(dtype: np.dtype) -> np.dtype:
+    """A dtype that every format holds, and that loses nothing of `dtype`."""
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise UsageError(f"A parameter is {dtype}, which no file holds; keep its real and imaginary parts apart.")
+    return dtype if dtype in DTYPES else np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int64)
+
+
+def _name(function: Function) -> str:
+    return getattr(function._apply, "__name__", type(function._apply).__name__)
