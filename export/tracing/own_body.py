@@ -13,7 +13,8 @@ from jaxrl.networks import custom
 from jaxrl.policies import Policy
 from jaxrl.spaces import encoding
 
-from . import function, torch_module, trees
+from ..formats.onnx_graph import Graph, Value
+from . import function, onnx_nodes, torch_module, trees
 from .program import Program
 
 
@@ -39,6 +40,10 @@ def program(policy: Policy) -> Program:
 
 def module(policy: Policy) -> torch_module.TracedModule:
     return torch_module.build(program(policy))
+
+
+def add_to_graph(graph: Graph, policy: Policy, joined: Value) -> Value:
+    return onnx_nodes.add(graph, program(policy), [joined], prefix="body.")[0]
 
 
 def state_dict(params: Mapping[str, Params]) -> dict[str, np.ndarray]:
