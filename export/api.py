@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING
 from jaxrl._base import Observation, PathLike, UsageError, checks, extras, files, x64
 from jaxrl.core import TrainingParts, targets
 from jaxrl.envs import registry, stored_ids
-from jaxrl.policies import AnyPolicy
+from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import masks
 from jaxrl.training.run import Run, Sweep
+
+from .tracing.function import Function
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +46,7 @@ class Report:
 
 @x64.off
 def save(
-    source: Source,
+    source: Source | Function,
     path: PathLike,
     target: str = "torch",
     format: str | None = None,
@@ -58,7 +60,8 @@ def save(
     A file at `path` is replaced in one step. If the export fails, it stays as it was.
 
     Args:
-        source: a policy, or a run, which also brings its optimiser and add-ons where the file has room.
+        source: a policy, or a run, which also brings its optimiser and add-ons where the file has room. A
+            `Function` is saved for the torch target, as torchscript, pt2 or onnx.
         target: torch, mlagents, mlagents-legacy, mushroom, pytorchrl, policies, maddpg or sb3.
         format: torchscript, pt2, onnx or checkpoint. None goes by the suffix of `path`.
         tolerance: the largest difference that passes, as a share of the output's scale.
@@ -69,6 +72,12 @@ def save(
     """
     tolerance = checks.number("tolerance", tolerance)
     masked = None if masked is None else checks.flag("masked", masked)
+    if isinstance(source, Function):
+        _check_function_options(target, observations=observations, masked=masked)
+        path, tracing = _path(path), _import_with_torch("tracing.saving")
+        _check_writable(path)
+        format = tracing.choose_format(path, format)
+        return Report(path, "torch", format, tracing.save(source, path, format, tolerance), tolerance)
     policy, parts = _policy_and_parts(source)
     path, target, format = _checked(policy, path, target, format)
     if masked is not None and (target != "torch" or format not in ("pt2", "onnx")):
@@ -91,12 +100,34 @@ def check(source: Source, path: PathLike, target: str) -> None:
 
 
 @x64.off
-def to_torch(source: Source, target: str = "torch") -> "torch.nn.Module":
-    """The policy as an eager module with the interface of `target`, on the CPU and with its own copy of the weights."""
+def to_torch(source: Source | Function, target: str = "torch") -> "torch.nn.Module":
+    """The policy as an eager module with the interface of `target`, on the CPU and with its own copy of the weights.
+
+    The module of a `Function` has `forward(*inputs)`, and a parameter for each of the function's.
+    """
+    if isinstance(source, Function):
+        _check_function_options(target)
+        return _import_with_torch("tracing.saving").to_torch(source)
     target, (policy, parts) = checks.choice("target", target, targets.TARGETS), _policy_and_parts(source)
     targets.check(target, policy)
     _warn_of_losses(policy, parts, target)
     return _import_with_torch("saving").to_torch(policy, parts, target)
+
+
+@x64.off
+def from_torch(module: "torch.nn.Module", observation_space: object, action_space: object) -> Policy:
+    """The `Policy` that acts as your own PyTorch actor does, such as one of CleanRL's, with its critic if it has one.
+
+    The module is run to find its layers, and the policy is verified against it. One that no `Network` can express is
+    refused, and a warning names any weights that are left out.
+
+    Args:
+        module: linear layers and activations, perhaps after convolutions. It acts through the first that it has of
+            `get_action_and_value`, `get_action`, `forward`, `actor_mean` and `actor`. It is not changed.
+        observation_space: a Gymnasium space. The module takes a batch of its raw observations.
+        action_space: a Box, a Discrete or a MultiDiscrete.
+    """
+    return _import_with_torch("matching.policy").from_torch(module, observation_space, action_space)
 
 
 @x64.off
@@ -121,10 +152,24 @@ def load(path: PathLike, source: str | None = None, **hints: object) -> AnyPolic
 def _checked(policy: AnyPolicy, path: object, target: str, format: str | None) -> tuple[Path, str, str]:
     target, path = checks.choice("target", target, targets.TARGETS), _path(path)
     targets.check(target, policy, onnx=(format or path.suffix.lower()[1:]) == "onnx")
+    _check_writable(path)
+    return path, target, _import_with_torch("saving").choose_format(policy, path, target, format)
+
+
+def _check_writable(path: Path) -> None:
     if path.is_dir():
         raise UsageError(f"{path} is a folder; name the file to write, such as {path / 'policy.pt'}.")
     files.check_writable(path)
-    return path, target, _import_with_torch("saving").choose_format(policy, path, target, format)
+
+
+def _check_function_options(target: str, **for_policies: object) -> None:
+    if checks.choice("target", target, targets.TARGETS) != "torch":
+        raise UsageError(f"The {target} target holds policies, and a Function is none; leave the target out.")
+    for name, value in for_policies.items():
+        if value is not None:
+            raise UsageError(
+                f"{name} is for a policy, and a Function has only the inputs of its examples; leave it out."
+            )
 
 
 def _warn_of_losses(policy: AnyPolicy, parts: TrainingParts, target: str) -> None:
@@ -162,7 +207,7 @@ def _policy_and_parts(source: object) -> tuple[AnyPolicy, TrainingParts]:
             return source.policy, TrainingParts({} if env is None else {"env": env, "env_spec": env.spec_in_use})
         return source.policy, agent.training_parts(state)
     if not isinstance(source, AnyPolicy):
-        raise UsageError(f"Cannot export a {type(source).__name__}; pass a run or its policy.")
+        raise UsageError(f"Cannot export a {type(source).__name__}; pass a run, its policy or an export.Function.")
     return source, TrainingParts()
 
 

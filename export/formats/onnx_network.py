@@ -1,7 +1,7 @@
 """The one ONNX writer: a policy's network, from its description. Targets add their inputs and outputs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,8 +39,18 @@ class Heads(NamedTuple):
     memory: Value = ""
 
 
-def network(graph: Graph, policy: Policy, features: Sequence[Value], memory: Value | None, agent: int = 0) -> Heads:
-    """Add the actor. `features` are encoded vectors [B, D] and images [B, C, H, W]; `memory` is [B, ..., M]."""
+def network(
+    graph: Graph,
+    policy: Policy,
+    features: Sequence[Value],
+    memory: Value | None,
+    agent: int = 0,
+    own_body: Callable[[Value], Value] | None = None,
+) -> Heads:
+    """Add the actor. `features` are encoded vectors [B, D] and images [B, C, H, W]; `memory` is [B, ..., M].
+
+    `own_body` adds the user's module, if the policy has one, for the joined features.
+    """
     spec, body, action = policy.model.network, policy.params["actor"], policy.params["action"]
     parts = []
     for index, leaf in enumerate(spaces.leaves(policy.model.observation_space)):
@@ -48,16 +58,20 @@ def network(graph: Graph, policy: Policy, features: Sequence[Value], memory: Val
         if f"encoder_{index}" in body:
             kind = spec.encoder_for(encoding.feature_shape(leaf))
             value = _encoder(graph, kind, spec.encoder_activation, body[f"encoder_{index}"], value)
+        elif len(encoding.feature_shape(leaf)) > 1:  # An image for the user's own body.
+            value = graph("Flatten", value)
         elif normalizer is not None:
             value = graph("Div", graph("Sub", value, normalizer.mean), std_of(normalizer))
             value = value if math.isinf(normalizer.clip) else graph.clip(value, -normalizer.clip, normalizer.clip)
         parts.append(value)
     value = graph.join(parts)
-    if spec.batch_norm:
+    if own_body is not None:
+        value = own_body(value)
+    if "input_scale" in body:
         value = graph("Add", graph("Mul", value, body["input_scale"]), body["input_shift"])
     if memory is not None and spec.memory_first:
         value, memory = _memory(graph, spec, body, value, memory)
-    for k in range(len(spec.hidden)):
+    for k in range(len(spec.hidden) if own_body is None else 0):
         value = _dense(graph, body[f"dense_{k}"], value)
         if f"norm_{k}" in body:
             norm = body[f"norm_{k}"]

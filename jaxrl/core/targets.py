@@ -134,7 +134,7 @@ TARGETS = ("torch", *LIMITS)
 # The fields of `Network` that the PyTorch modules and the ONNX writer know. Any other must be at its default.
 _EXPORTED_FIELDS = (
     "hidden activation memory_size encoder shared_critic critic_hidden critic_only layer_norm batch_norm std "
-    "initial_log_std squash action_range inverse_temperature initializer epsilons image_layout action_mask"
+    "initial_log_std squash action_range inverse_temperature initializer epsilons image_layout action_mask body"
 )
 # The torch target knows these too, and another only if its `Limits.fields` says so.
 _RARE_FIELDS = "memory_cell memory_layers memory_first critic_memory_size encoder_size encoder_activation actor_only"
@@ -175,10 +175,10 @@ def check(target: str, policy: AnyPolicy, onnx: bool = False) -> None:
     target, policy = checks.choice("target", target, TARGETS), exported_part(policy)
     team = members(policy)
     for member in team:
-        if member.model.network.body is not None:
+        if member.model.network.body is not None and target != "torch":
             raise UsageError(
-                f"{custom.name_of(member.model.network.body)} is your own flax module, which has no PyTorch twin; "
-                "describe the network with jaxrl.Network to export it."
+                f"{custom.name_of(member.model.network.body)} is your own flax module, which the {target} target "
+                "cannot hold; use target='torch', or describe the network with jaxrl.Network."
             )
         if unknown := settings.changed_beyond(member.model.network, f"{_EXPORTED_FIELDS} {_RARE_FIELDS}"):
             raise UsageError(

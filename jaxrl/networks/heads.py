@@ -44,13 +44,13 @@ class ActionHead(nn.Module):
             # A linear σ would start at its floor, where it has no gradient.
             start = math.exp(network.initial_log_std) if network.std == "linear" else None
             layer = Dense(size, network.initializer, "mean", first_bias=start, name="log_std")
-            return _as_log_std(network.std, layer(embedding))
+            return as_log_std(network.std, layer(embedding))
         if network.std == "free":
             return parameter(self, "log_std", nn.initializers.constant(network.initial_log_std), (size,))
         return jnp.zeros(size, jnp.float32)
 
 
-def _as_log_std(kind: str, output: Array) -> Array:
+def as_log_std(kind: str, output: Array) -> Array:
     if kind == "softplus":
         return jnp.log(jax.nn.softplus(output) + spec.SMALLEST_SOFTPLUS_STD)
     if kind == "linear":

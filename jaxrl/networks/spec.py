@@ -125,7 +125,7 @@ class Network:
         None,
         _body,
         "your own Linen or NNX module in place of the encoders and the MLP. It maps encoded observations [B, ...], in "
-        "the structure of their space, to features [B, E]. It trains, but cannot be exported.",
+        "the structure of their space, to features [B, E]. Only the torch target exports it.",
     )
     critic_only: tuple[str, ...] | None = setting(
         None,

@@ -82,7 +82,7 @@ def test_what_is_not_one_finite_built_in_policy_is_refused(tmp_path):
     policy = make_policy()
     assert "Cannot export a dict" in refused(tmp_path, policy.params)
     assert "a batch of 2 policies" in refused(tmp_path, jax.tree.map(lambda x: np.stack([x, x]), policy))
-    assert "Dense is your own flax module" in refused(tmp_path, make_policy(body=nn.Dense(3)))
+    assert "Dense is your own flax module" in refused(tmp_path, make_policy(body=nn.Dense(3)), "policy.pt", "mlagents")
     assert "export policy['agent_0']" in refused(tmp_path, make_team(), "policy.pt", "mlagents")
     policy.params["actor"]["dense_1"]["bias"][0] = np.nan
     assert "['dense_1']['bias'] holds a NaN" in refused(tmp_path, policy)

@@ -7,6 +7,7 @@ from jaxrl import spaces
 from jaxrl.policies import Policy
 
 from ... import layers
+from ...tracing import own_body
 from .inputs import Affine, ImageInput, ObservedMask, VectorInput
 from .outputs import Continuous, Discrete, Output
 
@@ -25,13 +26,16 @@ class Actor(nn.Module):
         model, network, body = policy.model, policy.model.network, policy.params["actor"]
         self.inputs = nn.ModuleList()
         for index, leaf in enumerate(spaces.leaves(model.observation_space)):
-            if isinstance(leaf, spaces.Box) and leaf.is_image:
+            if isinstance(leaf, spaces.Box) and leaf.is_image and network.body is not None:
+                self.inputs.append(ImageInput(leaf, nn.Flatten()))
+            elif isinstance(leaf, spaces.Box) and leaf.is_image:
                 kind = network.encoder_for(leaf.image_shape)
                 encoder = layers.image_encoder(kind, body[f"encoder_{index}"], network.encoder_activation)
                 self.inputs.append(ImageInput(leaf, encoder))
             else:
                 self.inputs.append(VectorInput(leaf, policy.normalizers[index]))
-        self.batch_norm = Affine(len(body["input_scale"])) if network.batch_norm else None
+        self.batch_norm = Affine(len(body["input_scale"])) if "input_scale" in body else None
+        self.body = None if network.body is None else own_body.module(policy)
         self.mlp = layers.mlp(body, network.activation)
         self.lstm = layers.memory(network, body) if network.memory_size else None  # A GRU has this name too.
         self.memory_first = network.memory_first
@@ -55,6 +59,9 @@ class Actor(nn.Module):
         values = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         if self.batch_norm is not None:
             values = self.batch_norm.forward(values)
+        if self.body is not None:
+            rows = self.body.forward(values.reshape(-1, values.size(-1)))
+            values = rows.reshape(list(values.shape[:-1]) + [rows.size(1)])  # noqa: RUF005
         if not self.memory_first:
             values = self.mlp.forward(values)
         if self.lstm is not None:

@@ -1,5 +1,6 @@
 """The ONNX graph from raw observations to the env's deterministic actions."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from jaxrl.spaces import encoding
 
 from ...description import Signature, TensorSpec
 from ...formats import onnx_network
-from ...formats.onnx_graph import Graph, Session, Value
+from ...formats.onnx_graph import Graph, Session, Value, path_part
+from ...tracing import own_body
 from ...verification import Inputs, Outputs, from_actions
 from .inputs import channels_first, one_hot_table
 
@@ -43,7 +45,8 @@ def build(graph: Graph, policy: AnyPolicy) -> list[Value]:
         model = member.model
         leaves = spaces.leaves(model.observation_space)
         features = [_encode(graph, leaf, spec.name) for leaf, spec in zip(leaves, own.obs, strict=True)]
-        heads = onnx_network.network(graph, member, features, own.memory[0].name if own.memory else None, agent)
+        body = None if model.network.body is None else functools.partial(own_body.add_to_graph, graph, member)
+        heads = onnx_network.network(graph, member, features, own.memory[0].name if own.memory else None, agent, body)
         choices = _choose(graph, model, own, heads.scores) if own.mask else ""
         values += _decode(graph, model, heads.mean, choices)
         if own.memory:
@@ -93,7 +96,7 @@ def _agent_specs(policy: AnyPolicy) -> list[_AgentSpecs]:
 
     if isinstance(policy, Policy):
         return [of(policy.model, "")]
-    return [of(policy[name].model, _path_part(name)) for name in policy]
+    return [of(policy[name].model, path_part(name)) for name in policy]
 
 
 def _leaf_specs(space: spaces.Space, name: str) -> Iterator[TensorSpec]:
@@ -102,12 +105,7 @@ def _leaf_specs(space: spaces.Space, name: str) -> Iterator[TensorSpec]:
         return
     for index, part in enumerate(space.parts):
         key = space.keys[index] if isinstance(space, spaces.Dict) else str(index)
-        yield from _leaf_specs(part, name + _path_part(key))
-
-
-def _path_part(key: str) -> str:
-    """A dot in a key is escaped, so that no two paths have one name."""
-    return "." + key.replace("\\", "\\\\").replace(".", "\\.")
+        yield from _leaf_specs(part, name + path_part(key))
 
 
 def _encode(graph: Graph, leaf: spaces.Leaf, value: Value) -> Value:

@@ -11,6 +11,7 @@ from jaxrl._base import Action, Observation, UsageError
 from jaxrl.policies import AnyPolicy, MultiAgentPolicy, Policy
 
 from ... import layers
+from ...formats import pt2
 from ...layers import TargetModule
 from .actor import Actor
 
@@ -205,13 +206,7 @@ def check_scriptable(policy: AnyPolicy) -> None:
 
 
 def check_traceable(policy: AnyPolicy) -> None:
-    """When PyTorch loads a `.pt2` program, it pastes the keys of its inputs into Python source, unescaped."""
-    for name in _names(_observed(policy)):
-        if repr(name) != f"'{name}'" or '"' in name:
-            raise UsageError(
-                f"torch.export cannot load a program whose input has the key {name!r}; rename it without quotes, "
-                "backslashes or control characters, or export to .pt or .onnx."
-            )
+    pt2.check_keys(_names(_observed(policy)))
 
 
 def _observed(policy: AnyPolicy) -> spaces.Space:
