@@ -5,6 +5,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 # The oldest JAX that pyproject.toml allows, and one that crashes on empty arrays in shard_map.
 OTHER_JAX_VERSIONS := 0.10.0 0.11.2
+# One release of rsl_rl for each layout of its checkpoints.
+RSL_RL_VERSIONS := 2.2.4 2.3.3 3.1.2 4.0.1 6.1.0
 PYTEST := -m pytest -q -n 2 --dist loadfile
 # The tests use little of their large packages, so those are compiled as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
@@ -72,7 +74,10 @@ gpu-counts:
 	.venv-gpu/bin/python -m pip install --quiet torch==2.13.0 --editable ".[cuda,export]"
 	touch $@
 
-.venv/installed-for-tests: .venv/installed tests/originals.txt
+.venv/rsl-rl-lib/%: | .venv/installed
+	$(PIP) --no-compile --no-deps --ignore-requires-python --target $@ rsl-rl-lib==$*
+
+.venv/installed-for-tests: .venv/installed tests/originals.txt $(RSL_RL_VERSIONS:%=.venv/rsl-rl-lib/%)
 	$(PIP) --no-compile --editable ".[export,plot,tensorboard,video,pettingzoo,dev]"
 	$(PIP) --no-compile --no-deps --ignore-requires-python --requirement tests/originals.txt
 	touch $@
