@@ -15,6 +15,7 @@ from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import masks
 from jaxrl.training.run import Run, Sweep
 
+from .formats import orbax
 from .tracing.function import Function
 
 if TYPE_CHECKING:
@@ -62,7 +63,8 @@ def save(
     Args:
         source: a policy, or a run, which also brings its optimiser and add-ons where the file has room. A
             `Function` is saved for the torch target, as torchscript, pt2 or onnx.
-        target: torch, mlagents, mlagents-legacy, mushroom, pytorchrl, policies, maddpg or sb3.
+        target: torch, mlagents, mlagents-legacy, mushroom, pytorchrl, policies, maddpg, sb3, rsl_rl (its releases 5
+            and 6), rsl_rl-4, rsl_rl-3 or rsl_rl-2.
         format: torchscript, pt2, onnx or checkpoint. None goes by the suffix of `path`.
         tolerance: the largest difference that passes, as a share of the output's scale.
         observations: a batch of raw observations to verify on, beside those drawn from the space and the normaliser.
@@ -135,15 +137,16 @@ def load(path: PathLike, source: str | None = None, **hints: object) -> AnyPolic
     """The `Policy`, or the `MultiAgentPolicy`, in a checkpoint of any target. It never runs code from the file.
 
     Args:
-        source: the target whose checkpoint it is. None recognises it.
+        source: the target whose checkpoint it is, or "brax", whose checkpoint may be a folder. None recognises it.
         hints: what the file does not say: `activation`, `final_activation`, `action_squashing` ("tanh" or "none"),
             `deterministic`, `observation_shapes` (as the original has them) or `reward_strength`. For
             Stable-Baselines3: `normalizer` (the file of its `VecNormalize`, or False) and `image_layout` ("chw" or
-            "hwc"). An error asks for any that is needed.
+            "hwc"). For rsl_rl and Brax: `observation_keys` and `noise_std_type`, rsl_rl's `action_clip` and
+            `initial_std`, and Brax's `normalize_observations`. An error asks for any that is needed.
     """
-    source = None if source is None else checks.choice("source", source, targets.TARGETS)
+    source = None if source is None else checks.choice("source", source, (*targets.TARGETS, "brax"))
     path = _path(path)
-    if not path.is_file():
+    if not path.is_file() and orbax.find(path) is None:
         problem = "is a folder; read a run with jaxrl.load" if path.is_dir() else "does not exist; check the path"
         raise UsageError(f"{path} {problem}.")
     return _import_with_torch("loading").load(path, source, hints)

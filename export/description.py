@@ -126,6 +126,7 @@ def _count(data: Json, depth: int, in_actions: bool, counts: collections.Counter
     match record.get("type"):
         case "network":
             counts["layers"] += len(record["hidden"]) + len(record["critic_hidden"] or ())
+            counts["layers"] += record.get("memory_layers", 1) if record["memory_size"] else 0
         case "box" | "discrete":
             counts["parts of spaces"] += 1
             counts["numbers in its spaces"] += int(min(math.prod(map(math.fabs, record["shape"])), 1e30))

@@ -1,9 +1,10 @@
 """Reading a checkpoint of any target into a policy."""
 
+import contextlib
 import dataclasses
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jax
@@ -16,25 +17,39 @@ from jaxrl.policies import AnyPolicy
 
 from . import description, locking, weights
 from .description import Description
-from .formats import archive, checkpoint, msh, pickles, sb3_zip
+from .formats import archive, checkpoint, msh, orbax, pickles, sb3_zip
 from .formats.checkpoint import Contents
+from .targets.brax import files as brax_files
+from .targets.brax import reading as brax
 from .targets.registry import TARGETS
+from .targets.rsl_rl import deployed
 
 
 @locking.one_at_a_time()
 def load(path: Path, source: str | None, hints: dict[str, object]) -> AnyPolicy:
-    checks.known_settings("export.load", hints, {hint for target in TARGETS.values() for hint in target.hints})
+    checks.known_settings("export.load", hints, set(brax.HINTS).union(*(x.hints for x in TARGETS.values())))
     hints = {name: value for name, value in hints.items() if value is not None}
     try:
-        policy = read(archive.read_bytes(path), source, hints)
+        with _blaming_the_file():
+            policy = _read_path(path, source, hints)
     except UsageError as error:
         raise UsageError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
     return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, policy)
 
 
+def _read_path(path: Path, source: str | None, hints: dict[str, object]) -> AnyPolicy:
+    folder = orbax.find(path)
+    data = b"" if folder else archive.read_bytes(path)
+    if folder is None and not brax_files.is_pickle(data):
+        return read(data, source, hints)
+    if source not in (None, "brax"):
+        raise UsageError(f"it is a brax checkpoint, not source={source!r}; leave the source out")
+    return brax.read(brax_files.from_folder(folder) if folder else brax_files.from_pickle(data), hints)
+
+
 def read(data: bytes, source: str | None, hints: dict[str, object]) -> AnyPolicy:
     """The policy, in NumPy, in the bytes of a file. An error is a clause that calls the file "it"."""
-    try:
+    with _blaming_the_file():
         contents, described = _open(data)
         name = _recognise(contents, described, source)
         target = TARGETS[name]
@@ -45,7 +60,13 @@ def read(data: bytes, source: str | None, hints: dict[str, object]) -> AnyPolicy
         else:
             _check_hints(hints, described.details)
         return target.read(contents, described._replace(details=described.details | hints))
-    except UsageError:
+
+
+@contextlib.contextmanager
+def _blaming_the_file() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, Warning):  # A warning is raised if the user has made warnings errors.
         raise
     except Exception as error:  # A malformed file can make a reader raise anything.
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:120]
@@ -70,11 +91,12 @@ def _open(data: bytes) -> tuple[Contents, Description | None]:
     return contents, None if text is None else description.read(text)
 
 
-def _open_torchscript(file: zipfile.ZipFile) -> tuple[Contents, Description]:
-    """The tensors in our own TorchScript, whose code is not run, as the torch target's checkpoint has them."""
+def _open_torchscript(file: zipfile.ZipFile) -> tuple[Contents, Description | None]:
+    """The tensors in our own TorchScript or in rsl_rl's, whose code is not run, as a checkpoint has them."""
     entry = archive.find(file, f"extra/{description.FILE}")
-    described = None if entry is None else description.read(file.read(entry))
-    if described is None or described.target != "torch":
+    if entry is None:
+        return deployed.contents(file), None
+    if (described := description.read(file.read(entry))).target != "torch":
         raise UsageError("it is TorchScript, which is code and is never run here; load the checkpoint instead")
     seen: set[int] = set()
 
@@ -102,10 +124,11 @@ def _open_torchscript(file: zipfile.ZipFile) -> tuple[Contents, Description]:
 def _recognise(contents: Contents, described: Description | None, source: str | None) -> str:
     found = [name for name, target in TARGETS.items() if target.recognises(contents)]
     name = checks.choice("target", described.target, TARGETS) if described else next(iter(found), source)
+    name = name if name in TARGETS else None
     if name is None:
         keys = ", ".join(repr(key)[:40] for key in list(contents)[:3]) or "none"
         raise UsageError(f"its keys ({keys}) are not those of any target's checkpoint")
-    if source not in (None, name):
+    if source is not None and type(TARGETS.get(source)) is not type(TARGETS[name]):  # Versions share a reader.
         raise UsageError(f"it is a {name} checkpoint, not source={source!r}; leave the source out")
     return name
 

@@ -57,7 +57,7 @@ def save(
 
     Returns its largest difference from JAX, and any files that the original needs beside it.
     """
-    target, (policy, parts) = TARGETS[name], _exported_part(policy, parts)
+    target, (policy, parts) = TARGETS[name], _exported_part(policy, parts, name if format == "checkpoint" else "torch")
     trajectories = verification.trajectories(policy, masked is not False, observations)
     exported = target.adapt(policy, parts)
     inputs, outputs = (target.onnx_signature if format == "onnx" else target.signature)(exported)
@@ -101,9 +101,9 @@ def _reload(data: bytes, name: str, format: str, exported: AnyPolicy) -> Runner:
     return partial(target.run, (pt2 if format == "pt2" else torchscript).reload(data), exported)
 
 
-def _exported_part(policy: AnyPolicy, parts: TrainingParts) -> tuple[AnyPolicy, TrainingParts]:
+def _exported_part(policy: AnyPolicy, parts: TrainingParts, target: str = "torch") -> tuple[AnyPolicy, TrainingParts]:
     """What is exported, in NumPy. If the critic is left out, so are the training parts."""
-    part = targets.exported_part(policy)
+    part = targets.exported_part(policy, target)
     arrays = folding.to_numpy(part)
     for member in targets.members(arrays):
         _check_arrays(member)

@@ -6,6 +6,7 @@ from .mlagents.target import LegacyMLAgents, MLAgents
 from .mushroom.target import Mushroom
 from .policies.target import Policies
 from .pytorchrl.target import PyTorchRL
+from .rsl_rl.target import RslRl
 from .sb3.target import StableBaselines3
 from .torch_target import Torch
 
@@ -18,4 +19,6 @@ TARGETS: dict[str, Target] = {
     "policies": Policies(),
     "maddpg": Maddpg(),
     "sb3": StableBaselines3(),
+    "rsl_rl": RslRl(5),
+    **{f"rsl_rl-{version}": RslRl(version) for version in (2, 3, 4)},
 }

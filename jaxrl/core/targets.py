@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base import UsageError, checks, settings
-from jaxrl.core import sb3_limits
+from jaxrl.core import rsl_rl_limits, sb3_limits
 from jaxrl.networks import Model, custom
 from jaxrl.networks.spec import ACTIVATIONS, SMALLEST_SIDE, USUAL_ACTIVATIONS
 from jaxrl.policies import AnyPolicy, Policy
@@ -30,6 +30,7 @@ class Limits:
         own_critic_widths: whether the critic's layers may differ from the actor's.
         clips: whether it has a place for a normaliser's clip. An unclipped normaliser fits anywhere.
         partly_normalizes: whether such a normaliser may leave out some of the vectors.
+        groups: whether the observation may be a Dict of vectors, of which the critic has its own choice.
         differences: what else a policy has that it cannot hold, in words.
         fields: those of `_RARE_FIELDS` that it can hold.
         onnx: the limits that differ for its ONNX file, whose reader takes any graph.
@@ -53,6 +54,7 @@ class Limits:
     clips: bool = False
     partly_normalizes: bool = False
     teams: bool = False
+    groups: bool = False
     differences: Callable[[Policy], Iterator[str]] | None = None
     fields: str = ""
     onnx: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -79,6 +81,18 @@ _MLAGENTS = Limits(
     network={"activation": "swish", "action_range": 3.0},
     normalizer={"clip": 5.0},
 )
+_RSL_RL = Limits(
+    heads=(("free", False),),
+    branches=0,
+    memory=True,
+    activations=tuple(name for name in ACTIVATIONS if name != "gelu_tanh"),
+    groups=True,
+    differences=rsl_rl_limits.differences,
+    fields="memory_cell memory_layers memory_first critic_memory_size actor_only",
+    network={"activation": "elu", "action_range": None, "memory_first": True},
+    normalizer=UNCLIPPED,
+)
+_OLD_RSL_RL = dataclasses.replace(_RSL_RL, fields="memory_cell memory_layers memory_first actor_only")
 LIMITS: dict[str, Limits] = {
     "mlagents": _MLAGENTS,
     "mlagents-legacy": dataclasses.replace(
@@ -126,6 +140,12 @@ LIMITS: dict[str, Limits] = {
         fields="memory_layers memory_first encoder_size encoder_activation",
         network={"memory_first": True, "encoder_activation": "relu"},
     ),
+    "rsl_rl": _RSL_RL,
+    "rsl_rl-4": _RSL_RL,
+    "rsl_rl-3": _OLD_RSL_RL,
+    "rsl_rl-2": dataclasses.replace(
+        _OLD_RSL_RL, activations=("elu", "selu", "relu", "leaky_relu", "tanh", "sigmoid", "identity")
+    ),
 }
 """Every target but `torch`, which holds all that `Network` can describe."""
 
@@ -162,9 +182,9 @@ def members(policy: AnyPolicy) -> list[Policy]:
     return [policy] if isinstance(policy, Policy) else [policy[name] for name in policy]
 
 
-def exported_part(policy: AnyPolicy) -> AnyPolicy:
-    """`policy` itself or, if its critic sees more than its actor, the actor alone: no file needs those entries."""
-    if not any(member.model.critic_only for member in members(policy)):
+def exported_part(policy: AnyPolicy, target: str = "torch") -> AnyPolicy:
+    """`policy` itself or, if its critic sees more than its actor and `target` has no room for that, the actor alone."""
+    if not any(member.model.critic_only for member in members(policy)) or (target in LIMITS and LIMITS[target].groups):
         return policy
     actors = tuple(member.actor_only() for member in members(policy))
     return actors[0] if isinstance(policy, Policy) else policy.replace(policies=actors)
@@ -172,7 +192,7 @@ def exported_part(policy: AnyPolicy) -> AnyPolicy:
 
 def check(target: str, policy: AnyPolicy, onnx: bool = False) -> None:
     """Refuse a policy, or a multi-agent one, that `target` cannot hold. Its arrays may be mere shapes."""
-    target, policy = checks.choice("target", target, TARGETS), exported_part(policy)
+    target, policy = checks.choice("target", target, TARGETS), exported_part(policy, target)
     team = members(policy)
     for member in team:
         if member.model.network.body is not None and target != "torch":
@@ -215,7 +235,8 @@ def check(target: str, policy: AnyPolicy, onnx: bool = False) -> None:
 
 def _space_differences(limits: Limits, model: Model) -> Iterator[str]:
     observed, actions = model.observation_space, spaces.leaves(model.action_space)
-    is_vector = isinstance(observed, spaces.Box) and len(observed.shape) == 1 and not observed.is_pixels
+    parts = observed.parts if limits.groups and isinstance(observed, spaces.Dict) else [observed]
+    is_vector = all(isinstance(x, spaces.Box) and len(x.shape) == 1 and not x.is_pixels for x in parts)
     if not limits.encoders and not is_vector:
         yield f"the observations {spaces.describe(observed)} (it takes one vector that is not pixels)"
     if model.continuous_size and model.branches and not limits.hybrid:
@@ -237,7 +258,9 @@ def _network_differences(limits: Limits, policy: Policy) -> Iterator[str]:
         yield f"hidden={network.hidden} (it has {least if least == most else 'one or more'} layers of equal width)"
     if model.streams and not limits.own_critic_widths and network.critic_hidden not in (None, network.hidden):
         yield f"critic_hidden={network.critic_hidden} (its critic is as wide as its actor)"
-    for name in settings.changed_beyond(network, f"{_EXPORTED_FIELDS} {limits.fields}"):
+    idle = "" if network.memory_size else "memory_cell memory_layers memory_first"
+    idle += "" if model.images else " encoder_size encoder_activation"
+    for name in settings.changed_beyond(network, f"{_EXPORTED_FIELDS} {limits.fields} {idle}"):
         yield f"{name}={getattr(network, name)!r}"
     if network.layer_norm and not limits.layer_norm:
         yield "layer_norm=True"
