@@ -9,13 +9,9 @@ import sys
 from pathlib import Path
 
 from benchmarks.speed import environments, machine, report, turns, worker, workloads
-from benchmarks.speed.processes import Contender
+from benchmarks.speed.processes import Contender, beside
 from benchmarks.speed.turns import Contenders, Row
 from benchmarks.speed.workloads import SMALL, WIDE, Work
-
-
-def beside(work: Work, *peers: str) -> Contenders:
-    return {library: Contender(library, work) for library in ("jaxrl", *peers)}
 
 
 def more_of(work: Work, field: str, lengths: dict[int, int]) -> Contenders:

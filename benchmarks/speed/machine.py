@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,12 +27,11 @@ def describe(deadline: float) -> Result:
 
 def nvidia_cards() -> list[str]:
     """The names of the cards that NVIDIA's driver reports, whether or not JAX can use them."""
-    if not shutil.which("nvidia-smi"):
+    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
         return []
-    done = subprocess.run(
-        ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], capture_output=True, text=True, timeout=30
-    )
-    return [] if done.returncode else done.stdout.splitlines()
 
 
 def refuse_an_unused_card(backend: str) -> None:

@@ -36,6 +36,10 @@ class Contender(NamedTuple):
         return [str(environments.python(self.library)), *code, json.dumps(self.work._asdict())]
 
 
+def beside(work: Work, *peers: str) -> dict[str, Contender]:
+    return {library: Contender(library, work) for library in ("jaxrl", *peers)}
+
+
 class NoAnswerError(Exception):
     """Why a worker has no result."""
 
@@ -44,6 +48,13 @@ def variables() -> dict[str, str]:
     """This process's environment without its tuning and caches. Workers share a card, so none reserves memory."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(_TUNING)}
     return kept | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+
+def last_error(printed: str, status: int) -> str:
+    """One line for a failed process. JAX ends a traceback with a note, and a crash may leave no error at all."""
+    lines = [line for line in printed.splitlines() if line.strip()]
+    errors = [line for line in lines if line.partition(":")[0].endswith(("Error", "Exception"))]
+    return errors[-1] if errors else "; ".join([f"exit status {status}", *lines[-1:]])
 
 
 class Worker:
@@ -68,12 +79,7 @@ class Worker:
             return json.loads(line)
         self.stop()
         self._errors.seek(0)
-        lines = [line for line in self._errors.read().splitlines() if line.strip()]
-        # JAX ends a traceback with a note, and a crash may leave no error at all.
-        errors = [line for line in lines if line.partition(":")[0].endswith(("Error", "Exception"))]
-        raise NoAnswerError(
-            errors[-1] if errors else " ".join([f"exit status {self._process.returncode}", *lines[-1:]])
-        )
+        raise NoAnswerError(last_error(self._errors.read(), self._process.returncode))
 
     def ask(self, task: str, **arguments: Any) -> Result:
         with contextlib.suppress(BrokenPipeError):  # The answer will say why it has ended.
