@@ -10,8 +10,9 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxrl._base import Metrics, Observation, Params, records, settings
+from jaxrl._base import Metrics, Observation, Params, PyTree, records, settings
 from jaxrl._base.settings import choice, count, flag, number
+from jaxrl.backend import forms
 from jaxrl.core import Optimizer, RewardSignal
 from jaxrl.distributions import Branches, Sample
 from jaxrl.experience import Rollout
@@ -115,8 +116,12 @@ class ICM(RewardSignal):
         action = rollout.sample
         if model.network.squash:
             action = action._replace(continuous=jnp.tanh(action.continuous))
-        features = [self._features(model, obs) for obs in (rollout.obs, rollout.next_obs)]
-        return apply(self.dynamics(model), params, *features, action)
+
+        def predict(steps: PyTree, _: None) -> Prediction:
+            return apply(self.dynamics(model), params, *(self._features(model, obs) for obs in steps[:2]), steps[2])
+
+        steps = rollout.obs, rollout.next_obs, action
+        return forms.map_sequences(predict, steps) if action.continuous.ndim == 3 else predict(steps, None)
 
     def reward(self, state: ICMState, model: Model, rollout: Rollout) -> Array:
         error = self.predict(state.params, model, rollout).forward_error

@@ -1,8 +1,9 @@
 """PyTorchRL's loss terms that pull a policy towards frozen behaviours, or push it away from them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, MISSING
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,9 @@ import numpy as np
 from jax import Array
 
 from jaxrl import schedules
-from jaxrl._base import UsageError, checks, records, settings
+from jaxrl._base import PyTree, UsageError, checks, records, settings
 from jaxrl._base.settings import flag, number, setting
+from jaxrl.backend import forms
 from jaxrl.core import LossTerm
 from jaxrl.distributions import Categorical, Gaussian, Hybrid, sum_over_branches
 from jaxrl.experience import Minibatch, Rollout, carried_over
@@ -50,6 +52,8 @@ def _behaviors(name: str, behaviors: object) -> tuple[Policy, ...]:
 
 class _BehaviorKL(LossTerm):
     """D_k, the mean KL(behaviour k ‖ policy) over a minibatch."""
+
+    _reads_next_obs: ClassVar[bool] = False
 
     behaviors: Sequence[Policy] = setting(
         MISSING, _behaviors, "frozen policies, each with its own architecture, normaliser and memory."
@@ -91,9 +95,9 @@ class _BehaviorKL(LossTerm):
 
     def prepare(self, state: _Memories, model: Model, rollout: Rollout) -> tuple[_Memories, tuple[Hybrid, ...]]:
         """Each behaviour's distributions [T, B], with its memory following the learner's episodes."""
-        memories, distributions = [], []
+        memories, distributions, steps = [], [], (rollout.obs, rollout.mask, rollout.ended, rollout.valid)
         for behavior, memory in zip(self.behaviors, carried_over(rollout, state), strict=True):
-            distribution, after = behavior.distribution(rollout.obs, rollout.mask, memory, rollout.ended, rollout.valid)
+            distribution, after = forms.map_sequences(functools.partial(_distribution, behavior), steps, memory)
             memories.append(None if after is None else jnp.where(rollout.ended[-1][:, None], 0.0, after[-1]))
             distributions.append(distribution)
         return tuple(memories), jax.lax.stop_gradient(tuple(distributions))
@@ -121,6 +125,11 @@ class _BehaviorKL(LossTerm):
         # The mask is the same on both sides, and what it forbids adds nothing.
         difference = jnp.where(own.forbidden, 0.0, jnp.maximum(prior.logits, _LOWEST_LOG_PROB) - own.logits)
         return (jnp.clip(prior.probs, self.epsilon, 1 - self.epsilon) * difference).sum(-1)
+
+
+def _distribution(behavior: Policy, steps: PyTree, memory: Array | None) -> tuple[Hybrid, Array | None]:
+    obs, mask, ended, valid = steps
+    return behavior.distribution(obs, mask, memory, ended, valid)
 
 
 def _continuous_kl(behavior: Model, theirs: Hybrid, learner: Model, ours: Hybrid) -> Array:

@@ -2,19 +2,23 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import sequential_vmap
+from jax.sharding import PartitionSpec
 
-from jaxrl._base import Observation, PyTree, loops
-from jaxrl.backend import accelerator, cpu, devices, sharding
+from jaxrl._base import Observation, PyTree, loops, trees
+from jaxrl.backend import accelerator, cpu, devices, memory, sharding
 from jaxrl.networks import operations
 
 PRECISIONS = {"float32": "highest", "tf32": "tensorfloat32", "bfloat16": "BF16_BF16_F32"}
 """How matrix products are computed. Weights, sums and everything else stay float32."""
+
+_FILLED_SHARE = 1 / 16
 
 
 @contextlib.contextmanager
@@ -37,6 +41,62 @@ def repeat(count: Array, usual: int, most: int, body: Callable[[Array, PyTree], 
     if devices.is_cpu():
         return jax.lax.fori_loop(0, count, body, first)
     return accelerator.repeat(count, usual, most, body, first)
+
+
+def skips_rows() -> bool:
+    """Whether `fill_rows` saves the work for the rows that are not needed."""
+    return devices.is_cpu()
+
+
+def fill_rows(
+    function: Callable[[PyTree, PyTree], PyTree], whole: PyTree, rows: PyTree, needed: Array, others: PyTree
+) -> PyTree:
+    """`function(whole, rows)` where it is `needed` [B], and else `others` [B, ...]. It must treat each row alone.
+
+    A CPU computes a few of the needed rows at a time. An accelerator computes all rows, so that no host waits.
+    """
+    if not skips_rows():
+        return trees.select_rows(needed, function(whole, rows), others)
+
+    def on_one_device(whole: PyTree, rows: PyTree, needed: Array, others: PyTree) -> PyTree:
+        def fill(carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
+            (chosen,) = jnp.nonzero(carry[1], size=math.ceil(len(needed) * _FILLED_SHARE), fill_value=len(needed))
+            found = function(whole, trees.take(rows, jnp.minimum(chosen, len(needed) - 1))), False
+            return jax.tree.map(lambda old, new: old.at[chosen].set(new, mode="drop"), carry, found)
+
+        return jax.lax.while_loop(lambda carry: carry[1].any(), fill, (others, needed))[0]
+
+    if sharding.device_count() == 1 or len(needed) % sharding.device_count():
+        return on_one_device(whole, rows, needed, others)
+    by_env = PartitionSpec(sharding.ENVS)
+    shared_out = sharding.shard_map(on_one_device, (PartitionSpec(), by_env, by_env, by_env), by_env)
+    return shared_out(whole, rows, needed, others)
+
+
+def map_sequences(function: Callable[[PyTree, PyTree], PyTree], steps: PyTree, starts: PyTree = None) -> PyTree:
+    """`function(steps, starts)` [L, n, ...] for n sequences `steps` [L, n, ...] that begin at `starts` [n, ...].
+
+    The function must treat each sequence alone. Large frames are taken in blocks, and a gradient computes each block
+    again, so that they are never all there as floats.
+    """
+    leaves = jax.tree.leaves(steps)
+    size = sum(leaf.size for leaf in leaves)
+    # Computing twice takes time, so this starts later than the blocks of `sharding`, and never cuts one of those.
+    if size <= 2 * memory.block_size() or (count := memory.fewest_blocks(leaves[0].shape[1], size)) == 1:
+        return function(steps, starts)
+
+    def block(tree: PyTree, axis: int, index: Array) -> PyTree:
+        """Every `count`-th sequence, so that each device keeps its share."""
+
+        def take(leaf: Array) -> Array:
+            cut = leaf.reshape(*leaf.shape[:axis], leaf.shape[axis] // count, count, *leaf.shape[axis + 1 :])
+            return jax.lax.dynamic_index_in_dim(cut, index, axis + 1, keepdims=False)
+
+        return jax.tree.map(take, tree)
+
+    one = jax.checkpoint(lambda index: function(block(steps, 1, index), block(starts, 0, index)), prevent_cse=False)
+    blocks = jax.lax.map(one, jnp.arange(count))
+    return jax.tree.map(lambda leaf: jax.lax.collapse(jnp.moveaxis(leaf, 0, 2), 1, 3), blocks)
 
 
 def loops_over_updates() -> bool:

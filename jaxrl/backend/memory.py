@@ -7,12 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from jaxrl._base import PyTree
 from jaxrl.backend import devices
 
 _CPU_GROUP_BYTES = 2**24  # Of the runs that one core takes at a time. More would fall out of the cache.
 _CPU_REPLICA_BYTES = 2**28  # Of all the cores' copies of a state.
+_CPU_BLOCK_SIZE, _ACCELERATOR_BLOCK_SIZE = 2**22, 2**26  # About 150 and 2,400 frames of 84 × 84 × 4.
+_ALIGNMENT = 64
+_WAY_OUT = "lower num_envs, rollout_length, buffer_size, the network's widths or the number of seeds"
 
 
 class OutOfMemoryError(jax.errors.JaxRuntimeError, MemoryError):
@@ -22,6 +26,25 @@ class OutOfMemoryError(jax.errors.JaxRuntimeError, MemoryError):
 def size_in_bytes(tree: PyTree) -> int:
     """Of a pytree of arrays, or of their shapes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`np.empty` at an address where JAX on a CPU reads it in place."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + size].view(dtype).reshape(shape)
+
+
+def block_size() -> int:
+    """The most numbers that a network takes in at a time. Its activations take many times as much memory as they do."""
+    return _CPU_BLOCK_SIZE if devices.is_cpu() else _ACCELERATOR_BLOCK_SIZE
+
+
+def fewest_blocks(length: int, size: int, least: int = 1) -> int:
+    """The fewest equal blocks, from `least` up, in which `size` numbers along an axis of `length` are within that."""
+    least = max(least, min(math.ceil(size / block_size()), length))
+    return next(count for count in range(least, length + 1) if length % count == 0)
 
 
 def device_bytes() -> int:
@@ -49,6 +72,18 @@ def room_for_runs(count: int) -> int:
     return on_devices if devices.is_cpu() else min(max(on_devices, host_bytes()), count * device_bytes())
 
 
+def check_program(program: jax.stages.Compiled, count: int = 1) -> None:
+    """Refuse a `program` for `count` devices of this process, if XLA has laid out more memory than there is."""
+    if (sizes := program.memory_analysis()) is None:
+        return
+    needed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    needed, room = needed + sizes.temp_size_in_bytes, host_bytes() // count if devices.is_cpu() else device_bytes()
+    if needed > room:
+        raise OutOfMemoryError(
+            f"An update needs {needed / 1e9:,.1f} GB on each device, and there are {room / 1e9:,.1f} GB; {_WAY_OUT}."
+        )
+
+
 @contextlib.contextmanager
 def explaining_exhaustion() -> Iterator[None]:
     """Turn XLA's report that a device has run out of memory, which fills a page, into one line."""
@@ -58,8 +93,8 @@ def explaining_exhaustion() -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise OutOfMemoryError(
-            f"The device has run out of memory ({str(error).splitlines()[0][:160].rstrip('.')}); lower num_envs, "
-            "rollout_length, buffer_size, the network's widths or the number of seeds, or end other programs on it."
+            f"The device has run out of memory ({str(error).splitlines()[0][:160].rstrip('.')}); {_WAY_OUT}, "
+            "or end other programs on it."
         ) from error
 
 

@@ -20,7 +20,8 @@ from jaxrl.core.optimizer import CustomOptimizer, checked_optimizer, has_own_rat
 from jaxrl.core.targets import TARGETS
 from jaxrl.core.training_parts import TrainingParts
 from jaxrl.envs import AnyEnv, EnvSpec, registry
-from jaxrl.experience import Actor, Collector, EpisodeTotals, Rollout, Source, source_of
+from jaxrl.experience import Actor, Collector, Critic, EpisodeTotals, Rollout, Source, source_of
+from jaxrl.experience.rollout import observation_bytes
 from jaxrl.networks import Network
 from jaxrl.networks.spec import as_network, given_fields
 from jaxrl.policies import AnyPolicy
@@ -165,6 +166,15 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
         """What acts while collecting."""
         raise NotImplementedError
 
+    @property
+    def keeps_next_obs(self) -> bool:
+        """Whether the rollout of a step has `next_obs`. If not, it has the `NextValues` that `critic` gives."""
+        return True
+
+    def critic(self, state: _State) -> Critic:
+        """What evaluates next observations while collecting, unless the agent `keeps_next_obs`."""
+        raise NotImplementedError
+
     def learn(self, state: _State, rollout: Rollout, key: Array) -> UpdateResult:
         """Learn from a checked `rollout`, which `state.steps` and `state.updates` do not count yet."""
         raise NotImplementedError
@@ -180,6 +190,10 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
     def rows_per_gradient_step(self) -> int:
         """The size of the axis that devices can share in a gradient step. 1 keeps a run on one device."""
         return 1
+
+    def rollout_bytes(self) -> int:
+        """What the observations of a step's rollout take."""
+        return self.steps_per_update * observation_bytes(self.env_spec) * (2 if self.keeps_next_obs else 1)
 
     def working_bytes(self) -> int:
         """A generous guess at the memory that one step needs beside the state."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -10,6 +9,7 @@ from jax import Array
 
 from jaxrl._base import NonFiniteError, PyTree
 from jaxrl.experience import Rollout
+from jaxrl.experience.next_values import is_bad
 
 NAME_BYTES = 64
 
@@ -44,8 +44,8 @@ class Fault(struct.PyTreeNode):
             ("reward", rollout.reward),
         ]
         # One vector with a place for everything that can go wrong, in the order in which it would have happened.
-        in_rollout = jnp.stack([_is_bad(tree, rollout.valid.shape) for _, tree in data], axis=-1).ravel()
-        bad = jnp.concatenate([in_rollout, *(_is_bad(tree, ())[None] for tree in results.values())])
+        in_rollout = jnp.stack([is_bad(tree, rollout.valid.shape) for _, tree in data], axis=-1).ravel()
+        bad = jnp.concatenate([in_rollout, *(is_bad(tree, ())[None] for tree in results.values())])
         first = bad.argmax()
         row, later = first // len(data), first - len(in_rollout)
         names = np.array([name.encode() for name in [*(name for name, _ in data), *results]], f"S{NAME_BYTES}")
@@ -62,10 +62,3 @@ class Fault(struct.PyTreeNode):
             update, step, env = np.asarray(self.place).tolist()
             where = f"env {env}, at step {step} of the rollout for update {update}" if env >= 0 else f"update {update}"
             raise NonFiniteError(f"Non-finite {name} (NaN or infinity) in {where}. {advice}".strip())
-
-
-def _is_bad(tree: PyTree, batch: tuple[int, ...]) -> Array:
-    """[*batch], whether any float of a row of `tree` is not finite."""
-    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)]
-    rows = [jnp.reshape(leaf, (*batch, -1)) for leaf in floats if jnp.size(leaf)]
-    return ~jnp.isfinite(jnp.concatenate(rows, axis=-1)).all(-1) if rows else jnp.zeros(batch, bool)

@@ -13,7 +13,8 @@ from jaxrl._base.counter import Counter
 from jaxrl.backend import compiler, forms, trace_cache
 from jaxrl.core.agent import Agent, State
 from jaxrl.core.faults import Fault
-from jaxrl.experience import Actor, Collector, EpisodeTotals, Rollout
+from jaxrl.envs.jax.batched import Outcome
+from jaxrl.experience import Actor, Collector, Critic, EpisodeTotals, NextValues, Rollout
 from jaxrl.experience import rollout as rollouts
 from jaxrl.experience.episodes import env_metrics
 from jaxrl.spaces import branches, encoding
@@ -41,13 +42,16 @@ def blank_rollout(agent: Agent, state: State) -> Rollout:
     """Zeros in the shapes that a source gives if it is not traceable, so that `update` can compile beforehand."""
     spec, width = agent.env_spec, agent.num_envs
 
-    def one_step(actor: Actor) -> Rollout:
+    def one_step(actor: Actor, critic: Critic | None) -> Rollout:
         row, memory = rollouts.blank(spec, (width,)), actor.initial_memory(width)
         mask = jnp.ones((width, sum(branches(spec.action_space))), bool) if spec.masked else None
         _, sample, _ = actor.explore(row.obs, mask, memory, actor.draw_noise(jax.random.key(0), (width,)))
+        if critic is not None:
+            outcome = Outcome(row.reward, row.next_obs, row.terminated, row.truncated)
+            row = row.replace(next_obs=critic(outcome, memory, True))
         return row.replace(sample=sample, mask=mask, valid=row.terminated, memory=memory)
 
-    shapes = jax.eval_shape(one_step, agent.actor(state))
+    shapes = jax.eval_shape(one_step, agent.actor(state), _critic(agent, state))
     rollout = jax.tree.map(lambda row: np.zeros((agent.rollout_length, *row.shape), row.dtype), shapes)
     return rollout.replace(restarted=np.zeros(width, bool))
 
@@ -94,13 +98,28 @@ def _first_state(agent: Agent, stored_key: Array) -> State:
     return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf, state)
 
 
+def _critic(agent: Agent, state: State) -> Critic | None:
+    return None if agent.keeps_next_obs else agent.critic(state)
+
+
 @x64.off
 def collect(agent: Agent[_State], state: _State) -> tuple[_State, Rollout]:
     """Act for `rollout_length` steps in each env. For a host env, call it outside `jit`."""
     _check_is_single(state)
+    return _collect(agent, state, None)
+
+
+@x64.off
+def collect_for_update(agent: Agent[_State], state: _State) -> tuple[_State, Rollout]:
+    """`collect` for a rollout that goes straight to `update`, and so need not hold large frames twice."""
+    _check_is_single(state)
+    return _collect(agent, state, _critic(agent, state))
+
+
+def _collect(agent: Agent[_State], state: _State, critic: Critic | None) -> tuple[_State, Rollout]:
     shape = agent.rollout_length, agent.num_envs
     with forms.for_training(agent.precision):
-        collector, rollout = agent.source.collect(agent.actor(state), state.collector, shape)
+        collector, rollout = agent.source.collect(agent.actor(state), state.collector, shape, critic)
     return state.replace(collector=collector), rollout
 
 
@@ -111,8 +130,9 @@ def update(agent: Agent[_State], state: _State, rollout: Rollout) -> tuple[_Stat
     if not isinstance(rollout, Rollout):
         raise UsageError(f"rollout is a {type(rollout).__name__}; pass a jaxrl.Rollout, as `collect` gives.")
     narrow = functools.partial(encoding.without_wide_integers, agent.env_spec.observation_space)
+    next_obs = rollout.next_obs if isinstance(rollout.next_obs, NextValues) else narrow(rollout.next_obs)
     # A host env's own metrics come and go, so they stay out of the compiled update.
-    plain = rollout.replace(obs=narrow(rollout.obs), next_obs=narrow(rollout.next_obs), episode_metrics=None)
+    plain = rollout.replace(obs=narrow(rollout.obs), next_obs=next_obs, episode_metrics=None)
     state, metrics = _update(agent, state, plain)
     return state, metrics | {name: jnp.float32(total) / count for name, (total, count) in env_metrics(rollout).items()}
 
@@ -137,4 +157,4 @@ def _update(agent: Agent, state: State, rollout: Rollout) -> tuple[State, Metric
 
 def step(agent: Agent[_State], state: _State) -> tuple[_State, Metrics]:
     """`collect`, then `update`. For a JAX env, `jax.jit(step)` is one program that never calls the host."""
-    return update(agent, *collect(agent, state))
+    return update(agent, *collect_for_update(agent, state))

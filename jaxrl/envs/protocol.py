@@ -43,6 +43,8 @@ class Env(Part):
         max_episode_steps: episodes are truncated after this many steps. None leaves that to `step`.
         agents: the names in a multi-agent env. Its spaces are Dicts and its reward is a dict by those names, and
             an episode ends for all of them at once.
+        expensive_reset: whether `reset` costs too much to run in every env at every step. A CPU then resets only
+            where an episode ends, and a GPU takes starts from a pool. None judges by the operations in `reset`.
     """
 
     if TYPE_CHECKING:
@@ -55,10 +57,13 @@ class Env(Part):
         def max_episode_steps(self) -> int | None: ...
         @property
         def agents(self) -> tuple[str, ...]: ...
+        @property
+        def expensive_reset(self) -> bool | None: ...
 
     else:
         max_episode_steps = None
         agents = ()
+        expensive_reset = None
 
     def reset(self, key: Array) -> tuple[PyTree, Observation]:
         """The first state, which is any pytree of arrays, and its observation."""

@@ -2,6 +2,7 @@
 
 from jaxrl.experience.best_episodes import BestEpisodes
 from jaxrl.experience.episodes import EpisodeTotals
+from jaxrl.experience.next_values import Critic, NextValues
 from jaxrl.experience.replay import Replay
 from jaxrl.experience.rollout import Minibatch, Rollout, carried_over
 from jaxrl.experience.source import Actor, Collector, Scores, Source, Trial

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import gymnasium
 import jax
@@ -11,10 +12,12 @@ import numpy as np
 from jax import Array
 
 from jaxrl._base import Observation, PyTree, UsageError, keys
+from jaxrl.backend.memory import aligned_empty
 from jaxrl.envs.host import values
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.experience import host_evaluation
-from jaxrl.experience.rollout import Rollout
+from jaxrl.experience.next_values import Critic
+from jaxrl.experience.rollout import Rollout, is_large
 from jaxrl.experience.source import Actor, Collector, Scores, Source, Trial
 from jaxrl.policies import AnyPolicy, Noise, numpy_actor
 
@@ -39,7 +42,9 @@ class HostSource(Source[HostEnv]):
     def close(self) -> None:
         self.env.close()
 
-    def collect(self, actor: Actor, collector: Collector, shape: tuple[int, int]) -> tuple[Collector, Rollout]:
+    def collect(
+        self, actor: Actor, collector: Collector, shape: tuple[int, int], critic: Critic | None = None
+    ) -> tuple[Collector, Rollout]:
         """Running envs cannot be rewound, so any state but the latest one starts new episodes."""
         if isinstance(collector.key, jax.core.Tracer):
             raise UsageError(
@@ -53,12 +58,18 @@ class HostSource(Source[HostEnv]):
         view = running.session.reset(int(seed)) if restarted or running.view is None else running.view
         memory = jax.tree.map(np.zeros_like if restarted else np.asarray, collector.memory)
         explore = numpy_actor.explorer(actor, noise) or _jitted_explorer(actor, noise)
-        rows = []
+        rows, obs, next_obs = [], self._column(shape), self._column(shape) if critic is None else []
         metrics: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(shape, np.nan, np.float32))
         for time in range(shape[0]):
             action, sample, next_memory = explore(view.obs, view.mask, memory, time)
             next_view, outcome, valid = running.session.step(action)
-            rows.append((view.obs, action, *outcome[:4], sample, view.mask, valid, memory))
+            rows.append((action, outcome.reward, *outcome[2:4], sample, view.mask, valid, memory))
+            obs.append(view.obs)
+            if critic is None:
+                next_obs.append(outcome.next_obs)
+            else:
+                plain = outcome._replace(episode_metrics=None)
+                next_obs.append(jax.tree.map(np.asarray, critic(plain, next_memory, time == shape[0] - 1)))
             if outcome.episode_metrics:
                 for name, row in outcome.episode_metrics.items():
                     metrics[name][time] = row
@@ -67,8 +78,8 @@ class HostSource(Source[HostEnv]):
                 memory[outcome.terminated | outcome.truncated] = 0
             view = next_view
         running.view, running.continues = view, np.asarray(next_key).tobytes()
-        columns = map(_over_time, zip(*rows, strict=True))
-        rollout = Rollout(*columns).replace(
+        action, reward, *others = map(_over_time, zip(*rows, strict=True))
+        rollout = Rollout(_over_time(obs), action, reward, _over_time(next_obs), *others).replace(
             restarted=np.full(shape[1], restarted), episode_metrics=dict(metrics) or None
         )
         running.has_warned = running.has_warned or values.warn_of_far_values(self.spec, rollout.obs)
@@ -77,9 +88,29 @@ class HostSource(Source[HostEnv]):
     def evaluate(self, policy: AnyPolicy, trial: Trial) -> Scores:
         return host_evaluation.evaluate(self.env, policy, trial)
 
+    def _column(self, shape: tuple[int, int]) -> "list[PyTree] | _Frames":
+        return _Frames(shape[0]) if is_large(self.spec, shape) else []
 
-def _over_time(steps: tuple[PyTree, ...]) -> PyTree:
+
+class _Frames:
+    """Large observations of T steps, written straight into `arrays` [T, B, ...] that JAX on a CPU need not copy."""
+
+    def __init__(self, length: int) -> None:
+        self._length, self._time = length, 0
+        self.arrays: Observation = None
+
+    def append(self, obs: Observation) -> None:
+        if not self._time:
+            self.arrays = jax.tree.map(lambda row: aligned_empty((self._length, *row.shape), row.dtype), obs)
+        for array, row in zip(jax.tree.leaves(self.arrays), jax.tree.leaves(obs), strict=True):
+            array[self._time] = row
+        self._time += 1
+
+
+def _over_time(steps: Sequence[PyTree] | _Frames) -> PyTree:
     """One field of T steps as arrays [T, B, ...]. The short cuts save a light env a few percent."""
+    if isinstance(steps, _Frames):
+        return steps.arrays
     first = steps[0]
     if first is None:
         return None

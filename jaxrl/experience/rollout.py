@@ -11,8 +11,10 @@ from jaxrl import spaces
 from jaxrl._base import Action, Observation, PyTree, UsageError, checks, trees
 from jaxrl.distributions import Hybrid, Sample
 from jaxrl.envs import EnvSpec
+from jaxrl.experience.next_values import NextValues
 from jaxrl.spaces import encoding
 
+_LARGE_BYTES = 2**25
 _OPTIONAL: Any = None  # The default of a field that users may leave out, and that is filled in before it is read.
 
 
@@ -94,13 +96,25 @@ def blank(spec: EnvSpec, batch: tuple[int, ...] = ()) -> Rollout:
     return Rollout(obs, action, jnp.zeros(batch + spec.reward_shape, jnp.float32), obs, flags, flags)
 
 
+def observation_bytes(spec: EnvSpec) -> int:
+    """Of one observation, as a rollout holds it."""
+    return sum(leaf.size * encoding.observed_dtype(leaf).itemsize for leaf in spaces.leaves(spec.observation_space))
+
+
+def is_large(spec: EnvSpec, shape: tuple[int, int]) -> bool:
+    """Whether the observations of a rollout of `shape` (T, B) take so much memory that a copy is worth avoiding."""
+    return shape[0] * shape[1] * observation_bytes(spec) > _LARGE_BYTES
+
+
 def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
     """`rollout` with its shapes verified, its dtypes settled, `valid` filled in and its filler made harmless."""
     batch = encoding.batch_shape(spec.observation_space, rollout.obs, "rollout.obs")
     if batch[1:] != (num_envs,):
         raise UsageError(f"rollout.obs has the leading axes {batch}, but (steps, num_envs={num_envs}) is needed.")
     for name, space in [("next_obs", spec.observation_space), ("action", spec.action_space)]:
-        if (found := encoding.batch_shape(space, getattr(rollout, name), f"rollout.{name}")) != batch:
+        value = getattr(rollout, name)
+        found = batch if isinstance(value, NextValues) else encoding.batch_shape(space, value, f"rollout.{name}")
+        if found != batch:
             raise UsageError(f"rollout.{name} has the leading axes {found}, but rollout.obs has {batch}.")
     shapes = {"terminated": batch, "truncated": batch, "valid": batch, "restarted": batch[1:]}
     shapes["mask"] = (*batch, sum(spaces.branches(spec.action_space)))
@@ -114,7 +128,11 @@ def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
     if rollout.valid is None:
         return rollout.replace(valid=jnp.ones(batch, bool))
     # A mask on a loss does not keep a NaN out of its gradient, so filler is zeroed here.
-    return trees.zero_rows(~rollout.valid, rollout.replace(restarted=None)).replace(restarted=rollout.restarted)
+    kept = rollout.replace(restarted=None)
+    zeroed = trees.zero_rows(~rollout.valid, kept)
+    if is_large(spec, rollout.valid.shape):  # Bytes are always finite, and to zero frames is to copy them.
+        zeroed = jax.tree.map(lambda old, new: old if old.dtype == jnp.uint8 and old.ndim > 3 else new, kept, zeroed)
+    return zeroed.replace(restarted=rollout.restarted)
 
 
 def carried_over(rollout: Rollout, running: PyTree) -> PyTree:

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxrl._base import Action, Observation, PyTree
 from jaxrl.envs import EnvSpec
+from jaxrl.experience.next_values import Critic
 from jaxrl.experience.rollout import Rollout
 from jaxrl.policies import AnyPolicy, Noise
 
@@ -103,8 +104,14 @@ class Source(ABC, Generic[_Env]):
         return None
 
     @abstractmethod
-    def collect(self, actor: Actor, collector: Collector, shape: tuple[int, int]) -> tuple[Collector, Rollout]:
-        """Act for T steps in B envs, where `shape` is (T, B)."""
+    def collect(
+        self, actor: Actor, collector: Collector, shape: tuple[int, int], critic: Critic | None = None
+    ) -> tuple[Collector, Rollout]:
+        """Act for T steps in B envs, where `shape` is (T, B).
+
+        With a `critic`, a source may keep what that gives for each step in place of `next_obs`. It must not, if an
+        episode can go on after filler.
+        """
 
     @abstractmethod
     def evaluate(self, policy: AnyPolicy, trial: Trial) -> Scores:

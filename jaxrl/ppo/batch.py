@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxrl._base import PyTree
+from jaxrl._base import Observation, PyTree
 from jaxrl.experience import Rollout, shuffle
 
 
@@ -21,6 +21,7 @@ class Batch(struct.PyTreeNode):
         critic_memory: [L, n, M], a separate critic's memory before each step, or None.
         old_distribution: that of the policy that acted, if there are loss terms.
         prepared: what each loss term computed for these steps, by name.
+        uncut_obs: [T, B, ...], in place of `steps.obs` where cutting would copy large frames. `take` cuts them.
     """
 
     steps: Rollout
@@ -31,10 +32,16 @@ class Batch(struct.PyTreeNode):
     critic_memory: Array | None = None
     old_distribution: PyTree = None
     prepared: dict[str, PyTree] = struct.field(default_factory=dict)
+    uncut_obs: Observation = None
 
     @property
     def size(self) -> int:
         return self.advantages.shape[1]
+
+    @property
+    def sequence_size(self) -> int:
+        """How many numbers the observations of one sequence have."""
+        return sum(x.size for x in jax.tree.leaves((self.steps.obs, self.uncut_obs))) // self.size
 
     def in_sequences(self, length: int) -> "Batch":
         """From [T, B] to [length, ⌈T / length⌉·B], earliest first. The last sequences are padded with invalid steps."""
@@ -46,12 +53,23 @@ class Batch(struct.PyTreeNode):
             array = array.reshape(pieces, length, array.shape[1], *rest)
             return array.swapaxes(0, 1).reshape(length, pieces * array.shape[2], *rest)
 
-        return jax.tree.map(cut, self.replace(steps=self.steps.replace(restarted=None)))
+        steps = self.steps.replace(restarted=None)
+        if steps.next_obs is None and 1 < length < len(self.advantages):  # Only large frames lack `next_obs`.
+            return jax.tree.map(cut, self.replace(steps=steps.replace(obs=None))).replace(uncut_obs=steps.obs)
+        return jax.tree.map(cut, self.replace(steps=steps))
 
     def take(self, indices: Array) -> "Batch":
         """The sequences at `indices` [m]. An index of −1 gives one that is invalid throughout."""
-        taken = take_rows(self, indices, axis=1)
-        return taken.replace(steps=taken.steps.replace(valid=taken.steps.valid & (indices >= 0)[None]))
+        taken, length = take_rows(self.replace(uncut_obs=None), indices, axis=1), len(self.advantages)
+        steps = taken.steps.replace(valid=taken.steps.valid & (indices >= 0)[None])
+
+        def take_uncut(array: Array) -> Array:
+            piece, env = jnp.divmod(jnp.maximum(indices, 0), array.shape[1])
+            return array.at[length * piece[None] + jnp.arange(length)[:, None], env[None]].get(mode="clip")
+
+        if self.uncut_obs is not None:
+            steps = steps.replace(obs=jax.tree.map(take_uncut, self.uncut_obs))
+        return taken.replace(steps=steps)
 
 
 def take_rows(tree: PyTree, indices: Array, axis: int) -> PyTree:

@@ -10,7 +10,7 @@ from jax import Array
 from jaxrl._base import Observation, PyTree, Scalar, loops, trees
 from jaxrl.backend import forms, sharding
 from jaxrl.distributions import Hybrid
-from jaxrl.experience import Rollout, carried_over
+from jaxrl.experience import NextValues, Rollout, carried_over
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies import Policy
 
@@ -88,15 +88,22 @@ def evaluate_critic(policy: Policy, rollout: Rollout, memory: Array | None, boot
         now, after = evaluate(policy, steps[0], steps[2])
         return now, evaluate(policy, steps[1], after)[0]
 
+    def evaluate_in_turn(steps: PyTree, start: Array) -> tuple[Array, Array, Array]:
+        now, after = evaluate(policy, steps[0], start, *steps[2:])
+        return now, evaluate(policy, steps[1], after)[0], after
+
     obs, next_obs = rollout.obs, rollout.next_obs
+    if isinstance(next_obs, NextValues):
+        now = sharding.map_steps(lambda policy, steps: evaluate(policy, *steps)[0], policy, (obs, rollout.memory))
+        return Values(now, next_obs.completed(now))
     if memory is None and rollout.memory is None:
         return Values(*forms.map_transitions(lambda *x: evaluate(*x)[0], policy, obs, next_obs, bootstrapped))
     if memory is None:
         return Values(*sharding.map_steps(evaluate_both, policy, (obs, next_obs, rollout.memory)))
     start = carried_over(rollout, memory)
-    now, after = evaluate(policy, obs, start, rollout.ended, rollout.valid)
+    now, then, after = forms.map_sequences(evaluate_in_turn, (obs, next_obs, rollout.ended, rollout.valid), start)
     kept = trees.zero_rows(rollout.ended, after)
-    return Values(now, evaluate(policy, next_obs, after)[0], jnp.concatenate([start[None], kept[:-1]]), kept[-1])
+    return Values(now, then, jnp.concatenate([start[None], kept[:-1]]), kept[-1])
 
 
 def trajectory_ends(rollout: Rollout, horizon: int | None) -> Array:

@@ -6,7 +6,7 @@ from jax import Array
 from jaxrl._base import Metrics, PyTree, UsageError, checks, keys, trees
 from jaxrl.advantages import explained_variance, gae, non_episodic_gae, standardize
 from jaxrl.core import addon
-from jaxrl.experience import Rollout
+from jaxrl.experience import NextValues, Rollout
 from jaxrl.losses import masked_mean
 from jaxrl.networks import EXTRINSIC
 from jaxrl.policies import Policy
@@ -45,10 +45,10 @@ def estimate(agent: PPOSettings, policy: Policy, state: PPOState, rollout: Rollo
         rewards[name] = signal.strength * signal.reward(keys.wrap_all(state.addons[name]), model, rollout)
         checks.shape(f"The reward of {name!r}", rewards[name], valid.shape)
 
-    # Our estimators never read the value after a termination, unless a stream bootstraps from it. A user's might.
-    reads_all = agent.advantage_estimator is not gae
-    reads_all |= not agent.recipe.joins_episodes and any(signal.ignore_done for signal in signals.values())
-    values = estimation.evaluate_critic(policy, rollout, state.critic_memory, valid & (~rollout.terminated | reads_all))
+    bootstrapped = valid & (~rollout.terminated | agent.reads_terminal_values)
+    values = estimation.evaluate_critic(policy, rollout, state.critic_memory, bootstrapped)
+    if isinstance(rollout.next_obs, NextValues):
+        rollout = rollout.replace(next_obs=None)
     terminated, ends = rollout.terminated, estimation.trajectory_ends(rollout, agent.time_horizon)
     own, *others = [(reward, values.now[..., k], values.next[..., k]) for k, reward in enumerate(rewards.values())]
     estimated = agent.advantage_estimator(*own, terminated, ends & ~terminated, gamma, gae_lambda)

@@ -9,9 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import advantages, losses, schedules, spaces
-from jaxrl._base import UsageError, checks
+from jaxrl._base import UsageError, checks, records
 from jaxrl._base.settings import count, setting
+from jaxrl.backend import memory
 from jaxrl.core import MOST_EPOCHS, MOST_ROWS, Agent, LossTerm, RewardSignal, notices, static, targets
+from jaxrl.core.builders import ALGORITHMS
+from jaxrl.experience import Critic
+from jaxrl.experience.rollout import is_large
 from jaxrl.networks import EXTRINSIC, Model
 from jaxrl.policies import Policy, create_normalizers, is_normalized
 from jaxrl.ppo import warm_start
@@ -50,6 +54,11 @@ class Recipe:
 def _normalization(name: str, value: object) -> bool | str:
     is_unclipped = isinstance(value, str) and value.strip().lower() == UNCLIPPED
     return UNCLIPPED if is_unclipped else checks.flag(name, value)
+
+
+def _may_read_next_obs(addon: RewardSignal | LossTerm) -> bool:
+    """A user's may, also if it is a subclass of one of ours."""
+    return not records.is_registered(addon) or getattr(addon, "_reads_next_obs", True)
 
 
 class PPOSettings(Agent[PPOState]):
@@ -137,11 +146,33 @@ class PPOSettings(Agent[PPOState]):
     def rows_per_gradient_step(self) -> int:
         return 1 if isinstance(self.batch_size, schedules.Schedule) else self.minibatch_size(self.rollout_length)
 
+    @property
+    def reads_terminal_values(self) -> bool:
+        """Our estimators never read the value after a termination, unless a stream bootstraps from it. A user's may."""
+        bootstraps = not self.recipe.joins_episodes and any(x.ignore_done for x in self.reward_signals.values())
+        return bootstraps or self.advantage_estimator is not advantages.gae
+
+    @property
+    def keeps_next_obs(self) -> bool:
+        """Large images are dropped if only the critic would read them, and it can do so while the envs step."""
+        if not is_large(self.env_spec, (self.rollout_length, self.num_envs)) or not (model := self.model).images:
+            return True
+        has_other_readers = type(self) not in ALGORITHMS.values() or any(map(_may_read_next_obs, self.addons.values()))
+        has_own_memory = self.network.of_critic.memory_size and not model.shared_critic
+        has_statistics = self.normalize_observations and any(map(is_normalized, spaces.leaves(model.observation_space)))
+        return bool(has_other_readers or has_own_memory or (has_statistics and self.recipe.counts_first))
+
+    def critic(self, state: PPOState) -> Critic:
+        return Critic(Policy(self.model, state.params, state.normalizers), self.reads_terminal_values)
+
     def working_bytes(self) -> int:
         observed = sum(part.size for part in jax.eval_shape(self.model.blank_features))
-        convolved = 32 * observed if self.model.images else 0
-        activations = 2 * (sum(self.network.hidden) + 4 * self.network.memory_size) + convolved
-        return 4 * self.steps_per_update * (4 * observed + activations + 1024 * len(self.reward_signals) + 32)
+        activations = 2 * (sum(self.network.hidden) + 4 * self.network.memory_size)
+        others = 4 * self.steps_per_update * (activations + 1024 * len(self.reward_signals) + 32)
+        if not self.model.images:
+            return 16 * self.steps_per_update * observed + others
+        at_once = max(min(self.steps_per_update * observed, memory.block_size()), self.num_envs * observed)
+        return self.rollout_bytes() + 4 * 36 * at_once + others
 
     def first_policy(self, key: Array) -> Policy:
         """New weights and statistics, or those of `init_from` where it has them."""

@@ -88,11 +88,16 @@ def start_many(env: Env, spec: EnvSpec, reset_keys: Array) -> Episode:
     return jax.vmap(lambda key: start(env, spec, key))(reset_keys)
 
 
+def step_many(env: Env, spec: EnvSpec, step_keys: Array, episodes: Episode, actions: Action) -> tuple[Episode, Outcome]:
+    """One step of B envs, without resets."""
+    return jax.vmap(lambda *row: advance(env, spec, *row))(step_keys, episodes, actions)
+
+
 def advance_many(
     env: Env, spec: EnvSpec, step_keys: Array, episodes: Episode, actions: Action, fresh: Episode
 ) -> tuple[Episode, Outcome]:
     """One step of B envs. Each one whose episode ends goes on with its row of `fresh`."""
-    episodes, outcome = jax.vmap(lambda *row: advance(env, spec, *row))(step_keys, episodes, actions)
+    episodes, outcome = step_many(env, spec, step_keys, episodes, actions)
     return trees.select_rows(outcome.terminated | outcome.truncated, fresh, episodes), outcome
 
 
@@ -106,6 +111,8 @@ def describe(env: Env, name: str) -> EnvSpec:
             raise UsageError(f"{name} has no {method} method; define it as jaxrl.Env describes.")
     if env.max_episode_steps is not None and not isinstance(env.max_episode_steps, jax.core.Tracer):
         checks.count("max_episode_steps", env.max_episode_steps)
+    if env.expensive_reset is not None and not isinstance(env.expensive_reset, bool):
+        raise UsageError(f"expensive_reset={env.expensive_reset!r} of {name} must be True, False or None.")
     observation_space = spaces.from_gymnasium(env.observation_space, f"observation space of {name}")
     action_space = spaces.from_gymnasium(env.action_space, f"action space of {name}")
     spec = EnvSpec(name, observation_space, action_space, masked=True, agents=tuple(env.agents))

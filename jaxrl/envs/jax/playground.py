@@ -25,6 +25,7 @@ class Playground(adapters.Adapter):
     """
 
     prefix = "playground:"
+    expensive_reset = True  # It runs a pass of the physics.
 
     @property
     def observation_space(self) -> gymnasium.Space:
