@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl._base import PyTree, trees
-from jaxrl.backend import devices
+from jaxrl.backend import devices, memory
 
 ENVS = "envs"
 CPU_BLOCK_ROWS = 1024
@@ -84,11 +84,12 @@ def map_steps(function: Callable[[PyTree, PyTree], PyTree], whole: PyTree, steps
     """`function(whole, steps)` for a pytree `steps` [T, B, ...] and a function that treats each row alone.
 
     Each device takes its share of the envs, and on a CPU goes through them in blocks of time that fit the cache.
+    Large frames are taken in blocks on any device.
     """
 
     def in_blocks(whole: PyTree, steps: PyTree) -> PyTree:
         length, width = jax.tree.leaves(steps)[0].shape[:2]
-        count = _block_count(length, width)
+        count = _block_count(length, width, sum(leaf.size for leaf in jax.tree.leaves(steps)))
         if count == 1:
             return function(whole, steps)
         blocks = jax.lax.map(functools.partial(function, whole), jax.tree.map(lambda leaf: _cut(leaf, count), steps))
@@ -102,15 +103,17 @@ def map_steps(function: Callable[[PyTree, PyTree], PyTree], whole: PyTree, steps
 
 
 def sum_over_rows(
-    function: Callable[[PyTree, PyTree], PyTree], whole: PyTree, rows: PyTree, steps_per_row: int = 1
+    function: Callable[[PyTree, PyTree], PyTree], whole: PyTree, rows: PyTree, steps_per_row: int = 1, row_size: int = 0
 ) -> PyTree:
     """`function(whole, rows)` for a pytree `rows` [n, ...] and a function whose float32 results are sums over them.
 
     Each device takes its share of the rows, on a CPU in blocks that fit the cache, and one exchange adds them up.
+    If the `row_size` numbers that a network takes in for each row are many, any device takes them in blocks.
     """
 
     def in_blocks(whole: PyTree, rows: PyTree) -> PyTree:
-        count = _block_count(len(jax.tree.leaves(rows)[0]), steps_per_row)
+        length = len(jax.tree.leaves(rows)[0])
+        count = _block_count(length, steps_per_row, length * row_size)
         if count == 1:
             return function(whole, rows)
         once, blocks = functools.partial(jax.jit(function), whole), jax.tree.map(lambda leaf: _cut(leaf, count), rows)
@@ -127,12 +130,15 @@ def sum_over_rows(
     return shard_map(on_one_device, specs, PartitionSpec())(whole, rows)
 
 
-def _block_count(length: int, rows_each: int) -> int:
-    """The most equal blocks into which `length` divides while each has at least half of `CPU_BLOCK_ROWS`."""
+def _block_count(length: int, rows_each: int, size: int) -> int:
+    """The most equal blocks into which `length` divides while each has at least half of `CPU_BLOCK_ROWS`.
+
+    There are more if the `size` numbers of all rows would otherwise take too much memory.
+    """
     if not devices.is_cpu() or length * rows_each <= CPU_BLOCK_ROWS:
-        return 1
+        return memory.fewest_blocks(length, size)
     most = min(length, 2 * length * rows_each // CPU_BLOCK_ROWS)
-    return max(count for count in range(1, most + 1) if length % count == 0)
+    return memory.fewest_blocks(length, size, max(count for count in range(1, most + 1) if length % count == 0))
 
 
 def _cut(leaf: jax.Array, count: int) -> jax.Array:

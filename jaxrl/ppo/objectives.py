@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxrl import losses
 from jaxrl._base import Metrics, Params, PyTree, keys, records
+from jaxrl.backend import forms
 from jaxrl.core import LossTerm, addon
 from jaxrl.distributions import Hybrid
 from jaxrl.experience import Minibatch
@@ -51,7 +52,11 @@ class Objective(NamedTuple):
         steps, policy = batch.steps, self.policy
         memory = steps.memory if name == "actor" or batch.critic_memory is None else batch.critic_memory
         start = None if memory is None else memory[0]
-        return policy.model.embed(params, name, policy.features(steps.obs), start, steps.ended, steps.valid)[0]
+
+        def embed(sequences: PyTree, start: Array | None) -> Array:
+            return policy.model.embed(params, name, policy.features(sequences[0]), start, *sequences[1:])[0]
+
+        return forms.map_sequences(embed, (steps.obs, steps.ended, steps.valid), start)
 
     def actor_loss(self, params: Params, batch: Batch, embedding: Array | None = None) -> tuple[Array, Metrics]:
         """The policy loss, less the entropy bonus, plus the loss terms."""

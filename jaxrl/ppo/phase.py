@@ -105,7 +105,8 @@ class MinibatchStep:
     def __call__(self, progress: _Progress, rows: _Rows) -> tuple[_Progress, _Stacked]:
         whole = self.unpack(progress.packed), self.params, self.batch, self.first_step + progress.steps
         if self.phase.is_mean:
-            grads, metrics = sharding.sum_over_rows(self._gradient, whole, rows, len(self.batch.advantages))
+            sizes = len(self.batch.advantages), self.batch.sequence_size
+            grads, metrics = sharding.sum_over_rows(self._gradient, whole, rows, *sizes)
         else:
             grads, metrics = sharding.replicate(self._gradient(whole, sharding.split(rows)))
         packed, opt_state, norm = self.optimizer.step(progress.packed, grads, progress.opt_state)
