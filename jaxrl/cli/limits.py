@@ -40,7 +40,9 @@ def check_memory(agent: Agent, runs: int) -> None:
     """Refuse sizes that are fine one by one, but together are far beyond this machine."""
     agent.check_memory(runs)
     available = max(memory.device_bytes() * jax.device_count(), memory.room_for_runs(runs))
-    needed = agent.working_bytes() // 4  # The guess is generous, and only what cannot fit is refused.
+    needed = (
+        agent.rollout_bytes()
+    )  # Only what cannot fit is refused here. Training checks what XLA needs, once it knows.
     if needed <= available:
         needed += runs * memory.size_in_bytes(stepping.state_shapes(agent))
     if needed > available:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl._base import Metrics, PyTree
 from jaxrl._base.counter import Counter
-from jaxrl.backend import compiler, devices, forms, sharding, trace_cache
+from jaxrl.backend import compiler, devices, forms, memory, sharding, trace_cache
 from jaxrl.core import Agent, Fault, State, stepping
 from jaxrl.experience import Rollout, Source
 from jaxrl.training.history import HostTally, Tally
@@ -144,10 +144,10 @@ class Compiled(Engine):
                 self.state, self.tally = self._run(self.agent, self.state, self.tally, count)
 
     def prepare(self) -> None:
-        if forms.loops_over_updates():
-            return self.advance(0)
         with jax.set_mesh(self._mesh):
-            self._run.lower(self.agent, self.state, self.tally, np.int32(1)).compile()
+            program = self._run.lower(self.agent, self.state, self.tally, np.int32(1)).compile()
+        memory.check_program(program, len(self._mesh.local_devices))
+        self.advance(0)
 
     def clear_tally(self) -> None:
         self.tally = devices.place(Tally.empty(len(self.names)), self._mesh, PartitionSpec())
@@ -158,7 +158,7 @@ class Compiled(Engine):
 
 
 def _step_many(stacked: Agent, states: State) -> tuple[State, Metrics]:
-    return forms.map_runs(stepping.update, stacked, *jax.vmap(stepping.collect)(stacked, states))
+    return forms.map_runs(stepping.update, stacked, *jax.vmap(stepping.collect_for_update)(stacked, states))
 
 
 def run_many(stacked: Agent, states: State, tallies: Tally, updates: Array, mesh: Mesh) -> tuple[State, Tally]:
@@ -202,9 +202,10 @@ class Vectorized(Engine):
             self.copying_seconds = placing + time.monotonic() - began
 
     def prepare(self) -> None:
+        program = self._run.lower(self.agent, self._placed_states(), self.tally, np.int32(1), self._mesh).compile()
+        memory.check_program(program, len(self._mesh.local_devices))
         if forms.loops_over_updates():
-            return self.advance(0)
-        self._run.lower(self.agent, self._placed_states(), self.tally, np.int32(1), self._mesh).compile()
+            self.advance(0)
 
     def clear_tally(self) -> None:
         self.tally = self._place(Tally.empty(len(self.names), self.tally.updates.shape))
@@ -237,7 +238,8 @@ class Stepped(Engine):
     def prepare(self) -> None:
         self.agent, self._is_open = self.agent.replace(env=self.agent.source.open(self.agent.num_envs)), True
         self.advance(0)
-        _learn.lower(self.agent, self.state, stepping.blank_rollout(self.agent, self.state), self.tally).compile()
+        blank = stepping.blank_rollout(self.agent, self.state)
+        memory.check_program(_learn.lower(self.agent, self.state, blank, self.tally).compile())
 
     def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
         _step_together([self], updates, collecting)
@@ -266,12 +268,13 @@ def _step_together(engines: list[Stepped], updates: int, collecting: Collecting)
         if not (engines := [engine for engine in engines if not np.asarray(engine.state.fault.name)[0]]):
             break
         with collecting():
-            collected = [stepping.collect(engine.agent, engine.state) for engine in engines]
+            collected = [stepping.collect_for_update(engine.agent, engine.state) for engine in engines]
         for engine, (state, rollout) in zip(engines, collected, strict=True):
             engine.host_tally.add(rollout)
             engine.state, engine.tally = _learn(
                 engine.agent, state, rollout.replace(episode_metrics=None), engine.tally
             )
+        del collected, rollout  # Large frames must be gone before the next ones are collected.
 
 
 class Groups(Engine):

@@ -83,8 +83,14 @@ def devices_for(agent: Agent, state: State) -> int:
     if jax.process_count() > 1:
         return most
     policy_bytes = size_in_bytes(jax.eval_shape(agent.policy, state))
-    most = int(min(most, memory.useful_devices(rows, policy_bytes, size_in_bytes(state))))
+    most = int(min(most, memory.useful_devices(rows, policy_bytes, size_in_bytes(state) + _frame_bytes(agent))))
     return max(count for count in range(1, most + 1) if agent.num_envs % count == 0 and rows % count == 0)
+
+
+def _frame_bytes(agent: Agent) -> int:
+    """Each device has a copy of the rollout, which matters only if that holds images."""
+    models = agent.env_spec.team.models(agent.network)
+    return agent.rollout_bytes() if any(model.images for model in models) else 0
 
 
 def _groups(size: int, group: int) -> list[np.ndarray]:
