@@ -13,6 +13,8 @@ from jaxrl.core.stepping import state_shapes
 from jaxrl.training import engines, planning
 from tests.support import agents as toys
 from tests.support.agents import assert_close, cartpole, drifting
+from tests.support.frames import Settling
+from tests.support.teams import zeros
 
 
 def compare(agent):
@@ -73,6 +75,14 @@ def empty_arrays():
     with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()), (sharding.ENVS,))):
         mapped = jax.jit(lambda rows: sharding.map_steps(count, np.zeros(0), rows))
         toys.assert_identical(mapped(rows), rows)
+
+
+def resets_where_needed():
+    agent = ppo.standard(Settling(), num_envs=4, rollout_length=8, network=toys.TINY)
+    state = zeros(state_shapes(agent))
+    expected = jaxrl.collect(agent.replace(env=Settling(expensive_reset=False)), state)
+    with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()), (sharding.ENVS,))):
+        assert_close(jaxrl.collect(agent, state), expected)
 
 
 def maddpg_gradients():
