@@ -30,8 +30,9 @@ class Saved(NamedTuple):
     def attribute(self, name: str) -> Any:
         """The agent's attribute, with `pickles.Record` for objects, or None if it has none. Pickles are read lazily."""
         value = self.data.get(name)
-        is_pickled = isinstance(value, dict) and _PICKLED in value
-        return pickles.loads(base64.b64decode(value[_PICKLED])) if is_pickled else value
+        if isinstance(value, dict) and _PICKLED in value:
+            return pickles.loads(base64.b64decode(value[_PICKLED]))
+        return value
 
 
 def pickled(value: object) -> dict[str, str]:

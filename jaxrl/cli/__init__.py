@@ -19,7 +19,11 @@ __all__ = ["main"]
 _RUN = click.option("--run", "member", metavar="K", help="Of a sweep, take only run K, counted from 0.")
 _BEST = click.option("--best", is_flag=True, help="Take the policy that scored best under --eval-every.")
 _HINTS = click.option(
-    "--set", "hints", metavar="HINT=VALUE", multiple=True, help="What a checkpoint does not say: activation=relu."
+    "--set",
+    "hints",
+    metavar="HINT=VALUE",
+    multiple=True,
+    help="What a checkpoint does not say, such as activation=relu or normalizer=vecnormalize.pkl.",
 )
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
@@ -111,7 +115,7 @@ def _eval(**options: object) -> None:
 def _export(**options: object) -> None:
     """Write the policy in SOURCE to FILE, and verify it.
 
-    SOURCE is a run folder or a checkpoint of any target.
+    SOURCE is a run folder or a checkpoint: ours, or that of a library such as Stable-Baselines3, rsl_rl or Brax.
     """
     _run("export", options)
 

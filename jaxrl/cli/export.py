@@ -55,7 +55,7 @@ def save(found: list[Source], path: Path, target: str | None = None, format: str
 
 def _target(path: Path, given: str | None, agent: Agent | None) -> str:
     """The one that is asked for, or else the one that the agent was built for, or that the suffix implies."""
-    implied = "mushroom" if path.suffix.lower() == ".msh" else "torch"
+    implied = {".msh": "mushroom", ".zip": "sb3"}.get(path.suffix.lower(), "torch")
     return checks.choice("target", given or getattr(agent, "target", None) or implied, targets.TARGETS)
 
 

@@ -50,7 +50,9 @@ def differences(policy: Policy) -> Iterator[str]:
         name = f"{spaces.label('obs', path)} {leaf.shape}"
         layout = "hwc" if is_transposed(leaf) else "chw"
         is_convolved = path and (is_picture(leaf) if normalizes_images(model) else len(leaf.shape) == 3)
-        if (leaf.is_image or is_convolved) and leaf.axes.replace("t", "c") != layout:
+        if not leaf.shape:
+            yield f"{name}, a Box without an axis"
+        elif (leaf.is_image or is_convolved) and leaf.axes.replace("t", "c") != layout:
             yield f"{name} of {leaf.dtype} read as {leaf.axes!r} (it reads an image of three axes as {layout!r})"
         elif normalizer is not None and is_picture(leaf) and np.isfinite(normalizer.clip):
             yield f"a clipping normaliser on the pixels {name}"

@@ -59,13 +59,12 @@ def _ignoring_other_keys(policy: Policy, wanted: Space) -> Policy:
 
 def _other_layouts(own: Space, wanted: Space) -> images.Layouts:
     """The likeliest layouts of the env's Boxes, but that a Box of the policy's own shape keeps the policy's."""
-    layouts, mine = images.guessed(wanted), images.candidates(own)
-    kept = {
-        path: mine[path].axes
+    mine = images.candidates(own)
+    layouts = {
+        path: mine[path].axes if path in mine and mine[path].shape == box.shape else images.guess(box).layout
         for path, box in images.candidates(wanted).items()
-        if path in mine and mine[path].shape == box.shape
     }
-    return images.checked("image_layout", {**layouts, **kept})
+    return images.checked("image_layout", layouts)
 
 
 def _observes(own: Space, wanted: Space) -> bool:

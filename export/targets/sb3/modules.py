@@ -4,6 +4,7 @@ Unlike the originals they take raw observations: any `VecNormalize` is inside, a
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,7 @@ class NatureCNN(nn.Module):
 
 
 class CombinedExtractor(nn.Module):
-    def __init__(self, extractors: dict[str, nn.Module]) -> None:
+    def __init__(self, extractors: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.extractors = nn.ModuleDict(list(extractors.items()))  # type: ignore[arg-type]
 

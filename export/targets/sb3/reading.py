@@ -9,7 +9,7 @@ from jaxrl import spaces
 from jaxrl._base import Params, UsageError
 from jaxrl.core import sb3_limits
 from jaxrl.networks import EXTRINSIC, Model, Network
-from jaxrl.policies import Policy
+from jaxrl.policies import Normalizers, Policy
 from jaxrl.spaces import FLAT, Space
 
 from ... import description, folding, weights
@@ -39,6 +39,9 @@ class Agent(NamedTuple):
     @classmethod
     def of(cls, saved: Saved) -> "Agent":
         kind, options = classes.kind_of(saved.attribute("policy_class")), saved.attribute("policy_kwargs") or {}
+        if not isinstance(options, dict):
+            kind_of_options = getattr(options, "name", type(options).__name__)
+            raise UsageError(f"its policy_kwargs are a {kind_of_options}, and loading never runs code; give SB3 a dict")
         if "features_extractor_class" in options:
             classes.check_extractor(options["features_extractor_class"])
         if others := sorted(set(options.get("lstm_kwargs") or ()) - {"dropout"}):
@@ -117,7 +120,7 @@ def infer(agent: Agent, channels_last: bool) -> Model:
     return Model(space, agent.action_space, Network(**fields | of_images), () if critic is None else (EXTRINSIC,))
 
 
-def read(agent: Agent, model: Model, normalizers: tuple[Any, ...], reward_scale: float) -> Policy:
+def read(agent: Agent, model: Model, normalizers: Normalizers, reward_scale: float) -> Policy:
     """The policy of `model`, with the `normalizers` and the `reward_scale` of the agent's `VecNormalize`."""
     (actor, critic), shapes, space = agent.towers(), weights.param_shapes(model), model.observation_space
     in_file = Units(
@@ -137,7 +140,7 @@ def read(agent: Agent, model: Model, normalizers: tuple[Any, ...], reward_scale:
 
     params = dict(zip(("actor", "action"), gather(actor, shapes["actor"], heads), strict=True))
     if critic is not None:
-        body, head = gather(critic, shapes.get("critic", shapes["actor"]), {"value": shapes["value"]})
+        body, head = gather(critic, shapes["actor" if model.shared_critic else "critic"], {"value": shapes["value"]})
         params |= head | ({} if model.shared_critic else {"critic": body})
     _check_the_rest(agent, actor, critic)
     policy = in_file.ours(Policy(model, params, normalizers, 1.0 if critic is None else reward_scale))
@@ -155,7 +158,8 @@ def _widths(state: StateDict, tower: Tower) -> tuple[int, ...]:
 
 def _images(agent: Agent, actor: Tower, channels_last: bool) -> tuple[Space, dict[str, Any]]:
     """The observation space, and the fields of `Network` that say how its Boxes of three axes are read."""
-    leaves, layouts, fields = [], {}, {}
+    fields: dict[str, Any] = {}
+    leaves, layouts = [], {}
     for path, leaf in spaces.by_path(agent.observation_space).items():
         is_moved = (
             channels_last

@@ -13,7 +13,7 @@ from jaxrl import spaces
 from jaxrl._base import UsageError, checks
 from jaxrl.core import TrainingParts, sb3_limits
 from jaxrl.networks import Model
-from jaxrl.policies import Policy
+from jaxrl.policies import Normalizers, Policy
 
 from ... import folding, layers
 from ...description import Description, Signature, TensorSpec
@@ -79,7 +79,7 @@ class StableBaselines3(Target[Policy, BasePolicy]):
                 layers.tensor(inputs.memory).reshape(rows, model.network.memory_layers, 2, -1).permute(2, 1, 0, 3)
             )
             arguments += [((hidden, cell), (hidden, cell)), torch.zeros(rows)]
-        mask = model.allowed(spaces.join(model.observation_space, inputs.obs), inputs.mask)
+        mask = model.allowed(spaces.join(model.observation_space, inputs.obs), inputs.mask)  # type: ignore[arg-type]
         actions, values, _, *states = module(*arguments, True, None if mask is None else layers.tensor(mask))
         memory = torch.stack(states[0][0]).permute(2, 1, 0, 3).reshape(rows, -1) if states else None
         outputs = Outputs(memory=memory, value=values[:, 0] * float(policy.value_scale))
@@ -104,22 +104,19 @@ class StableBaselines3(Target[Policy, BasePolicy]):
 
     def read(self, contents: Contents, description: Description) -> Policy:
         saved, model, given = _saved(contents), description.model, description.details.get("normalizer")
-        agent = Agent.of(saved)
-        statistics: tuple[Any, float] = (None,) * len(spaces.leaves(model.observation_space)), 1.0
+        agent, space = Agent.of(saved), model.observation_space
+        statistics: tuple[Normalizers, float] = (None,) * len(spaces.leaves(space)), 1.0
         if isinstance(given, str | os.PathLike):
             try:
-                statistics = vec_normalize.read(archive.read_bytes(Path(given).expanduser()), model.observation_space)
+                statistics = vec_normalize.read(archive.read_bytes(Path(given).expanduser()), space)
             except UsageError as error:
-                raise UsageError(f"normalizer={os.fspath(given)!r} does not serve, as {error}") from error
-        elif given is not None and given is not False:
-            raise UsageError(f"normalizer={given!r} must be the file that VecNormalize.save wrote, or False for none")
+                raise UsageError(f"normalizer={os.fspath(given)!r} is of no use, as {error}") from error
         elif given is None and saved.normalizer is not None:
-            statistics = vec_normalize.read(saved.normalizer, model.observation_space)
-        elif given is None and vec_normalize.was_used(saved, agent.observation_space, agent.is_off_policy):
-            raise UsageError(
-                "it was trained under VecNormalize, whose statistics are in a file of their own; give the hint "
-                "normalizer='vecnormalize.pkl', or normalizer=False if no observation was normalised"
-            )
+            statistics = vec_normalize.read(saved.normalizer, space)
+        elif given is None:
+            vec_normalize.check_is_not_needed(saved, agent.observation_space, agent.is_off_policy)
+        elif given is not False:
+            raise UsageError(f"normalizer={given!r} must be the file that VecNormalize.save wrote, or False for none")
         return reading.read(agent, model, *statistics)
 
 

@@ -63,7 +63,8 @@ class Units(NamedTuple):
         factors = [255.0 ** ((1 if outwards else -1) * raw) for raw in is_raw]
 
         def rewired(name: str) -> Callable[[Params], Params]:
-            rows, scales = [], []
+            rows: list[np.ndarray] = []
+            scales = []
             for index, (leaf, normalizer) in enumerate(zip(leaves, policy.normalizers, strict=True)):
                 encoder = policy.params[name].get(f"encoder_{index}")
                 order = np.arange(len(encoder["dense"]["bias"]) if encoder else encoding.feature_shape(leaf)[0])

@@ -1,6 +1,7 @@
 """The pickle of `VecNormalize`, which has the statistics of the observations and the scale of the rewards."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from jaxrl import spaces
 from jaxrl._base import UsageError
 from jaxrl.normalizer import Normalizer
-from jaxrl.policies import Policy
+from jaxrl.policies import Normalizers, Policy
 from jaxrl.spaces import Box, Leaf, Space
 
 from ... import weights
@@ -59,7 +60,7 @@ def _statistics(mean: Any, variance: Any, count: int, shape: tuple[int, ...]) ->
     return Global(_STATISTICS, {"mean": mean, "var": variance, "count": float(count) or 1e-4})
 
 
-def read(data: bytes, space: Space) -> tuple[tuple[Normalizer | None, ...], float]:
+def read(data: bytes, space: Space) -> tuple[Normalizers, float]:
     """A normaliser or None for each leaf of the agent's `space`, and what the rewards were divided by."""
     try:
         stored = pickles.loads(data)
@@ -107,18 +108,26 @@ def _number(value: Array | float) -> np.ndarray:
 
 def _mismatch(what: str, space: Space) -> UsageError:
     return UsageError(
-        f"it has {what}, but the agent observes {spaces.describe(space)}; give the file that was saved with it"
+        f"it has {what}, but the agent observes {spaces.describe(space)}; give the file that was saved with it, "
+        "and note that a wrapper around VecNormalize, such as VecFrameStack, is not read"
     )
 
 
-def was_used(saved: Saved, space: Space, is_off_policy: bool) -> bool:
-    """Whether the zip shows that the agent was trained under `VecNormalize`.
+def check_is_not_needed(saved: Saved, space: Space, is_off_policy: bool) -> None:
+    """Refuse an agent whose zip shows that it was trained under `VecNormalize`, and warn if the zip cannot tell.
 
-    An on-policy agent keeps a raw observation beside its last one only then. An off-policy agent always does, so the
-    last one has to give itself away: by another dtype, or by leaving the bounds that the raw one keeps.
+    An on-policy agent keeps a raw observation beside its last one only then. An off-policy agent always does.
     """
-    if not is_off_policy or saved.data.get("_last_original_obs") is None:
-        return saved.data.get("_last_original_obs") is not None
+    way_out = "give the hint normalizer='vecnormalize.pkl', or normalizer=False if no observation was normalised"
+    if saved.data.get("_last_original_obs") is None or not any(isinstance(x, Box) for x in spaces.leaves(space)):
+        return
+    if not is_off_policy or _looks_normalized(saved, space):
+        raise UsageError(f"it was trained under VecNormalize, whose statistics are in a file of their own; {way_out}")
+    warnings.warn(f"The zip does not show whether the agent was trained under VecNormalize; {way_out}.", stacklevel=2)
+
+
+def _looks_normalized(saved: Saved, space: Space) -> bool:
+    """Whether the last observation has another dtype than the raw one, or leaves the bounds that the raw one keeps."""
     if any(len(leaf.shape) > 2 for leaf in spaces.leaves(space)):  # A batch of images may be too large a pickle.
         return False
     both = [saved.attribute(name) for name in ("_last_obs", "_last_original_obs")]

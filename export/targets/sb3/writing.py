@@ -98,21 +98,24 @@ def _settings(parts: TrainingParts) -> dict[str, Any]:
     """Those of an on-policy run, with each schedule's present value. Without a run, its PPO takes its own defaults."""
     if not parts.policy_groups:
         return {}
-    given, steps = parts.settings, parts.steps
-    # As with the learning rate, a clip range that has run down to zero would stop all learning.
-    value_of = {"clip_range": adam.learning_rate, "value_clip_range": adam.learning_rate}
-    settings: dict[str, Any] = {"max_grad_norm": math.inf} | {
-        theirs: value_of.get(ours, adam.value_at)(given[ours], steps)
-        for ours, theirs in _COEFFICIENTS.items()
-        if given[ours] is not None
-    }
+    given = parts.settings
+    clocks = {"gae_lambda": parts.updates, "num_epochs": parts.updates, "batch_size": parts.epochs}
+
+    def now(name: str) -> float:
+        count = clocks.get(name, parts.gradient_steps) if name in parts.own_clocks else parts.steps
+        # As with the learning rate, a clip range that has run down to zero would stop all learning.
+        return (adam.learning_rate if name.endswith("clip_range") else adam.value_at)(given[name], count)
+
+    settings = {theirs: now(ours) for ours, theirs in _COEFFICIENTS.items() if given[ours] is not None}
     if given["target_kl"] is not None:  # It stops at one and a half times its target.
-        settings["target_kl"] = adam.value_at(given["target_kl"], steps) / 1.5
+        settings["target_kl"] = now("target_kl") / 1.5
     rows, minibatches = given["num_envs"] * given["rollout_length"], given["num_minibatches"]
-    return settings | {
+    return {
         "n_envs": given["num_envs"],
         "n_steps": given["rollout_length"],
-        "n_epochs": given["num_epochs"],
-        "batch_size": rows // minibatches if minibatches else int(adam.value_at(given["batch_size"], steps)),
+        "n_epochs": int(now("num_epochs")),
+        "batch_size": rows // minibatches if minibatches else int(now("batch_size")),
         "normalize_advantage": given["normalize_advantages"],
+        "max_grad_norm": math.inf,
+        **settings,
     }

@@ -1,0 +1,65 @@
+"""Other libraries' checkpoints as the SOURCE of a command, with their hints."""
+
+import json
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from tests.support.command import refusal, succeed
+
+NORMALIZER = ["--set", "normalizer=vecnormalize.pkl"]
+
+
+def cartpole():
+    return DummyVecEnv([lambda: gymnasium.make("CartPole-v1")])
+
+
+@pytest.fixture
+def agent():
+    agent = PPO("MlpPolicy", VecNormalize(cartpole()), n_steps=64, seed=0, policy_kwargs={"net_arch": [4]}).learn(64)
+    agent.save("model.zip")
+    agent.env.save("vecnormalize.pkl")
+    return agent
+
+
+def returns_in_sb3(agent, episodes=3):
+    env, returns = gymnasium.make("CartPole-v1"), np.zeros(episodes)
+    for seed in range(episodes):
+        obs, ends = env.reset(seed=seed)[0], [False]
+        while not any(ends):
+            obs, reward, *ends, _ = env.step(agent.predict(agent.env.normalize_obs(obs), deterministic=True)[0])
+            returns[seed] += reward
+    return returns.tolist()
+
+
+def our_returns(*source):
+    return json.loads(succeed("eval", *source, "--env", "gymnasium:CartPole-v1", "--episodes", 3, "--json").out)[
+        "returns"
+    ]
+
+
+def test_a_zip_of_stable_baselines3_is_scored_and_exported(agent):
+    assert "normalizer=" in refusal("export", "model.zip", "policy.pt")
+    assert our_returns("model.zip", *NORMALIZER) == returns_in_sb3(agent)
+    succeed("export", "model.zip", "policy.pt", *NORMALIZER)
+    assert our_returns("policy.pt") == returns_in_sb3(agent)
+    succeed("export", "model.zip", "raw.zip", "--set", "normalizer=false")
+    assert Path("raw.zip").exists() and not Path("raw_vecnormalize.pkl").exists()
+
+
+@pytest.mark.heavy
+def test_a_run_starts_from_a_zip_resumes_and_goes_back(agent):
+    settings = ["init_from.path=model.zip", "init_from.normalizer=vecnormalize.pkl", "normalize_rewards=true"]
+    settings += ["num_envs=2", "rollout_length=8", "num_minibatches=1", "num_epochs=1"]
+    flags = [part for setting in settings for part in ("--set", setting)]
+    succeed("train", "CartPole-v1", "--no-preset", "--steps", 16, "--out", "run", *flags)
+    assert (
+        "tuned_vecnormalize.pkl"
+        in succeed("train", "--out", "run", "--resume", "--steps", 32, "--export", "tuned.zip").out
+    )
+    tuned = PPO.load("tuned.zip", VecNormalize.load("tuned_vecnormalize.pkl", cartpole()))
+    assert tuned.num_timesteps == 32 and returns_in_sb3(tuned) == our_returns("run")
