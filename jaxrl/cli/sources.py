@@ -1,4 +1,4 @@
-"""The policies in a SOURCE, which is a run folder or a checkpoint of any target."""
+"""The policies in a SOURCE, which is a run folder or any checkpoint that `export.load` reads."""
 
 import functools
 import importlib
@@ -75,7 +75,7 @@ def load(source: str, index: int | None, best: bool, hints: Layer) -> list[Sourc
     """One policy, or those of a sweep unless `index` picks one of its runs."""
     path = paths.of("SOURCE", source)
     if not os.path.exists(path):
-        raise UsageError(f"{path} does not exist; give a run folder or a checkpoint file.")
+        raise UsageError(f"{path} does not exist; give a run folder or a checkpoint.")
     folder = _run_folder(path)
     if folder is not None and hints:
         raise UsageError(f"{path} is a run, which says all that it needs; leave out {', '.join(hints)}.")
@@ -121,9 +121,12 @@ def members(sweep: Sweep, best: bool = False) -> list[Source]:
 
 
 def _run_folder(path: Path) -> Path | None:
-    """A run is named by its folder, or by its checkpoint in there."""
+    """A run is named by its folder, or by its checkpoint in there. Brax's checkpoints are folders too."""
     if path.is_dir():
-        return path
+        if Folder(path).has_checkpoint:
+            return path
+        orbax = importlib.import_module(".formats.orbax", export_package().__name__)
+        return None if orbax.find(path) else path
     return path.parent if path.name == Folder(path.parent).latest.name else None
 
 

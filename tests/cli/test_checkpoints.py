@@ -6,10 +6,14 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+import export
+from tests.support import rsl_rl
 from tests.support.command import refusal, succeed
+from tests.targets.test_brax import Agent as BraxAgent
 
 NORMALIZER = ["--set", "normalizer=vecnormalize.pkl"]
 
@@ -63,3 +67,35 @@ def test_a_run_starts_from_a_zip_resumes_and_goes_back(agent):
     )
     tuned = PPO.load("tuned.zip", VecNormalize.load("tuned_vecnormalize.pkl", cartpole()))
     assert tuned.num_timesteps == 32 and returns_in_sb3(tuned) == our_returns("run")
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:::rsl_rl")
+def test_a_file_of_rsl_rl_takes_its_hints():
+    with rsl_rl.release("6.1.0") as kind:
+        theirs = rsl_rl.Runner(kind, "6.1.0", None, activation="tanh", privileged=True).learn()
+        theirs.save("model_0.pt")
+        obs, action, _ = theirs.episode()[0]
+    hints = ["activation=tanh", "action_clip=0.1", "observation_keys=[policy,critic]"]
+    succeed("export", "model_0.pt", "policy.pt", *(part for hint in hints for part in ("--set", hint)))
+    exported = torch.jit.load("policy.pt")({"policy": torch.tensor(obs["policy"])})
+    assert np.abs(action).max() > 0.1
+    np.testing.assert_allclose(exported.detach(), action.clip(-0.1, 0.1), atol=1e-5)
+
+
+@pytest.mark.heavy
+def test_a_folder_and_a_pickle_of_brax_are_scored_alike(tmp_path):
+    theirs, flags = (
+        BraxAgent(tmp_path / "checkpoints", size=8),
+        ["--env", "Swimmer-v5", "--episodes", 1, "--max-steps", 9, "--json"],
+    )
+    hints = ["--set", "activation=swish", "--set", "normalize_observations=true"]
+    assert succeed("eval", "checkpoints", *flags).out == succeed("eval", theirs.pickle, *flags, *hints).out
+    succeed("export", theirs.folder, "policy.pth")
+    theirs.assert_is(export.load("policy.pth"))
+    assert "--best picks from a run folder" in refusal("eval", "checkpoints", "--best")
+
+
+def test_a_folder_that_holds_neither_a_run_nor_a_checkpoint_is_refused():
+    Path("empty").mkdir()
+    assert "There is no run in empty" in refusal("eval", "empty")
