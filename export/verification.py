@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -110,8 +110,8 @@ def largest_difference(
     return max(found)
 
 
-def reference(policy: Policy, obs: list[np.ndarray], memory: np.ndarray | None = None) -> tuple[Features, Outputs]:
-    """The encoded observations, and what JAX gives for them, in NumPy. `obs` has a raw array for each leaf."""
+def reference(policy: Policy, obs: list[np.ndarray], memory: np.ndarray | None = None) -> tuple[Any, Any]:
+    """The encoded observations, and JAX's `Outputs` for them, in NumPy. `obs` has a raw array for each leaf."""
     space = policy.model.observation_space
     narrowed = spaces.split(space, encoding.without_wide_integers(space, spaces.join(space, obs)))
     with jax.default_matmul_precision("highest"):

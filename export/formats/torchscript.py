@@ -1,4 +1,4 @@
-"""TorchScript. It is deprecated upstream, so nothing outside this file uses `torch.jit`."""
+"""TorchScript. It is deprecated upstream, so nothing outside this file compiles or loads with `torch.jit`."""
 
 import contextlib
 import copy

@@ -58,6 +58,7 @@ def continuous(chain: Chain, space: spaces.Box, typical: Run) -> Head:
         raise UsageError(f"{chain.head} gives {raw.shape[-1]} numbers, and {spaces.describe(space)} needs {space.size}")
     action, mean = action.reshape(raw.shape), weights_of(chain.head)
     center, half, low, high = encoding.action_scaling(space, 1.0)
+    fields: dict[str, Any]
     if encoding.is_bounded(*space.bounds()).all() and agree(
         (action - center) / folding.nonzero(half), np.tanh(raw) * (half > 0)
     ):

@@ -87,7 +87,7 @@ def _fitted(chain: Chain, leaves: tuple[spaces.Leaf, ...], index: int, span: sli
     for _ in range(2):  # The second step makes up for the rounding of the first.
         mean = (mean - std * seen(mean, mean)[0]).astype(np.float32)
     clip = float(seen(mean, mean + 1e9 * std, clamps=True)[1].max())
-    clip, mean, std = clip if clip < 1e8 else math.inf, mean / _unit(leaf), std / _unit(leaf)
+    clip, mean, std = clip if clip < 1e8 else math.inf, mean / np.float32(_unit(leaf)), std / _unit(leaf)
     if not clip > 0 or (math.isinf(clip) and not mean.any() and np.allclose(std, 1, rtol=1e-6, atol=0)):
         return None
     epsilon = 1e-8 if std.min() > 1e-4 else 0.0

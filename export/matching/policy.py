@@ -60,7 +60,7 @@ def _private_copy(module: nn.Module) -> nn.Module:
                 f"{name or 'it'} is a {type(part).__name__}, and only eager modules without memory are read"
             )
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin) or tensor.is_meta or tensor.isnan().any():
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.isnan().any():
             raise UsageError(f"{name} holds a NaN or no values; load the weights first")
     # Tensors that are plain attributes may be on a GPU too, or be results, which deepcopy refuses.
     plain = [x for part in module.modules() for x in vars(part).values() if isinstance(x, Tensor)]
@@ -126,10 +126,10 @@ def _with_critic(module: nn.Module, observed: spaces.Space, policy: Policy, used
         ):
             raise UsageError(f"it has {name}={value!r}, and the actor {getattr(model.network, name)!r}")
     actor = policy.params["actor"]
-    shared = jax.tree.structure(actor) == jax.tree.structure(body.params) and all(
+    shared = body.fields["hidden"] == model.network.hidden and all(
         map(np.array_equal, jax.tree.leaves(actor), jax.tree.leaves(body.params))
     )
-    fields = body.fields | {"hidden": model.network.hidden, "shared_critic": shared}
+    fields: dict[str, Any] = body.fields | {"hidden": model.network.hidden, "shared_critic": shared}
     fields |= {} if body.fields["hidden"] == model.network.hidden else {"critic_hidden": body.fields["hidden"]}
     model = Model(observed, model.action_space, dataclasses.replace(model.network, **fields), (EXTRINSIC,))
     params = policy.params | {"value": weights_of(chain.head)} | ({} if shared else {"critic": body.params})

@@ -68,7 +68,8 @@ class Case(NamedTuple):
 
 
 def trace(function: Function) -> Program:
-    examples, results = jax.tree.leaves(function._examples), []
+    examples = jax.tree.leaves(function._examples)
+    results: list[PyTree] = []
     flat, weights = _flat(function, results.append)
 
     def jaxpr_for(batch: Size) -> Any:
@@ -121,12 +122,13 @@ def _flat(function: Function, note_tree: Callable[[PyTree], None]) -> tuple[Call
 
     def flat(weights: Sequence[jax.Array], inputs: Sequence[jax.Array]) -> list[jax.Array]:
         remaining = iter(weights)
-        params = structure.unflatten([next(remaining) if _is_parameter(leaf) else leaf for leaf in leaves])
-        result = function._apply(params, *jax.tree.structure(function._examples).unflatten(inputs))
+        params = jax.tree.unflatten(structure, [next(remaining) if _is_parameter(leaf) else leaf for leaf in leaves])
+        result = function._apply(params, *jax.tree.unflatten(jax.tree.structure(function._examples), inputs))
         note_tree(trees.numbered(result))
         return list(map(jnp.asarray, jax.tree.leaves(result)))
 
-    return flat, [np.asarray(leaf, _in_jax(getattr(leaf, "dtype", float))) for leaf in leaves if _is_parameter(leaf)]
+    arrays = [np.asarray(leaf) for leaf in leaves if _is_parameter(leaf)]
+    return flat, [np.asarray(array, _in_jax(array.dtype)) for array in arrays]
 
 
 def _drawn(example: np.ndarray, rows: int, random: np.random.Generator) -> np.ndarray:

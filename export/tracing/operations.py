@@ -67,7 +67,8 @@ def cast(x: Node, dtype: DTypeLike) -> Node:
 def _elementwise(op: str, nodes: list[Node], dtype: np.dtype) -> Node:
     """It runs before any broadcast of its operands, so a bias stays a vector and a number stays a scalar."""
     cores = tuple(map(_core, nodes))
-    values, fold = list(map(value_of, cores)), np.asarray if op == "cast" else getattr(np, op, None)
+    values = list(map(value_of, cores))
+    fold: Any = np.asarray if op == "cast" else getattr(np, op, None)
     if fold is not None and all(value is not None for value in values):
         with np.errstate(all="ignore"):
             result = constant(np.asarray(fold(*values)).astype(dtype))

@@ -189,7 +189,8 @@ def _unpack(tree: PyTree, name: str, program: Program, names: dict[Node, str]) -
         if part is not None:
             yield f"{name}_{index} = {name}[{key!r}]"
             if _type(tree).endswith(", Any]") and isinstance(tree, dict):
-                yield f"assert torch.jit.isinstance({name}_{index}, {_type(part)})"
+                yield "if torch.jit.is_scripting():"  # It learns the types in a mixed dict only from assertions.
+                yield f"    assert torch.jit.isinstance({name}_{index}, {_type(part)})"
             yield from _unpack(part, f"{name}_{index}", program, names)
 
 

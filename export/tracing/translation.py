@@ -66,7 +66,7 @@ class _Reader:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(known, constants), *arguments], strict=True))
 
         def read(atom: Any) -> Node:
-            return known(np.asarray(atom.val, atom.aval.dtype)) if isinstance(atom, core.Literal) else values[atom]
+            return _literal(atom) if isinstance(atom, core.Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             results = self.equation(equation, list(map(read, equation.invars)), caller)
@@ -121,6 +121,10 @@ class _Reader:
         if not length:
             return carry + [ops.full(var.aval.shape, 0, var.aval.dtype) for var in equation.outvars[carried:]]
         return carry + [ops.stack(each, 0) for each in zip(*(steps[step] for step in range(length)), strict=True)]
+
+
+def _literal(atom: Any) -> Node:
+    return known(np.asarray(atom.val, atom.aval.dtype))
 
 
 def _by_rule(equation: Equation, operands: list[Node]) -> list[Node]:
