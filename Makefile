@@ -11,7 +11,7 @@ PYTEST := -m pytest -q -n 2 --dist loadfile
 # The tests use little of their large packages, so those are compiled as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-heavy test-newest test-jax-versions lint format benchmark benchmark-gpu gpu-counts
+.PHONY: demo test test-heavy test-newest test-jax-versions test-traced lint format benchmark benchmark-gpu gpu-counts
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -38,6 +38,15 @@ test-jax-%:
 	$(NEWEST_PYTHON) -m venv .venv-jax-$*
 	.venv-jax-$*/bin/python -m pip install --quiet --no-compile --editable . jax==$* pytest pytest-timeout
 	.venv-jax-$*/bin/python -m pytest -q tests/training/test_jax_versions.py
+
+# The files of export.Function. The oldest and the newest JAX only trace, and the environment with PyTorch does the rest.
+test-traced: .venv/installed-for-tests .venv-newest/traced.pickle .venv-jax-$(firstword $(OTHER_JAX_VERSIONS))/traced.pickle
+	JAXRL_TRACED="$(filter %.pickle,$^)" $(BIN)/python -m pytest -q -n 2 tests/export/test_functions.py -k another_release
+
+.venv-newest/traced.pickle: LEFT_OUT := nnx
+.venv-%/traced.pickle: test-%
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps brax equinox jaxtyping wadler-lindig
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(@D)/bin/python -m tests.support.traced_networks $@ $(LEFT_OUT)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .

@@ -142,7 +142,8 @@ def load(path: PathLike, source: str | None = None, **hints: object) -> AnyPolic
             `deterministic`, `observation_shapes` (as the original has them) or `reward_strength`. For
             Stable-Baselines3: `normalizer` (the file of its `VecNormalize`, or False) and `image_layout` ("chw" or
             "hwc"). For rsl_rl and Brax: `observation_keys` and `noise_std_type`, rsl_rl's `action_clip` and
-            `initial_std`, and Brax's `normalize_observations`. An error asks for any that is needed.
+            `initial_std`, and Brax's `normalize_observations`. For a policy with your own flax module: `body`, that
+            module. An error asks for any that is needed.
     """
     source = None if source is None else checks.choice("source", source, (*targets.TARGETS, "brax"))
     path = _path(path)
