@@ -87,7 +87,7 @@ def _from_a_pool(env: Env, spec: EnvSpec, reset_keys: Array, step_bytes: int) ->
     limit = env.max_episode_steps if isinstance(env.max_episode_steps, int) else math.inf
     wanted = math.ceil(len(reset_keys) / min(_STEPS_PER_POOLED_START, limit))
     pool_keys = reset_keys[: max(min(wanted, _MOST_POOL_BYTES // step_bytes), 1)]
-    pool = jax.lax.map(functools.partial(batched.start_many, env, spec), sharding.split(pool_keys, 1))
+    pool = jax.vmap(functools.partial(batched.start_many, env, spec))(sharding.split(pool_keys, 1))
     pool = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), sharding.replicate(pool))
 
     def restart(last: Array, _: None, ended: Array, episodes: Episode) -> tuple[Array, Episode]:
