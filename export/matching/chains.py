@@ -5,6 +5,7 @@ whatever then arrives at the next layer shows the function between them.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -42,7 +43,8 @@ class Chain:
 
     Attributes:
         positions: of its layers among all that the call runs, from the first to the head.
-        probed: a run in which every layer gave probes.
+        probe: makes a run in which every layer gives probes, with any options of `Recorder`.
+        probed: the one without options.
     """
 
     def __init__(
@@ -68,7 +70,8 @@ class Chain:
         # Heads get smaller probes, since σ = exp(x) must stay above 0.
         inner = {step for layer in recorder.layers for step in steps_in(layer.sources)}
         outputs = {k: probes(x.output.shape, 1e3 if k in inner else 80, random) for k, x in enumerate(recorder.layers)}
-        self.probed = self.run(obs, outputs)
+        self.probe = functools.partial(self.run, obs, outputs)
+        self.probed = self.probe()
         self.layers = [self.probed.recorder.layers[position] for position in self.positions]
         self.head = self.layers[-1]
 

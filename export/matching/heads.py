@@ -56,25 +56,38 @@ def continuous(chain: Chain, space: spaces.Box, typical: Run) -> Head:
     raw, action = chain.head.output.astype(np.float64), to_numpy(chain.probed.output)
     if raw.shape[1:] != (space.size,) or action.size != raw.size:
         raise UsageError(f"{chain.head} gives {raw.shape[-1]} numbers, and {spaces.describe(space)} needs {space.size}")
-    action, mean = action.reshape(raw.shape), weights_of(chain.head)
-    center, half, low, high = encoding.action_scaling(space, 1.0)
-    fields: dict[str, Any]
-    if encoding.is_bounded(*space.bounds()).all() and agree(
-        (action - center) / folding.nonzero(half), np.tanh(raw) * (half > 0)
-    ):
-        fields, scale = {"squash": True}, np.ones(space.size)
-    else:
-        low, high = space.bounds()
-        scale, shift = _line(raw, action)
-        if not agree(np.clip(action, low, high), np.clip(scale * raw + shift, low, high)):
-            reach = f"from {action.min(0).round(4).tolist()} to {action.max(0).round(4).tolist()}"
-            raise UsageError(
-                f"its actions, which run {reach}, are neither the outputs of {chain.head}, clipped, nor their tanh "
-                f"stretched over {spaces.describe(space)}"
+    action, (low, high) = action.reshape(raw.shape), space.bounds()
+    center, half, _, _ = encoding.action_scaling(space, 1.0)
+    unit = folding.nonzero(np.maximum(half, np.abs(center)))
+
+    def gives(run: Run, outputs: np.ndarray, squash: bool) -> bool:
+        """Whether the module's action is the one that a Network makes of these `outputs`."""
+        ours = center + half * np.tanh(outputs) if squash else outputs
+        theirs = to_numpy(run.output).reshape(raw.shape)
+        return agree(*(np.clip(x, low, high) / unit for x in (theirs, ours)))
+
+    squash = bool(encoding.is_bounded(low, high).all()) and gives(chain.probed, raw, squash=True)
+    scale, shift = (np.ones(space.size), np.zeros(space.size)) if squash else _line(raw, action)
+    mean = scale * raw + shift
+    if not gives(chain.probed, mean, squash):
+        reach = f"from {action.min(0).round(4).tolist()} to {action.max(0).round(4).tolist()}"
+        raise UsageError(
+            f"its actions, which run {reach}, are neither the outputs of {chain.head}, clipped, nor their tanh "
+            f"stretched over {spaces.describe(space)}"
+        )
+    gain = np.ones(space.size)  # On σ, if the noise is added before the outputs are scaled.
+    if chain.probed.recorder.stds:
+        noisy, std = chain.probe(noise=1.0), np.exp(_log_std(chain.probed, space.size))
+        if gives(noisy, mean + scale * std, squash):
+            gain = np.abs(scale)
+        elif not gives(noisy, mean + std, squash):
+            warnings.warn(
+                "The policy adds its noise before any tanh or clip, and the module does otherwise. Their deterministic "
+                "actions are the same, but the drawn ones differ.",
+                stacklevel=7,
             )
-        fields, mean = {"action_range": None}, folding.scaled(mean, scale, shift)
-    noise = _noise(chain, typical, np.abs(scale))
-    return Head(fields | noise.fields, {"mean": mean} | noise.params, noise.parameters)
+    noise, params = _noise(chain, typical, gain), {"mean": folding.scaled(weights_of(chain.head), scale, shift)}
+    return Head({"squash": squash, "action_range": None} | noise.fields, params | noise.params, noise.parameters)
 
 
 def _line(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

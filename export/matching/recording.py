@@ -51,7 +51,7 @@ class Finished(Exception):
 
 
 class Recorder(TorchFunctionMode):
-    """While it is active, a Gaussian draws its mean and a categorical distribution its likeliest choice.
+    """While it is active, a Gaussian draws μ + `noise`·σ and a categorical distribution its likeliest choice.
 
     Args:
         outputs: what some layers give, by position, in place of their own results.
@@ -63,12 +63,14 @@ class Recorder(TorchFunctionMode):
         probabilities: those of each categorical draw.
     """
 
-    def __init__(self, outputs: Mapping[int, np.ndarray], last: int | None = None, clamps: bool = True) -> None:
+    def __init__(
+        self, outputs: Mapping[int, np.ndarray], last: int | None = None, clamps: bool = True, noise: float = 0.0
+    ) -> None:
         super().__init__()
         self.layers: list[Layer] = []
         self.stds: list[Tensor] = []
         self.probabilities: list[Tensor] = []
-        self._outputs, self._last, self._clamps = outputs, last, clamps
+        self._outputs, self._last, self._clamps, self._noise = outputs, last, clamps, noise
         self._known: dict[int, tuple[Tensor, Sources]] = {}  # Holding the tensor keeps its id from being reused.
 
     def mark(self, value: object, sources: Iterable[int | str]) -> None:
@@ -94,10 +96,10 @@ class Recorder(TorchFunctionMode):
                 self.mark(part, self.sources(each))
             return result
         if name in ("normal_", "randn", "randn_like"):
-            result, sources = result.zero_(), frozenset([_NOISE])
+            result, sources = result.fill_(self._noise), frozenset([_NOISE])
         elif name == "normal" and steps:
             self.stds.append(torch.as_tensor(given[1]))
-            result, sources = given[0].expand_as(result).clone(), self.sources(given[0])
+            result, sources = (given[0] + self._noise * given[1]).expand_as(result), self.sources(given[0])
         elif name.strip("_") in ("mul", "rmul") and frozenset([_NOISE]) in map(self.sources, given):
             self.stds += [torch.as_tensor(x) for x in given if _NOISE not in self.sources(x)]
             sources = frozenset()

@@ -1,6 +1,7 @@
 """A JAX function to export: tracing it, and recording what it gives for verification."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +25,7 @@ class Function:
     Args:
         apply: a pure function `apply(params, *inputs)` that returns an array or a pytree of them.
         params: a pytree. Each array or float in it becomes a parameter, named by its path. Other leaves, such as
-            functions, flags and random keys, stay fixed.
+            functions, flags, random keys and the floats of an Equinox module, stay fixed.
         examples: one for each input: an array [B, ...] or a pytree of them. The export takes any batch size B.
     """
 
@@ -74,7 +75,8 @@ def trace(function: Function) -> Program:
 
     def jaxpr_for(batch: Size) -> Any:
         shapes = [jax.ShapeDtypeStruct((batch, *x.shape[1:]), _in_jax(x.dtype)) for x in examples]
-        return jax.make_jaxpr(flat)(weights, shapes)
+        # `lojax` has ordinary primitives in place of the composite ones of newer releases.
+        return jax.jit(flat).trace(weights, shapes).lojax.jaxpr
 
     (batch,) = jax.export.symbolic_shape(BATCH)
     try:
@@ -99,8 +101,7 @@ def trace(function: Function) -> Program:
         node.shape = (BATCH, *node.shape[1:])
     if not outputs:
         raise UsageError(f"{_name(function)} returns no array, so there is nothing to export.")
-    pairs = zip(trees.paths(function._params), jax.tree.leaves(function._params), strict=True)
-    paths = [path or ("params",) for path, leaf in pairs if _is_parameter(leaf)]
+    paths = [path or ("params",) for path in compress(trees.paths(function._params), _are_parameters(function._params))]
     named = list(zip(paths, stored, strict=True))
     return Program(nodes, inputs, outputs, trees.numbered(function._examples), results[0], named, custom)
 
@@ -118,16 +119,18 @@ def cases(function: Function) -> list[Case]:
 
 def _flat(function: Function, note_tree: Callable[[PyTree], None]) -> tuple[Callable[..., Any], list[np.ndarray]]:
     """The function from a list of parameters and a list of inputs to a list of outputs, and that of the parameters."""
-    leaves, structure = jax.tree.flatten(function._params)
+    (leaves, structure), chosen = jax.tree.flatten(function._params), _are_parameters(function._params)
 
     def flat(weights: Sequence[jax.Array], inputs: Sequence[jax.Array]) -> list[jax.Array]:
         remaining = iter(weights)
-        params = jax.tree.unflatten(structure, [next(remaining) if _is_parameter(leaf) else leaf for leaf in leaves])
+        params = jax.tree.unflatten(
+            structure, [next(remaining) if x else leaf for leaf, x in zip(leaves, chosen, strict=True)]
+        )
         result = function._apply(params, *jax.tree.unflatten(jax.tree.structure(function._examples), inputs))
         note_tree(trees.numbered(result))
         return list(map(jnp.asarray, jax.tree.leaves(result)))
 
-    arrays = [np.asarray(leaf) for leaf in leaves if _is_parameter(leaf)]
+    arrays = list(map(np.asarray, compress(leaves, chosen)))
     return flat, [np.asarray(array, _in_jax(array.dtype)) for array in arrays]
 
 
@@ -148,8 +151,14 @@ def _is_array(leaf: Any) -> bool:
     )
 
 
-def _is_parameter(leaf: object) -> bool:
-    return isinstance(leaf, float) or _is_array(leaf)
+def _are_parameters(params: PyTree) -> list[bool]:
+    """For each leaf. In an Equinox module a float is a setting, such as dropout's rate, as in its own filters."""
+
+    def is_equinox(part: object) -> bool:
+        return any(kind.__module__.startswith("equinox.") for kind in type(part).__mro__)
+
+    parts = jax.tree.leaves(params, is_leaf=is_equinox)
+    return [_is_array(leaf) or isinstance(part, float) for part in parts for leaf in jax.tree.leaves(part)]
 
 
 def _in_jax(dtype: np.dtype) -> np.dtype:

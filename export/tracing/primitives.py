@@ -7,7 +7,7 @@ a precision, that do not change the result.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -185,6 +185,7 @@ RULES: dict[str, Rule] = {
     "exp2": lambda x, **_: apply("power", 2, x),
     "log2": lambda x, **_: apply("divide", apply("log", x), math.log(2)),
     "clamp": lambda low, x, high, **_: apply("minimum", apply("maximum", x, low), high),
+    "polynomial": lambda x, *terms, **_: reduce(lambda y, term: ops.add(apply("multiply", y, x), term), terms[::-1]),
     "round": _round,
     "stop_gradient": partial(_plain, "detach"),
     "convert_element_type": _convert,
@@ -199,6 +200,7 @@ RULES: dict[str, Rule] = {
     "conv_general_dilated": windows.convolution,
     "pad": windows.pad,
     "iota": lambda *, shape, dimension, dtype, **_: ops.cast(ops.iota(shape, dimension), dtype),
+    "empty": lambda *, shape, dtype, **_: ops.full(shape, 0, dtype),
     "dim_as_value": lambda *, dim, **_: ops.cast(ops.number(dim), np.int32),
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
@@ -216,6 +218,7 @@ RULES: dict[str, Rule] = {
     "dynamic_update_slice": indexing.dynamic_update_slice,
     "scatter": partial(indexing.scatter, "set"),
     "scatter-add": partial(indexing.scatter, "add"),
+    "scatter-sub": lambda x, at, y, **params: indexing.scatter("add", x, at, apply("negative", y), **params),
     "sort": indexing.sort,
     "top_k": indexing.top_k,
 }

@@ -124,6 +124,30 @@ def test_noise_that_no_network_has_gets_a_warning_or_is_refused():
         export.from_torch(sac(torch.sin), VECTOR, LOPSIDED)
 
 
+def gaussian(draw):
+    return own(
+        net=mlp(5, 6, 2), spread=nn.Parameter(torch.tensor([0.5, 2.0])), forward=lambda s, x: draw(s.net(x), s.spread)
+    )
+
+
+@pytest.mark.parametrize(
+    ("draw", "std"),
+    [
+        (lambda x, std: 3 * Normal(x, std).sample(), [1.5, 6]),
+        (lambda x, std: 3 * x + std * torch.randn_like(x), [0.5, 2]),
+    ],
+)
+def test_noise_is_scaled_only_if_it_comes_before_the_scaling(draw, std):
+    policy = export.from_torch(gaussian(draw), VECTOR, gym.Box(-50, 50, (2,)))
+    assert_close(policy.params["action"]["log_std"], np.log(std))
+
+
+def test_noise_after_the_tanh_gets_a_warning():
+    with pytest.warns(UserWarning, match="adds its noise before any tanh or clip, and the module does") as caught:
+        export.from_torch(gaussian(lambda x, std: Normal(x.tanh(), std)), VECTOR, gym.Box(-1, 1, (2,)))
+    assert caught[0].filename == __file__
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize(("shape", "unit"), [((4, 36, 44), 255.0), ((36, 44, 4), 1.0)])
 def test_atari_ppo_has_a_shared_encoder(shape, unit):

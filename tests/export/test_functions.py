@@ -209,6 +209,15 @@ def test_the_parameters_of_other_libraries_have_their_paths(name, key):
     assert key in dict(export.to_torch(Function(*NETWORKS[name]())).named_parameters())
 
 
+def test_the_floats_in_an_equinox_module_are_its_settings():
+    import equinox as eqx
+
+    model = eqx.nn.Sequential([eqx.nn.MaxPool1d(2, 2), eqx.nn.Dropout(0.0)])
+    module = export.to_torch(Function(lambda p, x: p[1] * jax.vmap(p[0])(x[:, None])[:, 0], (model, 2.0), X))
+    assert list(module.state_dict()) == ["1"]
+    assert_close(module(torch.tensor(X)), 2 * X.reshape(7, 2, 2).max(2))
+
+
 @pytest.mark.parametrize("suffix", [".pt", pytest.param(".pt2", marks=pytest.mark.heavy), ".onnx"])
 def test_any_text_can_name_a_parameter(suffix, tmp_path):
     names = [

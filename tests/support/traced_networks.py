@@ -210,7 +210,13 @@ def _maths(w, x, i):
         ],
         [1e6 * jnp.expm1(x * 1e-6), 1e6 * jnp.log1p(x * 1e-6), jnp.isfinite(x * special), x % 0.75, jnp.square(x)],
         [jnp.arctan2(x, x[:, ::-1]), jnp.arctan2(i * 1.0, i[:, ::-1] * 1.0), jnp.round(halves), lax.round(halves)],
-        [jax.checkpoint(jnp.sin)(x), jax.grad(lambda x: (jnp.tanh(x @ w) * x).sum())(x), x / x.shape[0], x.var(0)],
+        [
+            jax.checkpoint(jnp.sin)(x),
+            jax.grad(lambda x: (jnp.tanh(x @ w) * x).sum())(x),
+            x / x.shape[0],
+            jnp.polyval(w[0], x),
+            x.var(0),
+        ],
     )
 
 
@@ -259,7 +265,13 @@ def _indexing(w, x, i):
             jax.vmap(lambda row, k: lax.dynamic_slice(row, (k, -k), (2, 3)))(cube, i[:, 0]),
             lax.dynamic_slice(w, i[0, :2], (2, 2)),
         ],
-        [x.at[:, 0].set(1.0), x.at[:, 1:3].add(x[:, :2]), x.at[rows, i[:, 0]].set(5.0), w.at[i].add(1.0)],
+        [
+            x.at[:, 0].set(1.0),
+            jnp.empty(x.shape).at[:, :].set(x).at[:, 1].subtract(2.0),
+            x.at[:, 1:3].add(x[:, :2]),
+            x.at[rows, i[:, 0]].set(5.0),
+            w.at[i].add(1.0),
+        ],
         [lax.dynamic_update_slice(x, x[:, :2] * 2, (0, i[0, 0])), w.at[i[:, 0]].add(x, mode="clip")],
         [jnp.sort(x), jnp.argsort(i), jnp.argsort(x, axis=0), *lax.top_k(x, 2), lax.top_k(i, 3)[1], jnp.median(x, 1)],
     )
@@ -277,6 +289,7 @@ def _layout(w, x, i):
             x @ w[0],
             w @ x.T,
             jnp.outer(x, w[0]),
+            jnp.einsum("ij,kj", w, w),
         ],
         [jnp.cumprod(x, 1), lax.cummax(x, 1, reverse=True), lax.cummin(x, 1), jnp.cumsum(x, 0), cube.prod((1, 2))],
     )
