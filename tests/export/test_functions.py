@@ -130,7 +130,7 @@ STEPS = [
 
 @pytest.mark.heavy
 @hypothesis.settings(max_examples=20, deadline=None, derandomize=True, database=None, phases=["generate"])
-@hypothesis.given(st.randoms(use_true_random=False), st.sampled_from([1, 3, 7]))
+@hypothesis.given(st.randoms(use_true_random=True), st.sampled_from([1, 3, 7]))
 def test_random_compositions_have_the_values_and_gradients_of_jax(random, batch):
     plan = [(random.choice(STEPS), random.randrange(min(k + 1, 2)), random.randrange(k + 1)) for k in range(8)]
 
