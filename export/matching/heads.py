@@ -58,12 +58,12 @@ def continuous(chain: Chain, space: spaces.Box, typical: Run) -> Head:
         raise UsageError(f"{chain.head} gives {raw.shape[-1]} numbers, and {spaces.describe(space)} needs {space.size}")
     action, (low, high) = action.reshape(raw.shape), space.bounds()
     center, half, _, _ = encoding.action_scaling(space, 1.0)
-    unit = folding.nonzero(np.maximum(half, np.abs(center)))
 
     def gives(run: Run, outputs: np.ndarray, squash: bool) -> bool:
         """Whether the module's action is the one that a Network makes of these `outputs`."""
         ours = center + half * np.tanh(outputs) if squash else outputs
         theirs = to_numpy(run.output).reshape(raw.shape)
+        unit = folding.nonzero(np.maximum(half, np.abs(center))) if squash else 1.0
         return agree(*(np.clip(x, low, high) / unit for x in (theirs, ours)))
 
     squash = bool(encoding.is_bounded(low, high).all()) and gives(chain.probed, raw, squash=True)

@@ -93,6 +93,12 @@ def test_td3_is_squashed_over_the_bounds():
         export.from_torch(actor, VECTOR, gym.Box(-1, 1, (2,)))
 
 
+def test_wide_bounds_do_not_hide_a_clip_within_them():
+    actor = own(net=mlp(5, 6, 2), forward=lambda self, x: self.net(x).clamp(-20, 20))
+    with pytest.raises(UsageError, match=r"actions, which run from \[-20.0, -20.0\]"):
+        export.from_torch(actor, VECTOR, gym.Box(-1e9, 1e9, (2,)))
+
+
 def sac(log_std):
     def get_action(self, x):
         mean, log_std = self(x)
