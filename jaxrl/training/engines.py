@@ -116,19 +116,18 @@ def _jitted(function: Callable[..., PyTree], is_small: bool, **options: PyTree) 
 
 
 class Compiled(Engine):
-    """One run of a JAX env, spread over `count` devices."""
+    """One run of a JAX env, spread over the devices of `mesh`."""
 
-    def __init__(self, agent: Agent, state: State, tally: Tally | None, count: int) -> None:
-        self._mesh, self._run = devices.mesh(count, sharding.ENVS), self._program(agent)
+    def __init__(self, agent: Agent, state: State, tally: Tally | None, mesh: Mesh) -> None:
+        self._mesh, self._run = mesh, self._program(agent)
         self.agent, self.state = devices.place((_canonical(agent), state), self._mesh, PartitionSpec())
         with jax.set_mesh(self._mesh):
             self.names = metric_names(self.agent, self.state)
         self.tally = devices.place(Tally.continued(tally, len(self.names)), self._mesh, PartitionSpec())
 
     @classmethod
-    def lower_ahead(cls, agent: Agent, shapes: State, count: int) -> None:
+    def lower_ahead(cls, agent: Agent, shapes: State, mesh: Mesh) -> None:
         """Trace and lower the updates, into JAX's own cache, for a state of these `shapes` that is yet to be made."""
-        mesh = devices.mesh(count, sharding.ENVS)
         whole = jax.NamedSharding(mesh, PartitionSpec())
 
         def placed(tree: PyTree) -> PyTree:
@@ -217,7 +216,6 @@ class Vectorized(Engine):
         return devices.place(tree, self._mesh, PartitionSpec(RUNS))
 
 
-@functools.partial(jax.jit, donate_argnums=1)
 @trace_cache.cached(lambda agent, state, rollout, tally: (state, tally))
 def _learn(agent: Agent, state: State, rollout: Rollout, tally: Tally) -> tuple[State, Tally]:
     state, metrics = stepping.update(agent, state, rollout)
@@ -233,13 +231,13 @@ class Stepped(Engine):
         self.state = jax.device_put(state, state.key.sharding)
         self.names = metric_names(self.agent, self.state)
         self.tally, self._is_open = Tally.continued(tally, len(self.names)), False
-        self.host_tally = HostTally()
+        self.host_tally, self.learn = HostTally(), _jitted(_learn, _has_small_updates(agent))
 
     def prepare(self) -> None:
         self.agent, self._is_open = self.agent.replace(env=self.agent.source.open(self.agent.num_envs)), True
         self.advance(0)
         blank = stepping.blank_rollout(self.agent, self.state)
-        memory.check_program(_learn.lower(self.agent, self.state, blank, self.tally).compile())
+        memory.check_program(self.learn.lower(self.agent, self.state, blank, self.tally).compile())
 
     def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
         _step_together([self], updates, collecting)
@@ -271,7 +269,7 @@ def _step_together(engines: list[Stepped], updates: int, collecting: Collecting)
             collected = [stepping.collect_for_update(engine.agent, engine.state) for engine in engines]
         for engine, (state, rollout) in zip(engines, collected, strict=True):
             engine.host_tally.add(rollout)
-            engine.state, engine.tally = _learn(
+            engine.state, engine.tally = engine.learn(
                 engine.agent, state, rollout.replace(episode_metrics=None), engine.tally
             )
         del collected, rollout  # Large frames must be gone before the next ones are collected.
