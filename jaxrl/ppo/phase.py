@@ -173,23 +173,23 @@ def _side_by_side(
     flat = [ravel_pytree({part: step.params[part] for part in parts}) for parts in _NETWORKS]
     side = side_by_side.Side((len(flat[0][0]), len(flat[1][0])))
 
-    def gradient(index: int, packed: Array, rows: _Rows, number: Array) -> tuple[Array, _Stacked]:
+    def gradient(index: int, packed: Array, batch: Batch, rows: _Rows, number: Array) -> tuple[Array, _Stacked]:
         alone = replace(step, phase=step.phase._replace(loss=losses[index]))
-        grads, metrics = alone.gradient((flat[index][1](packed), {}, step.batch, number), rows)
+        grads, metrics = alone.gradient((flat[index][1](packed), {}, batch, number), rows)
         return ravel_pytree(grads)[0], metrics
 
-    def own_step(progress: _Progress, rows: _Rows) -> tuple[_Progress, tuple[list[_Stacked], Array]]:
+    def own_step(batch: Batch, progress: _Progress, rows: _Rows) -> tuple[_Progress, tuple[list[_Stacked], Array]]:
         gradients = [functools.partial(gradient, index) for index in range(2)]
-        grads, metrics = side.call(gradients, progress.packed, rows, step.first_step + progress.steps)
+        grads, metrics = side.call(gradients, progress.packed, batch, rows, step.first_step + progress.steps)
         norm = jnp.sqrt(side_by_side.total(jnp.sum(grads * grads)))
         packed, opt_state, _ = step.optimizer.step(progress.packed, grads, progress.opt_state, norm)
         return _Progress(packed, opt_state, progress.steps + 1, progress.stopped), (metrics, norm)
 
-    def on_one_core(progress: _Progress, rows: _Rows) -> tuple[_Progress, list[_Stacked], Array]:
-        progress, (metrics, norms) = jax.lax.scan(own_step, side.own(progress), rows)
+    def on_one_core(batch: Batch, progress: _Progress, rows: _Rows) -> tuple[_Progress, list[_Stacked], Array]:
+        progress, (metrics, norms) = jax.lax.scan(functools.partial(own_step, batch), side.own(progress), rows)
         return *side.joined(progress, metrics), norms
 
-    progress, metrics, norms = side_by_side.run(on_one_core, progress, rows)
+    progress, metrics, norms = side_by_side.run(on_one_core, step.batch, progress, rows)
     actor, critic = (own.by_name() for own in metrics)
     every = actor | critic | {"loss": actor["loss"] + critic["loss"]}
     every |= {"grad_norm": norms, "visited": jnp.ones_like(norms)}
