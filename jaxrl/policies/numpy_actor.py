@@ -50,7 +50,9 @@ def explorer(policy: object, noise: Noise) -> Explore | None:
         return None
     network, (normalizer,) = policy.model.network, policy.normalizers
     body, head, (normal, gumbel) = jax.device_get((policy.params["actor"], policy.params["action"], noise))
-    layers = [(body[f"dense_{k}"]["kernel"], body[f"dense_{k}"]["bias"]) for k in range(len(network.hidden))]
+    dense = [body[f"dense_{k}"] for k in range(len(network.hidden))]
+    # NumPy adds arrays of one shape twice as fast as it broadcasts.
+    layers = [(layer["kernel"], np.tile(layer["bias"], (normal.shape[1], 1))) for layer in dense]
     activate = _ACTIVATE[network.activation]
     if normalizer is not None:
         mean, variance = jax.device_get((normalizer.mean, normalizer.variance))
