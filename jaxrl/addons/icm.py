@@ -12,12 +12,13 @@ from jax import Array
 
 from jaxrl._base import Metrics, Observation, Params, PyTree, records, settings
 from jaxrl._base.settings import choice, count, flag, number
+from jaxrl.addons import inputs
 from jaxrl.backend import forms
 from jaxrl.core import Optimizer, RewardSignal
 from jaxrl.distributions import Branches, Sample
 from jaxrl.experience import Rollout
 from jaxrl.losses import masked_mean
-from jaxrl.networks import Model, Network
+from jaxrl.networks import Model
 from jaxrl.networks.body import Body
 from jaxrl.networks.layers import Dense, apply
 from jaxrl.networks.spec import DEEPEST, ENCODERS, WIDEST
@@ -98,7 +99,7 @@ class ICM(RewardSignal):
     clip_observations: bool = flag(False, "clip vectors to ±5, which is all that `normalize` does in ML-Agents' ICM.")
 
     def dynamics(self, model: Model) -> Dynamics:
-        network = Network((self.feature_size,) * self.num_layers, "swish", encoder=self.encoder, initializer="mlagents")
+        network = inputs.body(self.feature_size, self.num_layers, self.encoder)
         return Dynamics(Model(model.observation_space, model.action_space, network, streams=()))
 
     def set_up(self, model: Model, name: str) -> Self:
@@ -142,5 +143,5 @@ class ICM(RewardSignal):
         features = model.encode(obs)
         if not self.clip_observations:
             return features
-        clips = create_normalizers(model.observation_space, epsilon=0.0, clip=5.0)
-        return tuple(part if clip is None else clip(part) for clip, part in zip(clips, features, strict=True))
+        clips = create_normalizers(model.observation_space, epsilon=0.0, clip=inputs.CLIP)
+        return inputs.normalized(clips, features)

@@ -15,6 +15,7 @@ from jaxrl.core.addon import Addon
 from jaxrl.envs import AnyEnv, Env, registry
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.jax import adapters
+from jaxrl.experience.demonstrations import Demonstrations
 from jaxrl.networks import Network
 
 RUN_SETTINGS = ("algorithm", "steps", "seed")
@@ -81,6 +82,8 @@ def _value(path: str, value: object, field: dataclasses.Field[object]) -> object
         return _policy(path, value)
     if name == "behaviors":
         return [_policy(path, item) for item in (value if isinstance(value, list) else [value])]
+    if name == "demonstrations":
+        return _demonstrations(path, value)
     if name == "addons":
         addons = {key: addon for key, addon in scalars.mapping(path, value).items() if not is_nothing(addon)}
         return {key: _record(f"{path}.{key}", addon, Addon) for key, addon in addons.items()}
@@ -118,3 +121,13 @@ def _policy(name: str, value: object) -> object:
     path = scalars.text(f"{name}.path" if isinstance(value, dict) else name, hints.pop("path", None))
     index = scalars.count(f"{name}.run", hints.pop("run"), 0) if "run" in hints else None
     return sources.one_policy(path, index, hints)
+
+
+def _demonstrations(name: str, value: object) -> object:
+    """Those at a path, or at `{path: …, action_taken: …}`. Those of a stored run are built already."""
+    if isinstance(value, Demonstrations):
+        return value
+    options = dict(value) if isinstance(value, dict) else {"path": value}
+    checks.known_settings(name, options, ("path", "action_taken"))
+    path = scalars.text(f"{name}.path" if isinstance(value, dict) else name, options.pop("path", None))
+    return Demonstrations.load(path, **interpret(options))

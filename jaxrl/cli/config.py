@@ -100,12 +100,15 @@ def _stored_env(record: Json, arrays: Arrays) -> Layer:
 
 
 def _restored(name: str, value: Json, arrays: Arrays) -> Json:
-    """`value` with its arrays and its policies built. The rest stays data, which a later layer can change."""
+    """`value` with its arrays, policies and demonstrations built. The rest stays data, for a later layer to change."""
     if isinstance(value, list):
         return [_restored(name, item, arrays) for item in value]
     if not isinstance(value, dict):
         return value
-    if (name in ("init_from", "behaviors") and "type" in value) or value.get("type") in ("array", "float"):
+    if (name in ("init_from", "behaviors", "demonstrations") and "type" in value) or value.get("type") in (
+        "array",
+        "float",
+    ):
         try:
             return records.decode(interpret(value, exactly=True), {} if value["type"] == "float" else arrays())
         except (TypeError, AttributeError) as error:

@@ -31,6 +31,7 @@ class StandardPPO(PPO):
     )
     normalize_rewards: bool = flag(False, "divide by the running standard deviation of the discounted return.")
     normalize_advantages: bool = flag(True, "standardise them in each minibatch.")
+    reward_strength: float = number(1.0, "multiplies the environment's reward. At 0 only the add-ons are learned from.")
 
 
 standard = builder(StandardPPO, "standard")

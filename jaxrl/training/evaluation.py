@@ -6,14 +6,12 @@ import numpy as np
 
 from jaxrl._base import PathLike, UsageError, checks, x64
 from jaxrl.core import notices
-from jaxrl.envs import AnyEnv, EnvSpec, registry, stored_ids
+from jaxrl.envs import AnyEnv, registry, stored_ids
 from jaxrl.envs import video as videos
-from jaxrl.experience import Scores, Source, Trial, source_of
+from jaxrl.experience import Scores, Trial
 from jaxrl.experience.host_evaluation import play
-from jaxrl.networks import Network
-from jaxrl.networks.spec import given_fields
+from jaxrl.experience.sources import source_for
 from jaxrl.policies import AnyPolicy
-from jaxrl.spaces import masks
 
 
 @overload
@@ -87,14 +85,6 @@ def score(policy: AnyPolicy, env: AnyEnv, trial: Trial, video: PathLike | None =
         with videos.recording(source.env, video) as (session, add_frame):
             play(policy, session, 1, trial.seed, trial.sample, videos.MOST_FRAMES, add_frame)
     return source.evaluate(policy, trial)
-
-
-def source_for(env: AnyEnv, spec: EnvSpec, network: Network) -> Source:
-    """`env` as a source that takes its mask from where the trained `network` did, if it has one there."""
-    mask = network.action_mask
-    if masks.is_beside_observation(mask) or "action_mask" not in given_fields(network):
-        mask = mask if masks.key_in("obs", mask) or mask is False else registry.offered_mask(env, mask)
-    return source_of(*registry.with_mask(env, spec, mask))
 
 
 def cut_notice(name: str, scores: Scores, max_steps: int, setting: str) -> str:

@@ -9,6 +9,7 @@ from jaxrl._base import PyTree, trees
 from jaxrl.core import Agent
 from jaxrl.envs import registry
 from jaxrl.experience import Source, Trial
+from jaxrl.experience.sources import source_for
 from jaxrl.policies import AnyPolicy
 from jaxrl.training import evaluation
 from jaxrl.training.best import Best
@@ -31,7 +32,7 @@ class Evaluator:
         is_own = env is None or (sources[0].fixed_num_envs and getattr(env, "source", None) is sources[0].env.source)
         self._judged_in = sources
         if not is_own:
-            self._judged_in = [evaluation.source_for(env, registry.describe(env), agents[0].network)] * len(sources)
+            self._judged_in = [source_for(env, registry.describe(env), agents[0].network)] * len(sources)
         registry.warn_of_wrappers(self._judged_in[0].env, "evaluation")
         self._agent_names = [f"eval_return/agent/{name}" for name in self._judged_in[0].spec.agents]
 
