@@ -8,7 +8,7 @@ from typing import Any
 from jaxrl._base import UsageError, checks, suggest
 from jaxrl.cli import scalars
 from jaxrl.cli.layers import Layer
-from jaxrl.cli.mlagents_start import Results, Start
+from jaxrl.cli.mlagents_start import Results, Start, portable_path
 from jaxrl.cli.scalars import interpret, is_nothing
 from jaxrl.ppo.mlagents_recipe import FLOORS, MLAgentsPPO
 
@@ -18,7 +18,16 @@ _DEFAULTS_KEY = "default_settings"
 _NETWORK = {"normalize": False, "hidden_units": 128, "num_layers": 2, "vis_encode_type": "simple", "memory": None}
 _MEMORY = {"sequence_length": 64, "memory_size": 128}
 _SIGNAL = {"gamma": 0.99, "strength": 1.0, "network_settings": {}}
-_SIGNALS = {"extrinsic": _SIGNAL, "curiosity": _SIGNAL | {"learning_rate": 3e-4, "encoding_size": None}}
+_LEARNED = _SIGNAL | {"learning_rate": 3e-4, "encoding_size": None}
+_SIGNALS = {
+    "extrinsic": _SIGNAL,
+    "curiosity": _LEARNED,
+    "gail": _LEARNED | {"demo_path": None, "use_actions": False, "use_vail": False},
+    "rnd": _LEARNED | {"learning_rate": 1e-4},
+}
+_CLONING_KEY = "behavioral_cloning"
+_CLONING_SIZES = {"samples_per_update": 0, "num_epoch": None, "batch_size": None}
+_CLONING = {"demo_path": None, "steps": 0, "strength": 1.0, **_CLONING_SIZES}
 _HYPERPARAMETERS = {
     **{"batch_size": 1024, "buffer_size": 10240, "num_epoch": 3, "lambd": 0.95, "shared_critic": False},
     **{"learning_rate": 3e-4, "beta": 5e-3, "epsilon": 0.2},
@@ -26,7 +35,7 @@ _HYPERPARAMETERS = {
 }
 _TRAINER = {
     **{"trainer_type": "ppo", "max_steps": 500_000, "time_horizon": 64, "reward_signals": {"extrinsic": {}}},
-    **dict.fromkeys(("hyperparameters", "network_settings", "init_path", "self_play", "behavioral_cloning")),
+    **dict.fromkeys(("hyperparameters", "network_settings", "init_path", "self_play", _CLONING_KEY)),
 }
 _SECTIONS = ("hyperparameters", "network_settings", "reward_signals", "extrinsic")
 _SCHEDULED = {"learning_rate": "learning_rate", "beta": "entropy_coefficient", "epsilon": "clip_range"}
@@ -152,13 +161,13 @@ def _completed(name: str, given: Layer) -> Layer:
         own = scalars.mapping(f"{name}.hyperparameters", trainer["hyperparameters"])
         followers = dict.fromkeys(_FOLLOWERS, own.get("learning_rate_schedule", "linear"))
         trainer["hyperparameters"] = _section(f"{name}.hyperparameters", own, _HYPERPARAMETERS | followers)
-    signals = _section(f"{name}.reward_signals", trainer["reward_signals"], {}, (*_SIGNALS, "gail", "rnd"))
-    if is_nothing(signals.get("curiosity", {})):
-        raise UsageError(
-            f"{name}.reward_signals.curiosity is empty; remove it, or write `curiosity: {{}}` to train with it."
-        )
-    for kind in signals.keys() & _SIGNALS.keys():
+    signals = _section(f"{name}.reward_signals", trainer["reward_signals"], {}, _SIGNALS)
+    if not is_nothing(trainer[_CLONING_KEY]):
+        trainer[_CLONING_KEY] = _section(f"{name}.{_CLONING_KEY}", trainer[_CLONING_KEY], _CLONING)
+    for kind in signals:
         path = f"{name}.reward_signals.{kind}"
+        if kind != "extrinsic" and is_nothing(signals[kind]):
+            raise UsageError(f"{path} is empty; remove it, or write `{kind}: {{}}` to train with it.")
         signal = _section(path, signals[kind], _SIGNALS[kind])
         if not is_nothing(signal.get("encoding_size")) and "network_settings" not in signals[kind]:
             signal["network_settings"] = {"hidden_units": signal["encoding_size"]}
@@ -189,6 +198,10 @@ def _departures(trainer: Layer, results: Results) -> Iterator[str]:
         yield "`inference: true` is not followed, since this command trains; `jaxrl eval` only plays."
     if interpret(trainer["network_settings"].get("deterministic")):
         yield "`deterministic: true` is not followed: PPO learns from sampled actions, so training samples them."
+    if not is_nothing(cloning := trainer[_CLONING_KEY]):
+        sizes = [key for key, default in _CLONING_SIZES.items() if interpret(cloning[key]) != default]
+        unused = f" It draws as many steps as PPO does, and does not use its own {', '.join(sizes)}." if sizes else ""
+        yield f"{_CLONING_KEY} is a term of the policy's loss, with `strength` as its weight.{unused}"
     owners = {"": trainer} | {f"reward_signals.{kind}.": signal for kind, signal in trainer["reward_signals"].items()}
     strays = []
     for owner, section in owners.items():
@@ -212,14 +225,10 @@ def _unused(document: Layer, run: Layer, trainer: Layer, has_start: bool) -> Ite
 def _refuse_what_we_lack(name: str, trainer: Layer) -> None:
     if _trainer_type(trainer) != "ppo":
         raise UsageError(f"{name} has trainer_type {trainer['trainer_type']!r}, and only ppo is supported.")
-    lacking = [key for key in ("self_play", "behavioral_cloning") if not is_nothing(trainer[key])]
-    lacking += [f"the reward signal {kind}" for kind in trainer["reward_signals"] if kind not in _SIGNALS]
-    if lacking:
-        raise UsageError(
-            f"{name} uses {' and '.join(lacking)}, which jaxrl does not have; remove that to train without."
-        )
+    if not is_nothing(trainer["self_play"]):
+        raise UsageError(f"{name} uses self_play, which jaxrl does not have; remove that to train without.")
     if not trainer["reward_signals"]:
-        raise UsageError(f"{name}.reward_signals is empty; list extrinsic, curiosity or both.")
+        raise UsageError(f"{name}.reward_signals is empty; list one or more of {', '.join(_SIGNALS)}.")
 
 
 def _get(section: Layer, key: str, check: Callable[..., Any] = checks.number, **bounds: Any) -> Any:
@@ -268,8 +277,8 @@ def _settings(name: str, trainer: Layer, num_envs: int | None) -> Layer:
         layer["sequence_length"] = length = _count(memory, "sequence_length")
         if length > layer["batch_size"]:
             raise UsageError(f"sequence_length={length} is above batch_size={layer['batch_size']}; lower it.")
-    if "curiosity" in signals:
-        layer["addons"] = {"curiosity": _curiosity(signals["curiosity"])}
+    if addons := _addons(name, trainer):
+        layer["addons"] = addons
 
     # The original learns once its agents have filled the buffer. Each env here gets room for a whole horizon.
     buffer, span = _count(hyper, "buffer_size"), max(layer["time_horizon"], layer.get("sequence_length", 1))
@@ -278,7 +287,28 @@ def _settings(name: str, trainer: Layer, num_envs: int | None) -> Layer:
     return layer | {"num_envs": num_envs, "rollout_length": -(-buffer // num_envs)}
 
 
-def _curiosity(signal: Layer) -> Layer:
-    names = ("feature_size", "num_layers", "encoder", "clip_observations")
-    coefficients = {key: _get(signal, key) for key in ("strength", "gamma", "learning_rate")}
-    return {"type": "icm", **coefficients, **dict(zip(names, _body(signal["network_settings"]), strict=True))}
+def _addons(name: str, trainer: Layer) -> Layer:
+    """Each under the name that it has in the file."""
+    signals, addons = trainer["reward_signals"], {}
+    for kind in sorted(signals.keys() - {"extrinsic"}):
+        signal, is_icm = signals[kind], kind == "curiosity"
+        names = "feature_size", "num_layers", "encoder", "clip_observations" if is_icm else "normalize_observations"
+        addons[kind] = {"type": "icm" if is_icm else kind}
+        addons[kind] |= {key: _get(signal, key) for key in ("strength", "gamma", "learning_rate")}
+        addons[kind] |= dict(zip(names, _body(signal["network_settings"]), strict=True))
+    if "gail" in signals:
+        addons["gail"] |= {key: _get(signals["gail"], key, checks.flag) for key in ("use_actions", "use_vail")}
+        addons["gail"] |= _demonstrations(f"{name}.reward_signals.gail", signals["gail"])
+    if not is_nothing(cloning := trainer[_CLONING_KEY]):
+        strength, steps = _get(cloning, "strength"), _count(cloning, "steps", minimum=0)
+        weight = {"type": "linear", "start": strength, "end": 0.0, "horizon": steps} if steps else strength
+        addons[_CLONING_KEY] = {"type": "behavior_cloning", "coefficient": weight}
+        addons[_CLONING_KEY] |= _demonstrations(f"{name}.{_CLONING_KEY}", cloning)
+    return addons
+
+
+def _demonstrations(name: str, section: Layer) -> Layer:
+    """As a section, so that a flag can add `action_taken` to it."""
+    if is_nothing(section["demo_path"]):
+        raise UsageError(f"{name} has no demo_path; give a .demo file or a folder of them.")
+    return {"demonstrations": {"path": str(portable_path(f"{name}.demo_path", section["demo_path"]))}}

@@ -25,7 +25,7 @@ class Results(NamedTuple):
 
     def checkpoint(self, run: object, behavior: str | None, name: str = _CHECKPOINT) -> Path:
         """That of a `behavior`, or of the run's only one. Its path has a * if there is no such."""
-        folder = self._found(self._folder / _path("the run's name", run))
+        folder = self._found(self._folder / portable_path("the run's name", run))
         only = [path.parent.name for path in folder.glob(f"*/{_CHECKPOINT}")] if behavior is None else [behavior]
         return folder / (only[0] if len(only) == 1 else "*") / name
 
@@ -34,7 +34,7 @@ class Results(NamedTuple):
         run = None if self.is_set("resume") else self.settings.get("initialize_from")
         if scalars.is_nothing(init_path):
             return None if scalars.is_nothing(run) else self.checkpoint(run, behavior)
-        path = _path("init_path", init_path)
+        path = portable_path("init_path", init_path)
         if not scalars.is_nothing(run) and path.name == init_path:
             return self.checkpoint(run, behavior, path.name)
         path = self._found(path)
@@ -49,13 +49,13 @@ class Results(NamedTuple):
 
     @property
     def _folder(self) -> Path:
-        return _path("results_dir", self.settings.get("results_dir") or "results")
+        return portable_path("results_dir", self.settings.get("results_dir") or "results")
 
     def _found(self, path: Path) -> Path:
         """`path` among the runs beside the one that has written the file, or else from here, as ML-Agents takes it."""
         if self.file.name != "configuration.yaml" or not path.is_relative_to(self._folder):
             return path
-        up = [os.pardir] * len(_path("run_id", self.run_id).parts)
+        up = [os.pardir] * len(portable_path("run_id", self.run_id).parts)
         beside = Path(os.path.normpath(self.file.parent.joinpath(*up, path.relative_to(self._folder))))
         return beside if os.path.exists(beside) else path
 
@@ -118,7 +118,7 @@ def settled(given: Layer, trainer: Layer, resumes: bool) -> Layer:
     return others if resumes else others | {"init_from": start}
 
 
-def _path(name: str, value: object) -> Path:
+def portable_path(name: str, value: object) -> Path:
     """A path that may have been written on Windows."""
     text = scalars.text(name, value)
     return paths.of(name, text if os.path.exists(text) else PureWindowsPath(text).as_posix())

@@ -27,7 +27,8 @@ class DeepSea(Env):
 
     @property
     def observation_space(self) -> spaces.Box:
-        return spaces.Box(0, 1, (self.size, self.size))
+        # With bounds of 0 and 1 a large grid would be read as a picture, whose convolutions blur the cells.
+        return spaces.Box(0, np.inf, (self.size, self.size))
 
     def reset(self, key: Array) -> tuple[Array, Array]:
         cell = jnp.zeros(2, jnp.int32)
