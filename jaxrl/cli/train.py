@@ -174,9 +174,8 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
         notices.append(f"{layers.env_id(flags)} takes the place of the env in {request.config}, and of its options.")
 
     base = {} if stored is None else config.of_run(stored.description, lambda: stored.arrays)
-    algorithm = checks.choice(
-        "algorithm", scalars.interpret((base | given).get("algorithm", "ppo")), builders.ALGORITHMS
-    )
+    algorithm, implied = builders.resolve(scalars.interpret((base | given).get("algorithm", "ppo")))
+    given = layers.stack(implied, given)
     if file.kind == "mlagents" and algorithm != mlagents.ALGORITHM:
         raise UsageError(f"{request.config} is an ML-Agents file, which trains {mlagents.ALGORITHM}; leave --algo out.")
     if stored is not None and algorithm != base["algorithm"]:

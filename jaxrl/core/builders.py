@@ -12,6 +12,8 @@ from jaxrl.experience import source_of
 _Agent = TypeVar("_Agent", bound=Agent)
 
 ALGORITHMS: dict[str, type[Agent]] = {}
+ALIASES: dict[str, tuple[str, dict[str, Any]]] = {}
+"""Further names for `--algo` and the presets. Each stands for an algorithm with some of its settings."""
 
 
 def builder(cls: type[_Agent], name: str) -> Callable[..., _Agent]:
@@ -48,6 +50,12 @@ def build(cls: type[_Agent], env: object, given: Mapping[str, Any], **others: An
     agent.check()
     registry.warn_of_wrappers(made, "training")
     return agent
+
+
+def resolve(name: object) -> tuple[str, dict[str, Any]]:
+    """The algorithm that `name` stands for, and the settings that the name implies."""
+    name = checks.choice("algorithm", name, [*ALGORITHMS, *ALIASES])
+    return ALIASES.get(name, (name, {}))
 
 
 def class_of(algorithm: object) -> type[Agent]:

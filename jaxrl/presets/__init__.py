@@ -86,7 +86,8 @@ def load(algorithm: str, env_id: str, **changes: object) -> Preset:
     >>> load("ppo", "CartPole-v1", num_envs=8)
     Preset(agent=Agent(ppo on CartPole-v1, 8 envs × 32 steps), steps=100000)
     """
-    algorithm = checks.choice("algorithm", algorithm, builders.ALGORITHMS)
+    algorithm, implied = builders.resolve(algorithm)
+    changes = implied | changes
     changed = [name for name, value in changes.items() if value is not None]
     preset = records.decode(find(algorithm, str(env_id), changed), {})
     if not preset and not has_kinds(algorithm):
