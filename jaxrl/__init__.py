@@ -4,7 +4,20 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from jaxrl import addons, advantages, distributions, envs, losses, maddpg, normalizer, ppo, presets, schedules
+    from jaxrl import (
+        addons,
+        advantages,
+        distributions,
+        envs,
+        losses,
+        maddpg,
+        normalizer,
+        ppo,
+        presets,
+        sac,
+        schedules,
+        td3,
+    )
     from jaxrl._base.errors import NonFiniteError, StopTraining, UsageError
     from jaxrl.backend.devices import use_all_cores
     from jaxrl.core.stepping import collect, init, step, update
@@ -45,9 +58,11 @@ __all__ = [
     "plot",
     "ppo",
     "presets",
+    "sac",
     "schedules",
     "step",
     "sweep",
+    "td3",
     "train",
     "update",
     "use_all_cores",

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import schedules
-from jaxrl._base import Metrics, PyTree, UsageError, settings
+from jaxrl._base import Metrics, PyTree, UsageError, settings, trees
 from jaxrl._base.counter import Counter
 from jaxrl._base.settings import count, number
 from jaxrl.backend import forms, memory, sharding
@@ -20,7 +20,7 @@ from jaxrl.core.agent import Agent, State, UpdateResult
 from jaxrl.core.optimizer import Optimizer
 from jaxrl.core.train_state import TrainState, TrainStates
 from jaxrl.core.training_parts import TrainingParts
-from jaxrl.experience import BestEpisodes, Replay, Rollout
+from jaxrl.experience import BestEpisodes, Replay, RewardScaler, Rollout
 from jaxrl.experience import rollout as rollouts
 from jaxrl.networks import Model, QNetwork
 from jaxrl.policies import AnyPolicy, Policy
@@ -33,11 +33,13 @@ class OffPolicyState(State, kw_only=True):
     """The state of any off-policy algorithm.
 
     Attributes:
-        replay: raw transitions, as a `Rollout` of its first six fields.
-        backlog: the env steps since the last multiple of `update_period`.
+        replay: raw transitions. MADDPG's rows are a `Rollout` of its first six fields, and others' are `Sequences`.
+        backlog: the env steps since rounds were last due.
         rounds: how many rounds of updates have run.
         report: the metrics of the last update that ran any round; zeros until then.
         best: for self-imitation, the best episodes so far.
+        reward_scaler: the statistics of `normalize_rewards`.
+        critic_memory: [B, M], that of the critics after the last stored step of each env.
     """
 
     learners: TrainStates
@@ -46,6 +48,8 @@ class OffPolicyState(State, kw_only=True):
     rounds: Counter
     report: Metrics
     best: tuple[BestEpisodes, ...] = ()
+    reward_scaler: RewardScaler | None = None
+    critic_memory: Array | None = None
 
 
 class OffPolicy(Agent[OffPolicyState]):
@@ -79,8 +83,13 @@ class OffPolicy(Agent[OffPolicyState]):
 
     @property
     def warm_up_steps(self) -> int:
-        """How many transitions replay must hold before learning starts."""
+        """How many rows replay must hold before learning starts."""
         return self.batch_size
+
+    @property
+    def rhythm(self) -> tuple[int, int]:
+        """For every so many env transitions, so many rounds are due."""
+        return self.update_period, 1
 
     @property
     def actor_optimizer(self) -> Optimizer:
@@ -179,11 +188,12 @@ class OffPolicy(Agent[OffPolicyState]):
         )
 
     def learn(self, state: OffPolicyState, rollout: Rollout, key: Array) -> UpdateResult:
-        """Store the rollout, and run a round for each multiple of `update_period` that the step count has passed."""
+        """Store the rollout, and run the rounds that have become due."""
         agent = schedules.evaluate(self, state.steps.as_float())
         state = agent.store(state, rollout)
-        due, backlog = jnp.divmod(state.backlog + rollout.valid.sum(dtype=jnp.int32), self.update_period)
-        due = jnp.where(state.replay.size >= self.warm_up_steps, due, 0)
+        period, each = self.rhythm
+        periods, backlog = jnp.divmod(state.backlog + rollout.valid.sum(dtype=jnp.int32), period)
+        due = jnp.where(state.replay.size >= self.warm_up_steps, each * periods, 0)
 
         def run_round(number: Array, carry: tuple[TrainStates, Counter, Metrics]) -> PyTree:
             learners, metrics = agent.train_round(state, carry[0], jax.random.fold_in(key, number))
@@ -191,16 +201,15 @@ class OffPolicy(Agent[OffPolicyState]):
             tau = jnp.where(rounds.words[1] % self.target_period == 0, schedules.current(agent.tau), 0.0)
             return sharding.replicate((learners.with_targets_moved(tau), rounds, totals))
 
-        usual, rest = divmod(rollout.valid.size, self.update_period)
+        usual, rest = divmod(rollout.valid.size, period)
         start = state.learners, state.rounds, jax.tree.map(jnp.zeros_like, state.report)
-        learners, rounds, totals = forms.repeat(due, usual, usual + bool(rest), run_round, start)
+        learners, rounds, totals = forms.repeat(due, each * usual, each * (usual + bool(rest)), run_round, start)
         report = {name: jnp.where(due > 0, totals[name] / jnp.maximum(due, 1), state.report[name]) for name in totals}
         state = state.replace(learners=learners, backlog=backlog, rounds=rounds, report=report)
         # A bad add-on spoils the weights, and with them the later losses, so add-ons are named first.
-        watched: dict[str, PyTree] = {
-            name: report[name] for name in (*(f"{x}/loss" for x in self.addons), *self.losses)
-        }
-        watched["weights"] = [learner.params for group in learners for learner in group]
+        names = (*(f"{x}/{metric}" for x in self.addons for metric in ("reward", "loss")), *self.losses)
+        watched: dict[str, PyTree] = {name: report[name] for name in names if name in report}
+        watched["weights"] = [learner.params for learner in trees.instances(learners, TrainState)]
         return UpdateResult(state, report | {"replay_size": state.replay.size}, watched)
 
     def store(self, state: OffPolicyState, rollout: Rollout) -> OffPolicyState:

@@ -49,7 +49,7 @@ def blank_rollout(agent: Agent, state: State) -> Rollout:
         if critic is not None:
             outcome = Outcome(row.reward, row.next_obs, row.terminated, row.truncated)
             row = row.replace(next_obs=critic(outcome, memory, True))
-        return row.replace(sample=sample, mask=mask, valid=row.terminated, memory=memory)
+        return row.replace(sample=sample, mask=mask, next_mask=mask, valid=row.terminated, memory=memory)
 
     shapes = jax.eval_shape(one_step, agent.actor(state), _critic(agent, state))
     rollout = jax.tree.map(lambda row: np.zeros((agent.rollout_length, *row.shape), row.dtype), shapes)

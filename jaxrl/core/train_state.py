@@ -16,7 +16,7 @@ from jaxrl.policies import Normalizers, Policy
 
 
 class TrainState(struct.PyTreeNode):
-    """One network. A discriminator has None for its `target` parameters, and only an actor has `normalizers`."""
+    """One network. Its `target` parameters are None if it has no target network. Only an actor has `normalizers`."""
 
     params: Params
     target: PyTree
@@ -28,17 +28,26 @@ class TrainState(struct.PyTreeNode):
         # The target is a copy, since donation fails if two leaves are one array.
         return cls(params, jax.tree.map(jax.numpy.copy, params), optimizer.init(params), normalizers)
 
+    @classmethod
+    def without_target(cls, params: PyTree, optimizer: Optimizer) -> "TrainState":
+        return cls(params, None, optimizer.init(params))
+
     def gradient_step(
         self, optimizer: Optimizer, loss: Callable[[Params], tuple[Array, Metrics]]
     ) -> tuple["TrainState", Metrics]:
         """One step on `loss`, and the metrics that it gave before the step."""
         grads, metrics = jax.grad(loss, has_aux=True)(self.params)
+        return self.with_gradient_applied(optimizer, grads), metrics
+
+    def with_gradient_applied(self, optimizer: Optimizer, grads: PyTree) -> "TrainState":
         params, opt_state, _ = optimizer.step(self.params, grads, self.opt_state)
-        return self.replace(params=params, opt_state=opt_state), metrics
+        return self.replace(params=params, opt_state=opt_state)
 
     @jax.jit  # Networks of equal shapes are traced once.
     def with_target_moved(self, tau: Scalar) -> "TrainState":
         """Polyak averaging: θ′ ← (1 − τ)·θ′ + τ·θ."""
+        if self.target is None:
+            return self
         return self.replace(target=optax.incremental_update(self.params, self.target, tau))
 
     def trained_by(self, optimizer: Optimizer) -> Trained:
@@ -46,11 +55,20 @@ class TrainState(struct.PyTreeNode):
 
 
 class TrainStates(NamedTuple):
-    """An actor and a critic for each agent, or one of each if they are shared."""
+    """An actor and a critic for each agent, or one of each if they are shared.
+
+    Attributes:
+        temperature: the logarithms of SAC's, if it learns them.
+        addons: each add-on's own state, by name.
+        term_optimizer: the optimiser's state for the parameters of the loss terms that have some.
+    """
 
     actors: tuple[TrainState, ...]
     critics: tuple[TrainState, ...]
     discriminators: tuple[TrainState, ...] = ()
+    temperature: TrainState | None = None
+    addons: PyTree = None
+    term_optimizer: optax.OptState = None
 
     def policies(self, models: Sequence[Model], target: bool = False) -> tuple[Policy, ...]:
         """Each agent's policy, or that of its `target` network. A shared actor serves them all."""

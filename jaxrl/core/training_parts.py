@@ -28,7 +28,7 @@ class TrainingParts(NamedTuple):
         model: that of an on-policy algorithm's policy, before a target has changed its units or its streams.
         steps: env transitions learned from.
         updates: rollouts learned from.
-        gradient_steps: those of the actor, in an on-policy algorithm.
+        gradient_steps: those of the actor in an on-policy algorithm, and of the critics in SAC and TD3.
         epochs: the actor's passes over rollouts, likewise.
         own_clocks: the settings whose schedules count updates, epochs or gradient steps in place of env steps.
         policy_groups: an on-policy algorithm's optimisers, the actor's first. Each has some keys of `Policy.params`.
@@ -36,6 +36,8 @@ class TrainingParts(NamedTuple):
         q_networks: its critics, likewise.
         discriminators: those of an algorithm that imitates.
         target_policies: each agent's policy with the weights of its target network.
+        q_ensemble: the critics of SAC or TD3, which have one optimiser together.
+        temperature: the logarithms of SAC's, if it learns them.
         addon_states: each add-on's own state, by the name that it has in `settings["addons"]`.
     """
 
@@ -52,3 +54,5 @@ class TrainingParts(NamedTuple):
     discriminators: tuple[Trained, ...] = ()
     target_policies: tuple[Policy, ...] = ()
     addon_states: Mapping[str, PyTree] = {}
+    q_ensemble: Trained | None = None
+    temperature: Trained | None = None

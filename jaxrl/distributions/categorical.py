@@ -158,6 +158,17 @@ def joined_scores(distribution: MultiCategorical) -> Array:
     return distribution._layout.join([stack.scores for stack in distribution._stacks])
 
 
+def joined_probs(distribution: MultiCategorical) -> Array:
+    """The probabilities in all branches, [..., sum(sizes)]."""
+    return distribution._layout.join([stack.probs for stack in distribution._stacks])
+
+
+def branch_entropies(distribution: MultiCategorical) -> tuple[Array, Array]:
+    """The entropy of each branch [..., K], and the largest that its allowed choices could have."""
+    allowed = distribution._columns(lambda stack: (~stack.forbidden).sum(-1, dtype=jnp.float32))
+    return distribution._columns(Categorical.entropy), jnp.log(allowed)
+
+
 def _masked(scores: Array, allowed: Array) -> Array:
     """`scores` [..., N] with −1e30 where a choice is not `allowed`, and zeros in a row that allows nothing."""
     forbidden = jnp.where(allowed.any(-1, keepdims=True), jnp.float32(_FORBIDDEN), jnp.float32(0))

@@ -63,12 +63,13 @@ class HostSource(Source[HostEnv]):
         for time in range(shape[0]):
             action, sample, next_memory = explore(view.obs, view.mask, memory, time)
             next_view, outcome, valid = running.session.step(action)
-            rows.append((action, outcome.reward, *outcome[2:4], sample, view.mask, valid, memory))
+            next_mask = next_view.mask if outcome.next_mask is None else outcome.next_mask
+            rows.append((action, outcome.reward, *outcome[2:4], sample, view.mask, valid, memory, next_mask))
             obs.append(view.obs)
             if critic is None:
                 next_obs.append(outcome.next_obs)
             else:
-                plain = outcome._replace(episode_metrics=None)
+                plain = outcome._replace(episode_metrics=None, next_mask=None)
                 next_obs.append(jax.tree.map(np.asarray, critic(plain, next_memory, time == shape[0] - 1)))
             if outcome.episode_metrics:
                 for name, row in outcome.episode_metrics.items():
@@ -78,9 +79,9 @@ class HostSource(Source[HostEnv]):
                 memory[outcome.terminated | outcome.truncated] = 0
             view = next_view
         running.view, running.continues = view, np.asarray(next_key).tobytes()
-        action, reward, *others = map(_over_time, zip(*rows, strict=True))
+        action, reward, *others, next_mask = map(_over_time, zip(*rows, strict=True))
         rollout = Rollout(_over_time(obs), action, reward, _over_time(next_obs), *others).replace(
-            restarted=np.full(shape[1], restarted), episode_metrics=dict(metrics) or None
+            restarted=np.full(shape[1], restarted), episode_metrics=dict(metrics) or None, next_mask=next_mask
         )
         running.has_warned = running.has_warned or values.warn_of_far_values(self.spec, rollout.obs)
         return Collector(next_key, None, jax.tree.map(jnp.asarray, memory)), rollout

@@ -38,6 +38,7 @@ class Rollout(struct.PyTreeNode):
             the one in the state.
         restarted: [B], true where an env was reset since the last rollout without its episode having ended.
         episode_metrics: the env's own numbers [T, B] by name, at the last step of an episode and NaN elsewhere.
+        next_mask: [T, B, N], the mask that goes with `next_obs`. SAC needs it wherever there is a `mask`.
     """
 
     obs: Observation
@@ -53,6 +54,7 @@ class Rollout(struct.PyTreeNode):
     log_prob: Array = _OPTIONAL
     restarted: Array | None = None
     episode_metrics: dict[str, Array] | None = None
+    next_mask: Array | None = None
 
     @property
     def ended(self) -> Array:
@@ -69,7 +71,8 @@ class Minibatch(Rollout):
     """What a loss term sees: n sequences of L steps, where L is 1 without memory. Every field is [L, n, ...].
 
     It has the fields of a `Rollout`. Its `log_prob` is [L, n, C + K], with one entry for each action column, so
-    subtract `old_log_prob` from `distribution.log_prob(minibatch.sample)`. MADDPG fills in only `embedding`.
+    subtract `old_log_prob` from `distribution.log_prob(minibatch.sample)`. Of the further fields, the off-policy
+    algorithms fill in only `embedding`.
 
     Attributes:
         embedding: [L, n, E], the features that the actor's body gives. Gradients flow through them into the body.
@@ -117,7 +120,7 @@ def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
         if found != batch:
             raise UsageError(f"rollout.{name} has the leading axes {found}, but rollout.obs has {batch}.")
     shapes = {"terminated": batch, "truncated": batch, "valid": batch, "restarted": batch[1:]}
-    shapes["mask"] = (*batch, sum(spaces.branches(spec.action_space)))
+    shapes["mask"] = shapes["next_mask"] = (*batch, sum(spaces.branches(spec.action_space)))
     flags = {}
     for name, shape in shapes.items():
         if getattr(rollout, name) is not None:

@@ -1,6 +1,5 @@
 """MADDPG's settings: their defaults, what follows from them, and which do not go together."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -16,7 +15,7 @@ from jaxrl.core.addon import has_params
 from jaxrl.maddpg import actors
 from jaxrl.networks import Model, Network, QNetwork
 from jaxrl.networks.spec import given_fields
-from jaxrl.policies import MultiAgentPolicy, Policy, is_normalized
+from jaxrl.policies import MultiAgentPolicy, Policy, adapt, is_normalized
 from jaxrl.schedules import Coefficient, Linear, coefficient
 from jaxrl.spaces import encoding
 
@@ -207,10 +206,8 @@ def _critic_of_each(given: Any, names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _deterministic_actor(policy: Policy) -> Policy:
-    network = dataclasses.replace(policy.model.network, std="none")
-    head = {name: layer for name, layer in policy.params["action"].items() if name != "log_std"}
-    model = dataclasses.replace(policy.model, network=network, streams=())
-    return Policy(model, {"actor": policy.params["actor"], "action": head}, policy.normalizers)
+    actor = adapt.without_noise(policy)
+    return Policy(actor.model, actor.params, actor.normalizers)
 
 
 def _has_state(term: LossTerm, model: Model) -> bool:

@@ -42,6 +42,14 @@ def fit_to_spaces(policy: object, observation_space: Space, action_space: Space,
     return policy.replace(model=model)
 
 
+def without_noise(policy: Policy) -> Policy:
+    """The deterministic actor of `policy`, without its σ and without a state-value critic."""
+    network = dataclasses.replace(policy.model.network, std="none")
+    head = {name: layer for name, layer in policy.params["action"].items() if name != "log_std"}
+    model = dataclasses.replace(policy.model, network=network, streams=())
+    return policy.replace(model=model, params={"actor": policy.params["actor"], "action": head})
+
+
 def _ignoring_other_keys(policy: Policy, wanted: Space) -> Policy:
     """An exported actor has lost the entries that only its critic saw, and the env still gives them."""
     model, own = policy.model, policy.model.observation_space
@@ -54,7 +62,7 @@ def _ignoring_other_keys(policy: Policy, wanted: Space) -> Policy:
     network = dataclasses.replace(model.network, critic_only=(*model.critic_only, *others), shared_critic=None)
     blank = spaces.join(space, [None] * len(spaces.leaves(space)))
     normalizers = spaces.split(space, blank | spaces.join(own, policy.normalizers))
-    return policy.replace(model=Model(space, model.action_space, network, ()), normalizers=tuple(normalizers))
+    return Policy(Model(space, model.action_space, network, ()), policy.params, tuple(normalizers))
 
 
 def _other_layouts(own: Space, wanted: Space) -> images.Layouts:

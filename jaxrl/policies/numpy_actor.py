@@ -29,7 +29,7 @@ _ACTIVATE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 # The fields that are computed here or have no bearing on acting. Any other must be at its default.
 _SUPPORTED_FIELDS: dict[type, str] = {
-    Policy: "model params normalizers value_scale",
+    Policy: "model params normalizers value_scale q_function",
     Model: "observation_space action_space network streams",
     Network: "hidden activation std squash action_range inverse_temperature "
     "encoder shared_critic critic_hidden critic_only initial_log_std initializer epsilons image_layout action_mask "

@@ -25,6 +25,24 @@ Noise = tuple[Array, Array]
 """Standard normal noise [..., C] for the continuous actions, and Gumbel noise [..., N] for the discrete ones."""
 
 
+@records.register("q_function")
+class QFunction(struct.PyTreeNode):
+    """What SAC and TD3 learn beside the actor. It has no part in acting, and lets another run go on from here.
+
+    Attributes:
+        params: the weights of a `core.QEnsemble`. They see observations through the policy's normalisers, and the
+            policy's `value_scale` turns their values into the environment's reward units.
+        target: those of its target networks.
+        log_temperature: SAC's, [1] for the continuous actions if there are any, and then one for each branch.
+        actor_target: the weights of TD3's target actor.
+    """
+
+    params: Params
+    target: Params
+    log_temperature: Array | None = None
+    actor_target: Params | None = None
+
+
 @records.register("policy")
 class Policy(struct.PyTreeNode):
     """A trained policy. It is a pytree, and works under `jit` and `vmap`.
@@ -34,12 +52,14 @@ class Policy(struct.PyTreeNode):
         params: the weights.
         normalizers: the observation statistics, which acting never changes.
         value_scale: what turns the critic's first output into the environment's reward units.
+        q_function: the critics of SAC or TD3, for `init_from` and for Stable-Baselines3's files.
     """
 
     model: Model = struct.field(pytree_node=False)
     params: Params
     normalizers: Normalizers
     value_scale: Scalar = 1.0
+    q_function: QFunction | None = None
 
     @x64.off
     def act(

@@ -10,11 +10,10 @@ from jaxrl import schedules
 from jaxrl._base import Metrics, Params, PyTree, keys
 from jaxrl.core import Optimizer, Trained, TrainingParts, UpdateResult, addon, has_own_rate
 from jaxrl.distributions import Branches
-from jaxrl.experience import Rollout
+from jaxrl.experience import RewardScaler, Rollout
 from jaxrl.policies import Policy, update_normalizers
 from jaxrl.ppo import estimation, preparation, warm_start
 from jaxrl.ppo.batch import Batch, shuffled_order
-from jaxrl.ppo.estimation import RewardScaler
 from jaxrl.ppo.objectives import ADDONS, Objective
 from jaxrl.ppo.phase import Phase, PhaseState, average, run_phase
 from jaxrl.ppo.settings import PPOSettings

@@ -1,46 +1,16 @@
-"""Passes over a whole rollout: the critic's values, the samples' log-probabilities and the scale of rewards."""
+"""Passes over a whole rollout: the critic's values and the samples' log-probabilities."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
-from jaxrl._base import Observation, PyTree, Scalar, loops, trees
+from jaxrl._base import Observation, PyTree, trees
 from jaxrl.backend import forms, sharding
 from jaxrl.distributions import Hybrid
 from jaxrl.experience import NextValues, Rollout, carried_over
-from jaxrl.normalizer import Normalizer
 from jaxrl.policies import Policy
-
-
-class RewardScaler(struct.PyTreeNode):
-    """Divides rewards by the running standard deviation of the discounted return, and clips them to ±10.
-
-    Attributes:
-        discounted: [B], each env's discounted return so far. It is cleared when an episode ends in either way.
-    """
-
-    normalizer: Normalizer
-    discounted: Array
-
-    @classmethod
-    def create(cls, num_envs: int) -> "RewardScaler":
-        return cls(Normalizer.create(()), jnp.zeros(num_envs, jnp.float32))
-
-    def update(self, rollout: Rollout, gamma: Scalar) -> "RewardScaler":
-        def accumulate(before: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            reward, ended, valid = row
-            discounted = jnp.where(valid, gamma * before + reward, before)
-            return jnp.where(ended, 0.0, discounted), discounted
-
-        start = carried_over(rollout, self.discounted)
-        discounted, history = loops.light_scan(accumulate, start, (rollout.reward, rollout.ended, rollout.valid))
-        return RewardScaler(self.normalizer.update(history, rollout.valid), discounted)
-
-    def __call__(self, rewards: Array) -> Array:
-        return jnp.clip(rewards / self.normalizer.std, -self.normalizer.clip, self.normalizer.clip)
 
 
 class Values(NamedTuple):

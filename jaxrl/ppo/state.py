@@ -4,8 +4,8 @@ from jax import Array
 
 from jaxrl._base import Params, PyTree
 from jaxrl.core import State
+from jaxrl.experience import RewardScaler
 from jaxrl.policies import Normalizers
-from jaxrl.ppo.estimation import RewardScaler
 from jaxrl.ppo.phase import PhaseState
 
 

@@ -2,13 +2,9 @@
 
 import jax.numpy as jnp
 
-from jaxrl._base.counter import Counter
+from jaxrl.experience import RewardScaler
 from jaxrl.networks import EXTRINSIC
 from jaxrl.policies import Policy
-from jaxrl.ppo.estimation import RewardScaler
-
-_SETTLED_COUNT = 1_000_000
-"""The weight of a reward scale if no normaliser of the observations tells how many steps were behind it."""
 
 
 def from_policy(fresh: Policy, source: Policy, reward_strength: float) -> Policy:
@@ -34,8 +30,5 @@ def with_reward_scale(policy: Policy, fresh: RewardScaler, source: Policy) -> tu
     `policy` comes from `from_policy`, so its critic is in the env's units. A `source` without a scale changes nothing.
     """
     scale = jnp.asarray(source.value_scale if source.model.streams else 1.0, jnp.float32)
-    seen = next((each.count for each in source.normalizers if each is not None), Counter.of(_SETTLED_COUNT))
-    count = Counter(jnp.where(scale == 1, fresh.normalizer.count.words, seen.words))
     value = {name: array.at[..., 0].divide(scale) for name, array in policy.params["value"].items()}
-    scaler = fresh.replace(normalizer=fresh.normalizer.replace(variance=scale**2, count=count))
-    return policy.replace(params=policy.params | {"value": value}), scaler
+    return policy.replace(params=policy.params | {"value": value}), fresh.continuing(scale, source.normalizers)

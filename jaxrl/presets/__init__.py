@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from jaxrl import maddpg, ppo, spaces  # Importing an algorithm registers its builders.
+from jaxrl import maddpg, ppo, sac, spaces, td3  # Importing an algorithm registers its builders.
 from jaxrl._base import UsageError, checks, records, settings, suggest
 from jaxrl.core import Agent, builders
 from jaxrl.envs import EnvSpec, registry

@@ -1,3 +1,3 @@
 """Around the jitted step: the loop, sweeps, devices, checkpoints, metrics and evaluation."""
 
-from jaxrl import addons, maddpg, ppo  # Importing registers what a stored run can name.
+from jaxrl import addons, maddpg, ppo, sac, td3  # Importing registers what a stored run can name.

@@ -12,8 +12,8 @@ import jaxrl
 from jaxrl import ppo
 from jaxrl._base.counter import Counter
 from jaxrl.core import stepping
+from jaxrl.experience import RewardScaler
 from jaxrl.ppo import estimation
-from jaxrl.ppo.estimation import RewardScaler
 from jaxrl.schedules import Linear
 from tests.support import agents as toys
 from tests.support.agents import Drift, assert_close, assert_identical, drifting, step

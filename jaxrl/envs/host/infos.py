@@ -46,6 +46,21 @@ class MaskReader:
             raise self._missing()
         return masks.flatten(self._spec.action_space, info[self.key], self._name)
 
+    def with_finals(self, shown: np.ndarray | None, last_infos: Mapping[int, Info]) -> np.ndarray | None:
+        """The masks `shown` [B, N], with that of the final observation for each env whose episode has ended.
+
+        No action is taken there, so an env need not give a usable one. Everything then counts as allowed.
+        """
+        if shown is None:
+            return None
+        finals = shown.copy()
+        for b, info in last_infos.items():
+            try:
+                finals[b] = self.read(info)
+            except UsageError:
+                finals[b] = True
+        return finals
+
     def _missing(self) -> UsageError:
         if self.method:
             return UsageError(

@@ -95,8 +95,11 @@ class InProcess:
         ends, cuts, last_infos = np.zeros(len(rows), bool), np.zeros(len(rows), bool), {}
         for b, ending in last.items():
             ends[b], cuts[b], last_infos[b] = ending
-        outcome = Outcome(reward, obs, ends, cuts, infos.episode_metrics(last_infos, len(rows)))
-        return self._restarted(dict.fromkeys(last), rows, allowed), outcome, self._all
+        view, metrics = (
+            self._restarted(dict.fromkeys(last), rows, allowed),
+            infos.episode_metrics(last_infos, len(rows)),
+        )
+        return view, Outcome(reward, obs, ends, cuts, metrics, reader.with_finals(view.mask, last_infos)), self._all
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:  # One that raises does not keep the others open.

@@ -181,14 +181,18 @@ class Vectorized:
         mask = self._masks(info, acts)
         if self._mode is AutoresetMode.SAME_STEP:
             next_obs = self._with_final_observations(obs, last)
-        elif self._mode is AutoresetMode.DISABLED:
+            finals = {b: row.get("final_info") for b, row in last.items()}
+        else:
+            finals = {b: row for b, row in enumerate([] if mask is None else self._mask_infos(info)) if ended[b]}
+        next_mask = self._reader.with_finals(mask, finals)
+        if self._mode is AutoresetMode.DISABLED:
             obs, info = self._driver.env.reset(options={"reset_mask": ended.copy()})
             obs, acts = self._to_device(obs), self._all
             mask = None if mask is None else np.where(ended[:, None], self._masks(info, ended), mask)  # type: ignore[arg-type]
         metrics = infos.episode_metrics(
             {b: row | (row.get("final_info") or {}) for b, row in last.items()}, self._count
         )
-        return self._view(obs, mask, acts), Outcome(reward, next_obs, terminated, truncated, metrics), valid
+        return self._view(obs, mask, acts), Outcome(reward, next_obs, terminated, truncated, metrics, next_mask), valid
 
     def close(self) -> None:
         if self._owned:
@@ -223,10 +227,15 @@ class Vectorized:
             for b in range(self._count) if info else ():
                 reader.read(row_of(info, b, masks.NAMES))
             return None
-        if reader.method:
-            info = [{reader.key: mask} for mask in self._driver.call(reader.method)]
-        rows = [row_of(info, b, [reader.key]) if acts[b] else {reader.key: None} for b in range(self._count)]
+        rows = [row if acts[b] else {reader.key: None} for b, row in enumerate(self._mask_infos(info))]
         return np.array(list(map(reader.read, rows)))
+
+    def _mask_infos(self, info: Infos) -> list[dict[str, Any]]:
+        """For each env, an `info` that has any mask that it gives."""
+        key, method = str(self._reader.key), self._reader.method
+        if method:
+            return [{key: mask} for mask in self._driver.call(method)]
+        return [row_of(info, b, [key]) for b in range(self._count)]
 
     def _view(self, obs: Observation, mask: np.ndarray | None, acts: np.ndarray) -> View:
         if self._acted_on.has_checks:

@@ -41,7 +41,8 @@ class Episode(struct.PyTreeNode):
 class Outcome(NamedTuple):
     """What one step gave. `next_obs` is the true one, also where the episode ended.
 
-    `episode_metrics` has the env's own numbers by name, with NaN where no episode ended, or is None.
+    `episode_metrics` has the env's own numbers by name, with NaN where no episode ended, or is None. `next_mask`
+    goes with `next_obs`. A host env leaves it out while no episode ends, since it is then what the env shows next.
     """
 
     reward: PyTree
@@ -49,6 +50,7 @@ class Outcome(NamedTuple):
     terminated: PyTree
     truncated: PyTree
     episode_metrics: dict[str, PyTree] | None = None
+    next_mask: PyTree = None
 
 
 @_in_float32
@@ -79,8 +81,8 @@ def advance(env: Env, spec: EnvSpec, key: Array, episode: Episode, action: Actio
     truncated = _array(f"The truncated flag of {spec.name}", truncated, ()).astype(bool)
     if env.max_episode_steps is not None:
         truncated |= elapsed >= env.max_episode_steps
-    outcome = Outcome(reward, obs, terminated, truncated, _episode_metrics(env, spec, state, terminated | truncated))
-    return Episode(state, obs, _mask(env, spec, state), elapsed), outcome
+    metrics, mask = _episode_metrics(env, spec, state, terminated | truncated), _mask(env, spec, state)
+    return Episode(state, obs, mask, elapsed), Outcome(reward, obs, terminated, truncated, metrics, mask)
 
 
 def start_many(env: Env, spec: EnvSpec, reset_keys: Array) -> Episode:
