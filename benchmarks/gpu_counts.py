@@ -42,6 +42,9 @@ WORKLOADS: dict[str, tuple[str, str, dict[str, Any], int]] = {
         1,
     ),
     "maddpg": ("maddpg", "simple_spread", {}, 1),
+    "sac": ("sac", "Pendulum-v1", {}, 1),
+    "sac-discrete": ("sac", "CartPole-v1", {}, 1),
+    "td3": ("td3", "Pendulum-v1", {}, 1),
 }
 """The algorithm, the env, the settings and the number of seeds."""
 

@@ -20,15 +20,15 @@ from jaxrl import presets
 from jaxrl._base import files
 
 
-def measure(env_id: str, task: Task, seed: int, steps: int | None, out: Path) -> dict[str, Any]:
+def measure(env_id: str, task: Task, seed: int, steps: int | None, out: Path, algorithm: str = "ppo") -> dict[str, Any]:
     """One seed's curve and scores. A result that is in `out` already is not measured again."""
-    preset = presets.find("ppo", env_id)
+    preset = presets.find(algorithm, env_id)
     asked = {"preset": preset, "steps": steps or preset["steps"], "episodes": task.episodes}
     folder = out / env_id.replace(":", "-") / f"seed-{seed}"
     policy_file, result_file = folder / "policy.pt", folder / "result.json"
     if not result_file.exists():
         print(f"{env_id}, seed {seed}", file=sys.stderr, flush=True)
-        agent, run_folder = presets.load("ppo", env_id).agent, folder / "run"
+        agent, run_folder = presets.load(algorithm, env_id).agent, folder / "run"
         run = jaxrl.train(agent, asked["steps"], seed, run_folder, run_folder.exists(), progress=sys.stderr.isatty())
         policy_file.unlink(missing_ok=True)
         export.save(run.policy, policy_file)

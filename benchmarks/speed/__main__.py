@@ -1,4 +1,4 @@
-"""PPO's speed beside Rejax, RLtools, Stable-Baselines3 and SBX, on whatever devices JAX finds. Keep the machine quiet.
+"""Speed beside Rejax, RLtools, Stable-Baselines3 and SBX, on whatever devices JAX finds. Keep the machine quiet.
 
 It prints tables, and writes speed.md, speed.json and speed.png.
 """
@@ -33,6 +33,8 @@ ROWS = {
     "breakout": beside(workloads.BREAKOUT, "Rejax"),
     "host-cartpole": beside(workloads.HOST_CARTPOLE, "SBX", "SB3"),
     "host-hopper": beside(workloads.HOST_HOPPER, "SBX", "SB3"),
+    "sac": beside(workloads.SAC_PENDULUM, "Rejax"),
+    "sac-host": beside(workloads.SAC_HOST, "SBX"),
     "kernels": beside(SMALL, "Rejax"),
     "start": {},
     "envs": more_of(SMALL, "num_envs", {4: 600, 40: 100, 400: 10}),

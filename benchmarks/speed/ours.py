@@ -28,10 +28,14 @@ def start(work: Work) -> Result:
 
 
 def build(work: Work) -> Any:
+    env = ("gymnasium:" if work.on_host else "gymnax:" * work.has_images) + work.env
+    if work.is_sac:
+        sizes = {name: getattr(work, name) for name in ("num_envs", "rollout_length", "learning_rate")}
+        return jaxrl.sac.standard(env, learning_starts=workloads.SAC_WARM_UP, **workloads.SAC, **sizes)
     names = ("num_envs", "rollout_length", "num_minibatches", "num_epochs", "learning_rate")
     hidden = (128,) if work.has_images else (64, 64)
     return ppo.standard(
-        ("gymnasium:" if work.on_host else "gymnax:" * work.has_images) + work.env,
+        env,
         network=jaxrl.Network(hidden=hidden, activation=work.activation, shared_critic=False),
         max_grad_norm=workloads.MAX_GRAD_NORM,
         entropy_coefficient=workloads.ENTROPY_COEFFICIENT,

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnax.wrappers.purerl import GymnaxWrapper
-from rejax import PPO, networks
+from rejax import PPO, SAC, networks
 
 from benchmarks.speed import kernels, worker, workloads
 from benchmarks.speed.worker import Result, Trainer
@@ -67,6 +67,18 @@ def start(work: Work) -> Result:
 def build(work: Work, updates: int, env: Any = None) -> Any:
     """An agent whose `train` makes `updates` updates, and evaluates nothing."""
     steps = updates * work.steps_per_update
+    if work.is_sac:
+        return SAC.create(
+            env=work.env,
+            hidden_layer_sizes=(256, 256),
+            num_envs=work.num_envs,
+            learning_rate=work.learning_rate,
+            fill_buffer=workloads.SAC_WARM_UP,
+            total_timesteps=steps,
+            eval_freq=steps,
+            skip_initial_evaluation=True,
+            **workloads.SAC,
+        ).replace(eval_callback=lambda *_: ())
     agent = PPO.create(
         env=work.env if env is None else env,
         agent_kwargs={"activation": work.activation, "hidden_layer_sizes": (64, 64)},

@@ -33,7 +33,20 @@ def start(work: Work) -> Result:
 
 
 def build(work: Work, seed: int = 0) -> Any:
-    """Both default to a separate actor and critic of 64 × 64 with tanh."""
+    """Both default to a separate actor and critic of 64 × 64 with tanh, and for SAC to 256 × 256 with ReLU."""
+    if work.is_sac:
+        return library.SAC(
+            "MlpPolicy",
+            make_vec_env(work.env, work.num_envs, seed),
+            work.learning_rate,
+            learning_starts=workloads.SAC_WARM_UP
+            - 1,  # It learns once it is past this, and we once we have reached it.
+            train_freq=work.rollout_length,
+            gradient_steps=work.steps_per_update,
+            seed=seed,
+            device="cpu",
+            **workloads.SAC,
+        )
     if work.activation != "tanh":
         raise ValueError(f"activation={work.activation!r} is not set up for this peer; use tanh.")
     return library.PPO(

@@ -6,12 +6,15 @@ SOLVED = 475
 """CartPole is solved when the training episodes that ended in the last `SOLVE.updates` updates average this."""
 MOST_SOLVE_STEPS = 512_000
 MAX_GRAD_NORM, ENTROPY_COEFFICIENT = 0.5, 0.01
+SAC = {"buffer_size": 10_000, "batch_size": 256}
+SAC_WARM_UP = 260
 
 
 class Work(NamedTuple):
     """PPO in float32, with a separate actor and critic: 64 × 64, or for images a convolution and 128 × 128.
 
     Attributes:
+        is_sac: SAC in its place, with 256 × 256 networks, the sizes of `SAC` and a gradient step for each env step.
         updates: of each seed, in one call. A call that proves too short gets more.
         seeds: how many runs train at once.
         devices: how many CPU devices jaxrl makes. None is one for each core.
@@ -28,6 +31,7 @@ class Work(NamedTuple):
     seeds: int = 1
     on_host: bool = False
     devices: int | None = None
+    is_sac: bool = False
 
     @property
     def steps_per_update(self) -> int:
@@ -52,5 +56,7 @@ PENDULUM_RELU = RELU._replace(env="Pendulum-v1")
 BREAKOUT = Work("Breakout-MinAtar", num_envs=64, num_minibatches=8, activation="relu", updates=2)
 HOST_CARTPOLE = Work(on_host=True, updates=30)
 HOST_HOPPER = Work("Hopper-v5", 1, 2048, 32, 10, updates=2, on_host=True)
+SAC_PENDULUM = Work("Pendulum-v1", 1, 20, activation="relu", learning_rate=1e-3, updates=50, is_sac=True)
+SAC_HOST = SAC_PENDULUM._replace(env="HalfCheetah-v5", on_host=True)
 COMPILE = Work(updates=20)
 SOLVE = Work(learning_rate=1e-3, updates=20)

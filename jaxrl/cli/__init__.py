@@ -50,7 +50,9 @@ def _command() -> None:
 
 @_command.command("train")
 @click.argument("env", required=False)
-@click.option("--algo", metavar="NAME", help="ppo (the default), ppo-mushroom, ppo-mlagents, maddpg or gasil.")
+@click.option(
+    "--algo", metavar="NAME", help="ppo (the default), sac, td3, ddpg, ppo-mushroom, ppo-mlagents, maddpg or gasil."
+)
 @click.option("--steps", metavar="N", help="Env transitions in all, such as 2e5. Default: the preset's, or 1e6.")
 @click.option("--seed", metavar="S", help="Default: 0.")
 @click.option("--seeds", metavar="N", help="Train N runs at once, with seeds from S on.")

@@ -29,3 +29,19 @@ ppo:
     normalize_observations: unclipped  # Of any vectors beside the images.
     normalize_rewards: true
     network: {hidden: [256], activation: relu}
+
+# The defaults of SAC and TD3 suit vectors. A gradient step on images takes long, so there are fewer and smaller ones.
+sac: &off-policy
+  discrete actions:
+    steps: 1_000_000
+
+  continuous control:
+    steps: 1_000_000
+
+  pixels:
+    steps: 1_000_000
+    batch_size: 64
+    update_period: 4
+    learning_rate: 3.0e-4
+
+td3: *off-policy

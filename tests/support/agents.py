@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 import jaxrl
-from jaxrl import maddpg, ppo
+from jaxrl import maddpg, ppo, sac, td3
 from jaxrl.addons import ICM, AttractionKL, LossTerm
 from jaxrl.losses import masked_mean
 from jaxrl.schedules import Linear
@@ -82,16 +82,19 @@ def every_algorithm():
     model = ppo.standard("Pendulum-v1", network=TINY).model
     weights = jax.tree.map(lambda x: np.full(x.shape, 0.1, x.dtype), jax.eval_shape(model.init, jax.random.key(0)))
     guided = {"prior": AttractionKL([jaxrl.Policy(model, weights, (None,))])}
+    normalized = {"normalize_observations": True, "normalize_rewards": True}
     return {
         "ppo": ppo.standard("CueRecall", **remembering, **curious, num_minibatches=1, normalize_observations=True),
         "ppo-mushroom": ppo.mushroom("Pendulum-v1", **sizes, batch_size=8, addons=guided),
         "ppo-mlagents": ppo.mlagents("CartPole-v1", **sizes, batch_size=8, normalize_observations=True),
         "maddpg": maddpg.standard("simple_speaker_listener", **sizes, **replay),
         "gasil": maddpg.gasil("Miscoordination", **sizes, **replay, best_episodes=2, expert_batch_size=4),
+        "sac": sac.standard("CueRecall", **remembering, **curious, **replay, learning_starts=16, sequence_length=4),
+        "td3": td3.standard("Pendulum-v1", **sizes, **replay, **normalized, learning_starts=16),
     }
 
 
-ALGORITHMS = ["ppo", "ppo-mushroom", "ppo-mlagents", "maddpg", "gasil"]
+ALGORITHMS = ["ppo", "ppo-mushroom", "ppo-mlagents", "maddpg", "gasil", "sac", "td3"]
 
 
 def assert_identical(actual, expected):

@@ -98,6 +98,11 @@ def maddpg_gradients():
     compare(maddpg.standard("simple_speaker_listener", **sizes, **DESCENT, network=toys.TINY))
 
 
+def sac_gradients():
+    sizes = {"num_envs": 2, "rollout_length": 8, "buffer_size": 64, "batch_size": 16, "update_period": 16}
+    compare(jaxrl.sac.standard("Pendulum-v1", **sizes, **DESCENT, learning_starts=0, network=toys.TINY))
+
+
 def global_statistics():
     agent = drifting()
     state, rollout = jaxrl.collect(agent, jaxrl.init(agent, jax.random.key(0)))
