@@ -132,7 +132,7 @@ class OffPolicy(Agent[OffPolicyState]):
             )
         self.check_memory(1)
         for name in (name for name, own in names.items() if own.limit):
-            if (value := getattr(self, name)) > _LARGEST_COUNT:
+            if (value := getattr(self, name) or 0) > _LARGEST_COUNT:
                 raise UsageError(f"{name}={value:,} is too many to count; use {_LARGEST_COUNT:,} at most.")
 
     def check_memory(self, copies: int) -> None:
