@@ -191,10 +191,6 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
         """The size of the axis that devices can share in a gradient step. 1 keeps a run on one device."""
         return 1
 
-    def trains_networks_apart(self) -> bool:
-        """Whether a gradient step trains two networks that share only the gradient's norm, and can give each a core."""
-        return False
-
     def rollout_bytes(self) -> int:
         """What the observations of a step's rollout take."""
         return self.steps_per_update * observation_bytes(self.env_spec) * (2 if self.keeps_next_obs else 1)

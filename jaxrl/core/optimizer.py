@@ -39,15 +39,10 @@ class Optimizer(NamedTuple):
     def init(self, params: PyTree) -> optax.OptState:
         return self._transform().init(self.pack(params)[0])
 
-    def step(
-        self, params: PyTree, grads: PyTree, state: optax.OptState, norm: Array | None = None
-    ) -> tuple[PyTree, optax.OptState, Array]:
-        """The new parameters, in the form they came in, the new state, and the gradient's norm before clipping.
-
-        Give the `norm` if `grads` are only a part of the gradient that is clipped.
-        """
+    def step(self, params: PyTree, grads: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState, Array]:
+        """The new parameters, in the form they came in, the new state, and the gradient's norm before clipping."""
         (packed, unpack), (grads, _) = self.pack(params), self.pack(grads)
-        norm = optax.tree.norm(grads) if norm is None else norm
+        norm = optax.tree.norm(grads)
         if self.max_grad_norm is not None:
             grads = optax.tree.scale(jnp.minimum(1.0, self.max_grad_norm / (norm + 1e-6)), grads)
         updates, state = self._transform().update(grads, state, packed)

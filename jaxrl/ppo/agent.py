@@ -51,18 +51,8 @@ class PPO(PPOSettings):
             if self.normalize_advantages and recipe.standardize_minibatches
             else None,
             max_kl=self.target_kl,
-            by_network=(
-                lambda params, minibatch, _: objective.actor_loss(params, minibatch),
-                lambda params, minibatch, _: objective.weighted_critic_loss(params, minibatch),
-            )
-            if self.trains_networks_apart()
-            else None,
         )
         return {"policy": phase}
-
-    def trains_networks_apart(self) -> bool:
-        is_plain = self.optimizer is None and self.target_kl is None and not self.loss_terms
-        return is_plain and not self.model.shared_critic and list(self.param_groups()) == ["policy"]
 
     def objective(self, state: PPOState) -> Objective:
         return Objective(

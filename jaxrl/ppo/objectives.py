@@ -93,19 +93,12 @@ class Objective(NamedTuple):
         loss = losses.clipped_value_loss(values, batch.old_values, batch.returns, self.value_clip_range, counted)
         return loss, {"value_loss": loss}
 
-    def weighted_critic_loss(
-        self, params: Params, batch: Batch, embedding: Array | None = None
-    ) -> tuple[Array, Metrics]:
-        loss, metrics = self.critic_loss(params, batch, embedding)
-        return self.value_coefficient * loss, metrics
-
     def joint_loss(self, params: Params, batch: Batch) -> tuple[Array, Metrics]:
         """The actor's loss plus `value_coefficient` times the critic's. A shared body runs once."""
         embedding = self.embed(params, "actor", batch)
         actor, actor_metrics = self.actor_loss(params, batch, embedding)
-        shared = embedding if self.policy.model.shared_critic else None
-        critic, critic_metrics = self.weighted_critic_loss(params, batch, shared)
-        return actor + critic, actor_metrics | critic_metrics
+        critic, critic_metrics = self.critic_loss(params, batch, embedding if self.policy.model.shared_critic else None)
+        return actor + self.value_coefficient * critic, actor_metrics | critic_metrics
 
     def _policy_loss(self, log_prob: Array, batch: Batch) -> tuple[Array, Metrics]:
         """For `log_prob` [L, n, columns]. The function gets arrays [L·n], or [L·n, columns] with a ratio for each."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -10,19 +10,16 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from jaxrl._base import Metrics, Params, PyTree
 from jaxrl._base.counter import Counter
 from jaxrl.advantages import standardize
-from jaxrl.backend import forms, sharding, side_by_side
+from jaxrl.backend import forms, sharding
 from jaxrl.core import Optimizer
 from jaxrl.ppo.batch import Batch, take_rows
 
 Loss = Callable[[Params, Batch, Array], tuple[Array, Metrics]]
 """From all parameters, a minibatch and the number of this gradient step (from 1) to a scalar and its metrics."""
-
-_NETWORKS = ("action", "actor"), ("critic", "value")  # Their parameters, in the order that a flat vector has them.
 
 
 class PhaseState(struct.PyTreeNode):
@@ -57,7 +54,6 @@ class Phase(NamedTuple):
         is_mean: whether the loss is a mean over the valid steps, so that it can be taken in parts.
         standardize: the epsilon with which each minibatch's advantages are standardised; None leaves them.
         max_kl: the first minibatch whose `approx_kl` is above this ends the phase, without its own step.
-        by_network: the actor's and the critic's terms of `loss`, if each depends on that network alone.
     """
 
     loss: Loss
@@ -67,7 +63,6 @@ class Phase(NamedTuple):
     standardize: float | None = None
     max_kl: float | None = None
     early_stopping: EarlyStopping | None = None
-    by_network: tuple[Loss, Loss] | None = None
 
 
 class _Progress(NamedTuple):
@@ -111,9 +106,9 @@ class MinibatchStep:
         whole = self.unpack(progress.packed), self.params, self.batch, self.first_step + progress.steps
         if self.phase.is_mean:
             sizes = len(self.batch.advantages), self.batch.sequence_size
-            grads, metrics = sharding.sum_over_rows(self.gradient, whole, rows, *sizes)
+            grads, metrics = sharding.sum_over_rows(self._gradient, whole, rows, *sizes)
         else:
-            grads, metrics = sharding.replicate(self.gradient(whole, sharding.split(rows)))
+            grads, metrics = sharding.replicate(self._gradient(whole, sharding.split(rows)))
         packed, opt_state, norm = self.optimizer.step(progress.packed, grads, progress.opt_state)
         stepped = _Progress(packed, opt_state, progress.steps + 1, progress.stopped)
         if self.phase.max_kl is not None:
@@ -123,7 +118,7 @@ class MinibatchStep:
         values = jnp.concatenate([metrics.values, jnp.stack([norm, 1.0])])
         return stepped, _Stacked(values, (*metrics.names, "grad_norm", "visited"))
 
-    def gradient(self, whole: tuple[Params, Params, Batch, Array], rows: _Rows) -> tuple[Params, _Stacked]:
+    def _gradient(self, whole: tuple[Params, Params, Batch, Array], rows: _Rows) -> tuple[Params, _Stacked]:
         """The share that `rows`, which are all or some of a minibatch, have in its gradient and its metrics."""
         trained, params, batch, step = whole
         minibatch = batch.take(rows.indices).replace(advantages=rows.advantages.T)
@@ -154,46 +149,12 @@ def run_phase(
     if phase.early_stopping is not None:
         progress, stacked = _until_no_improvement(step, phase.early_stopping, progress, rows)
     else:
-        rows = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), rows)
-        if phase.by_network and side_by_side.is_chosen():
-            progress, stacked = _side_by_side(step, phase.by_network, progress, rows)
-        else:
-            each = _skippable(step) if phase.has_gaps or phase.max_kl is not None else step
-            progress, stacked = jax.lax.scan(each, progress, rows)
+        each = _skippable(step) if phase.has_gaps or phase.max_kl is not None else step
+        progress, stacked = jax.lax.scan(each, progress, jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), rows))
     metrics = stacked.replace(values=stacked.values.reshape(*phase.order.shape[:2], -1)).by_name()
     epochs = state.epochs.add((metrics["visited"][:, 0] > 0).sum())
     after = PhaseState(progress.opt_state, state.steps.add(progress.steps), epochs)
     return params | unpack(progress.packed), after, metrics
-
-
-def _side_by_side(
-    step: MinibatchStep, losses: tuple[Loss, Loss], progress: _Progress, rows: _Rows
-) -> tuple[_Progress, _Stacked]:
-    """As a scan of `step`, with the actor on one core and the critic on another. The optimiser is the default one."""
-    flat = [ravel_pytree({part: step.params[part] for part in parts}) for parts in _NETWORKS]
-    side = side_by_side.Side((len(flat[0][0]), len(flat[1][0])))
-
-    def gradient(index: int, packed: Array, batch: Batch, rows: _Rows, number: Array) -> tuple[Array, _Stacked]:
-        alone = replace(step, phase=step.phase._replace(loss=losses[index]))
-        grads, metrics = alone.gradient((flat[index][1](packed), {}, batch, number), rows)
-        return ravel_pytree(grads)[0], metrics
-
-    def own_step(batch: Batch, progress: _Progress, rows: _Rows) -> tuple[_Progress, tuple[list[_Stacked], Array]]:
-        gradients = [functools.partial(gradient, index) for index in range(2)]
-        grads, metrics = side.call(gradients, progress.packed, batch, rows, step.first_step + progress.steps)
-        norm = jnp.sqrt(side_by_side.total(jnp.sum(grads * grads)))
-        packed, opt_state, _ = step.optimizer.step(progress.packed, grads, progress.opt_state, norm)
-        return _Progress(packed, opt_state, progress.steps + 1, progress.stopped), (metrics, norm)
-
-    def on_one_core(batch: Batch, progress: _Progress, rows: _Rows) -> tuple[_Progress, list[_Stacked], Array]:
-        progress, (metrics, norms) = jax.lax.scan(functools.partial(own_step, batch), side.own(progress), rows)
-        return *side.joined(progress, metrics), norms
-
-    progress, metrics, norms = side_by_side.run(on_one_core, step.batch, progress, rows)
-    actor, critic = (own.by_name() for own in metrics)
-    every = actor | critic | {"loss": actor["loss"] + critic["loss"]}
-    every |= {"grad_norm": norms, "visited": jnp.ones_like(norms)}
-    return progress, _Stacked(jnp.stack(list(every.values()), -1), tuple(every))
 
 
 def _skippable(step: MinibatchStep) -> Callable[[_Progress, _Rows], tuple[_Progress, _Stacked]]:

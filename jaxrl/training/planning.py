@@ -5,10 +5,9 @@ import math
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxrl._base import UsageError, keys, trees
-from jaxrl.backend import compiler, devices, memory, sharding, side_by_side
+from jaxrl.backend import compiler, memory
 from jaxrl.backend.memory import size_in_bytes
 from jaxrl.core import Agent, State, stepping
 from jaxrl.training import engines
@@ -28,7 +27,7 @@ def first_state(agent: Agent, seed: int) -> State:
             compiler.compile_in_background(stepping.compiled_init().lower(agent, any_key)),
         ):
             shapes = stepping.state_shapes(agent)
-            engines.Compiled.lower_ahead(agent, shapes, mesh_for(agent, shapes))
+            engines.Compiled.lower_ahead(agent, shapes, devices_for(agent, shapes))
     return stepping.init(agent, keys.from_seed(seed))
 
 
@@ -52,7 +51,7 @@ def make_engine(snapshot: Snapshot) -> engines.Engine:
     if snapshot.grid is None:
         if not is_traceable:
             return engines.Stepped(agent, state, tally)
-        return engines.Compiled(agent, state, tally, mesh_for(agent, state))
+        return engines.Compiled(agent, state, tally, devices_for(agent, state))
     members, size = snapshot.grid.agents(agent), len(snapshot.grid)
     agent = members[0]
     if not is_traceable:
@@ -78,18 +77,14 @@ def runs_per_device(runs: int, bytes_each: int, room: int) -> int:
     return math.ceil(runs / math.ceil(runs / max(room // bytes_each, 1)))
 
 
-def mesh_for(agent: Agent, state: State) -> Mesh:
-    """The most devices among which both the envs and a minibatch divide, or else a core for each of two networks."""
+def devices_for(agent: Agent, state: State) -> int:
+    """The most devices among which both the envs and a minibatch divide."""
     rows, most = agent.rows_per_gradient_step(), jax.device_count()
     if jax.process_count() > 1:
-        return devices.mesh(most, sharding.ENVS)
+        return most
     policy_bytes = size_in_bytes(jax.eval_shape(agent.policy, state))
     most = int(min(most, memory.useful_devices(rows, policy_bytes, size_in_bytes(state) + _frame_bytes(agent))))
-    count = max(count for count in range(1, most + 1) if agent.num_envs % count == 0 and rows % count == 0)
-    has_idle_core = count == 1 < jax.device_count() and is_small(state) and not _frame_bytes(agent)
-    if has_idle_core and agent.trains_networks_apart() and side_by_side.pays(rows, policy_bytes // 4):
-        return devices.mesh(2, side_by_side.NETWORKS)
-    return devices.mesh(count, sharding.ENVS)
+    return max(count for count in range(1, most + 1) if agent.num_envs % count == 0 and rows % count == 0)
 
 
 def _frame_bytes(agent: Agent) -> int:

@@ -8,7 +8,7 @@ import optax
 
 import jaxrl
 from jaxrl import maddpg, ppo
-from jaxrl.backend import devices, sharding, side_by_side
+from jaxrl.backend import sharding
 from jaxrl.core.stepping import state_shapes
 from jaxrl.training import engines, planning
 from tests.support import agents as toys
@@ -17,11 +17,11 @@ from tests.support.frames import Settling
 from tests.support.teams import zeros
 
 
-def compare(agent, axis=sharding.ENVS):
+def compare(agent):
     """With plain gradient descent at rate 1, the change of the weights is the gradient."""
     start, ends = jax.device_get(jaxrl.init(agent, jax.random.key(0))), []
     for count in (1, 2):
-        engine = engines.Compiled(agent, start, None, devices.mesh(count, axis if count > 1 else sharding.ENVS))
+        engine = engines.Compiled(agent, start, None, count)
         engine.advance(1)
         with toys.compilations() as compiled:
             engine.clear_tally()
@@ -63,14 +63,6 @@ def own_parts_with_memory_gradients():
     own = {"policy_loss": toys.worst_half_loss, "advantage_estimator": toys.one_step_advantages}
     own |= {"network": jaxrl.Network(hidden=(8,), memory_size=4), "addons": {"head": toys.ReturnHead()}}
     compare(cartpole(num_epochs=1, sequence_length=4, **DESCENT, **own))
-
-
-def a_core_for_each_network():
-    """The weights, Adam's moments and all metrics agree, with a gradient that is clipped."""
-    sizes = {"num_envs": 3, "rollout_length": 8, "num_epochs": 2, "num_minibatches": 2, "max_grad_norm": 0.05}
-    network = jaxrl.Network(hidden=(8,), critic_hidden=(4,), memory_size=4)
-    own = {"policy_loss": toys.worst_half_loss, "sequence_length": 4}
-    compare(ppo.standard("Pendulum-v1", **sizes, **own, learning_rate=1e-3, network=network), side_by_side.NETWORKS)
 
 
 def empty_arrays():
@@ -116,17 +108,9 @@ def sweep_of_three():
 
 
 def choice_of_devices():
-    for settings, expected in [
-        ({}, {"networks": 2}),
-        ({"num_envs": 1}, {"envs": 1}),
-        ({"target_kl": 0.1}, {"envs": 1}),
-        ({"optimizer": optax.sgd}, {"envs": 1}),
-        ({"network": jaxrl.Network((128, 128), shared_critic=True)}, {"envs": 1}),
-        ({"num_envs": 128}, {"envs": 2}),
-        ({"num_envs": 129}, {"envs": 1}),
-    ]:
-        agent = ppo.standard("CartPole-v1", **settings)
-        assert planning.mesh_for(agent, state_shapes(agent)).shape == expected, settings
+    for num_envs, expected in [(4, 1), (128, 2), (129, 1)]:
+        agent = ppo.standard("CartPole-v1", num_envs=num_envs)
+        assert planning.devices_for(agent, state_shapes(agent)) == expected
 
 
 if __name__ == "__main__":

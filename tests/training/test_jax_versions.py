@@ -23,18 +23,12 @@ sys.exit(main())
 @pytest.mark.parametrize(
     "arguments",
     [
-        "CartPole-v1",
         "CartPole-v1 --set num_envs=64",
         "Pendulum-v1 --set num_envs=64 --set network.memory_size=4 --set num_minibatches=1 --algo ppo-mlagents "
         "--set rollout_length=128 --set sequence_length=2",
         "Miscoordination --algo gasil --seeds 2 --set rollout_length=16 --set update_period=256",
     ],
-    ids=[
-        "a core for each network",
-        "no continuous actions",
-        "no discrete actions",
-        "a sweep whose state has empty arrays",
-    ],
+    ids=["no continuous actions", "no discrete actions", "a sweep whose state has empty arrays"],
 )
 def test_the_command_trains_on_two_devices(arguments, tmp_path):
     plain = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
