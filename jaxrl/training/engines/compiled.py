@@ -43,18 +43,19 @@ def _calls(updates: int) -> list[np.int32]:
 
 
 class Compiled(Engine):
-    """One run of a JAX env, spread over the devices of `mesh`."""
+    """One run of a JAX env, spread over `count` devices."""
 
-    def __init__(self, agent: Agent, state: State, tally: Tally | None, mesh: Mesh) -> None:
-        self._mesh, self._run = mesh, self._program(agent)
+    def __init__(self, agent: Agent, state: State, tally: Tally | None, count: int) -> None:
+        self._mesh, self._run = devices.mesh(count, sharding.ENVS), self._program(agent)
         self.agent, self.state = devices.place((canonical(agent), state), self._mesh, PartitionSpec())
         with jax.set_mesh(self._mesh):
             self.names = metric_names(self.agent, self.state)
         self.tally = devices.place(Tally.continued(tally, len(self.names)), self._mesh, PartitionSpec())
 
     @classmethod
-    def lower_ahead(cls, agent: Agent, shapes: State, mesh: Mesh) -> None:
+    def lower_ahead(cls, agent: Agent, shapes: State, count: int) -> None:
         """Trace and lower the updates, into JAX's own cache, for a state of these `shapes` that is yet to be made."""
+        mesh = devices.mesh(count, sharding.ENVS)
         whole = jax.NamedSharding(mesh, PartitionSpec())
 
         def placed(tree: PyTree) -> PyTree:
