@@ -35,6 +35,8 @@ ROWS = {
     "host-hopper": beside(workloads.HOST_HOPPER, "SBX", "SB3"),
     "sac": beside(workloads.SAC_PENDULUM, "Rejax"),
     "sac-host": beside(workloads.SAC_HOST, "SBX"),
+    "sac-small": beside(workloads.SAC_SMALL, "Rejax"),
+    "sac-host-small": beside(workloads.SAC_HOST_SMALL, "SBX"),
     "kernels": beside(SMALL, "Rejax"),
     "start": {},
     "envs": more_of(SMALL, "num_envs", {4: 600, 40: 100, 400: 10}),

@@ -29,9 +29,10 @@ def start(work: Work) -> Result:
 
 def build(work: Work) -> Any:
     env = ("gymnasium:" if work.on_host else "gymnax:" * work.has_images) + work.env
-    if work.is_sac:
+    if work.sac_width:
         sizes = {name: getattr(work, name) for name in ("num_envs", "rollout_length", "learning_rate")}
-        return jaxrl.sac.standard(env, learning_starts=workloads.SAC_WARM_UP, **workloads.SAC, **sizes)
+        network = jaxrl.Network(hidden=(work.sac_width,) * 2)
+        return jaxrl.sac.standard(env, network=network, learning_starts=workloads.SAC_WARM_UP, **workloads.SAC, **sizes)
     names = ("num_envs", "rollout_length", "num_minibatches", "num_epochs", "learning_rate")
     hidden = (128,) if work.has_images else (64, 64)
     return ppo.standard(

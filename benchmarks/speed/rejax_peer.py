@@ -67,10 +67,10 @@ def start(work: Work) -> Result:
 def build(work: Work, updates: int, env: Any = None) -> Any:
     """An agent whose `train` makes `updates` updates, and evaluates nothing."""
     steps = updates * work.steps_per_update
-    if work.is_sac:
+    if work.sac_width:
         return SAC.create(
             env=work.env,
-            hidden_layer_sizes=(256, 256),
+            hidden_layer_sizes=(work.sac_width,) * 2,
             num_envs=work.num_envs,
             learning_rate=work.learning_rate,
             fill_buffer=workloads.SAC_WARM_UP,

@@ -107,7 +107,7 @@ def _speed(rows: dict[str, Row], machine: Result) -> _Lines:
         has_share = speeds and cells[0] in ("small", "relu", "wide", "sweep")
         yield [
             *cells,
-            spread([speed / 1e3 for speed in speeds], ",.1f", "k"),
+            spread([speed / 1e3 for speed in speeds], ",.1f" if min(speeds, default=0) > 5e3 else ".2f", "k"),
             ratio(first, own, "steps_per_second"),
             f"{own['turns'][0]['updates']:,} updates, {statistics.median(seconds):.1f} s" if seconds else "",
             f"{own['compile']:.1f} s" if "compile" in own and not cells[1].startswith("SB3") else "",

@@ -33,14 +33,15 @@ def start(work: Work) -> Result:
 
 
 def build(work: Work, seed: int = 0) -> Any:
-    """Both default to a separate actor and critic of 64 × 64 with tanh, and for SAC to 256 × 256 with ReLU."""
-    if work.is_sac:
+    """Both default to a separate actor and critic of 64 × 64 with tanh, and for SAC to ReLU."""
+    if work.sac_width:
         return library.SAC(
             "MlpPolicy",
             make_vec_env(work.env, work.num_envs, seed),
             work.learning_rate,
             learning_starts=workloads.SAC_WARM_UP
             - 1,  # It learns once it is past this, and we once we have reached it.
+            policy_kwargs={"net_arch": [work.sac_width] * 2},
             train_freq=work.rollout_length,
             gradient_steps=work.steps_per_update,
             seed=seed,

@@ -14,7 +14,7 @@ class Work(NamedTuple):
     """PPO in float32, with a separate actor and critic: 64 × 64, or for images a convolution and 128 × 128.
 
     Attributes:
-        is_sac: SAC in its place, with 256 × 256 networks, the sizes of `SAC` and a gradient step for each env step.
+        sac_width: if it is given, SAC in place of PPO: two layers so wide, and a gradient step for each env step.
         updates: of each seed, in one call. A call that proves too short gets more.
         seeds: how many runs train at once.
         devices: how many CPU devices jaxrl makes. None is one for each core.
@@ -31,7 +31,7 @@ class Work(NamedTuple):
     seeds: int = 1
     on_host: bool = False
     devices: int | None = None
-    is_sac: bool = False
+    sac_width: int = 0
 
     @property
     def steps_per_update(self) -> int:
@@ -56,7 +56,9 @@ PENDULUM_RELU = RELU._replace(env="Pendulum-v1")
 BREAKOUT = Work("Breakout-MinAtar", num_envs=64, num_minibatches=8, activation="relu", updates=2)
 HOST_CARTPOLE = Work(on_host=True, updates=30)
 HOST_HOPPER = Work("Hopper-v5", 1, 2048, 32, 10, updates=2, on_host=True)
-SAC_PENDULUM = Work("Pendulum-v1", 1, 20, activation="relu", learning_rate=1e-3, updates=50, is_sac=True)
+SAC_PENDULUM = Work("Pendulum-v1", 1, 20, activation="relu", learning_rate=1e-3, updates=50, sac_width=256)
 SAC_HOST = SAC_PENDULUM._replace(env="HalfCheetah-v5", on_host=True)
+SAC_SMALL = SAC_PENDULUM._replace(sac_width=64, updates=200)
+SAC_HOST_SMALL = SAC_SMALL._replace(on_host=True)
 COMPILE = Work(updates=20)
 SOLVE = Work(learning_rate=1e-3, updates=20)

@@ -25,7 +25,8 @@ def affine(rows: Array, kernel: Array, bias: Array) -> Array:
         return add_bias((rows[:, :, None] * kernel[None]).sum(1), bias)
     if len(rows) >= 64 and 1 < kernel.shape[1] <= kernel.shape[0] // 8:
         return add_bias(barrier(jnp.einsum("oi,bi->ob", barrier(kernel.T), rows)).T, bias)
-    return add_bias(_tall_product(rows, kernel) if len(rows) >= 256 else rows @ kernel, bias)
+    is_long_column = kernel.shape[1] == 1 and len(kernel) >= 256  # Its gradient is not worth a transposed copy.
+    return add_bias(_tall_product(rows, kernel) if len(rows) >= 256 and not is_long_column else rows @ kernel, bias)
 
 
 @jax.custom_jvp

@@ -191,6 +191,10 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
         """The size of the axis that devices can share in a gradient step. 1 keeps a run on one device."""
         return 1
 
+    def exchanges_per_gradient_step(self) -> int:
+        """How often the devices that share a gradient step wait for each other."""
+        return 1
+
     def rollout_bytes(self) -> int:
         """What the observations of a step's rollout take."""
         return self.steps_per_update * observation_bytes(self.env_spec) * (2 if self.keeps_next_obs else 1)

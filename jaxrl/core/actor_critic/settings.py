@@ -16,6 +16,7 @@ from jaxrl.core.actor_critic.q_ensemble import QEnsemble
 from jaxrl.core.addon import LossTerm, RewardSignal
 from jaxrl.core.agent import MOST_EPOCHS, MOST_ROWS
 from jaxrl.core.off_policy import OffPolicy
+from jaxrl.core.optimizer import Optimizer
 from jaxrl.experience import rollout as rollouts
 from jaxrl.networks import EXTRINSIC, Model, Network
 from jaxrl.networks.spec import given_fields
@@ -69,6 +70,10 @@ class ActorCriticSettings(OffPolicy):
         return {name: addon for name, addon in sorted(self.addons.items()) if isinstance(addon, LossTerm)}
 
     @property
+    def actor_optimizer(self) -> Optimizer:
+        return super().actor_optimizer._replace(flat=False)
+
+    @property
     def q_ensemble(self) -> QEnsemble:
         return QEnsemble(self.model, self.num_critics, (EXTRINSIC, *self.reward_signals))
 
@@ -87,6 +92,9 @@ class ActorCriticSettings(OffPolicy):
 
     def rows_per_gradient_step(self) -> int:
         return self.sequences_in(self.batch_size)
+
+    def exchanges_per_gradient_step(self) -> int:
+        return 3
 
     def working_bytes(self) -> int:
         observed = sum(part.size for part in jax.eval_shape(self.model.blank_features))
