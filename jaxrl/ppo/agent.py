@@ -10,11 +10,10 @@ from jaxrl import schedules
 from jaxrl._base import Metrics, Params, PyTree, keys
 from jaxrl.core import Optimizer, Trained, TrainingParts, UpdateResult, addon, has_own_rate
 from jaxrl.distributions import Branches
-from jaxrl.experience import Rollout
+from jaxrl.experience import RewardScaler, Rollout
 from jaxrl.policies import Policy, update_normalizers
 from jaxrl.ppo import estimation, preparation, warm_start
 from jaxrl.ppo.batch import Batch, shuffled_order
-from jaxrl.ppo.estimation import RewardScaler
 from jaxrl.ppo.objectives import ADDONS, Objective
 from jaxrl.ppo.phase import Phase, PhaseState, average, run_phase
 from jaxrl.ppo.settings import PPOSettings
@@ -51,18 +50,8 @@ class PPO(PPOSettings):
             if self.normalize_advantages and recipe.standardize_minibatches
             else None,
             max_kl=self.target_kl,
-            by_network=(
-                lambda params, minibatch, _: objective.actor_loss(params, minibatch),
-                lambda params, minibatch, _: objective.weighted_critic_loss(params, minibatch),
-            )
-            if self.trains_networks_apart()
-            else None,
         )
         return {"policy": phase}
-
-    def trains_networks_apart(self) -> bool:
-        is_plain = self.optimizer is None and self.target_kl is None and not self.loss_terms
-        return is_plain and not self.model.shared_critic and list(self.param_groups()) == ["policy"]
 
     def objective(self, state: PPOState) -> Objective:
         return Objective(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from jaxrl import maddpg, ppo, spaces  # Importing an algorithm registers its builders.
+from jaxrl import maddpg, ppo, sac, spaces, td3  # Importing an algorithm registers its builders.
 from jaxrl._base import UsageError, checks, records, settings, suggest
 from jaxrl.core import Agent, builders
 from jaxrl.envs import EnvSpec, registry
@@ -86,7 +86,8 @@ def load(algorithm: str, env_id: str, **changes: object) -> Preset:
     >>> load("ppo", "CartPole-v1", num_envs=8)
     Preset(agent=Agent(ppo on CartPole-v1, 8 envs × 32 steps), steps=100000)
     """
-    algorithm = checks.choice("algorithm", algorithm, builders.ALGORITHMS)
+    algorithm, implied = builders.resolve(algorithm)
+    changes = implied | changes
     changed = [name for name, value in changes.items() if value is not None]
     preset = records.decode(find(algorithm, str(env_id), changed), {})
     if not preset and not has_kinds(algorithm):
