@@ -1,11 +1,10 @@
-"""Whether curiosity, memory and the two KL terms do what they are for, each on a task that needs it.
+"""Whether curiosity, RND, memory and the two KL terms do what they are for, each on a task that needs it.
 
 `python -m benchmarks.features` runs every experiment, and names after it choose some. Each trains seeds 0 to 9. The
 exit status is 1 if a result misses its target.
 """
 
 import argparse
-import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +15,7 @@ from jax import Array
 
 import jaxrl
 from jaxrl import ppo, schedules
-from jaxrl.addons import ICM, AttractionKL, LossTerm, RepulsionKL
+from jaxrl.addons import ICM, RND, AttractionKL, LossTerm, RepulsionKL, RewardSignal
 from jaxrl.envs.jax import tasks
 
 SEEDS = range(10)
@@ -41,28 +40,33 @@ class Tally(LossTerm):
         return jnp.zeros(())
 
 
-class _Settled(Exception):
-    """Every seed has reached its goal, so more training would change nothing."""
-
-
 def steps_to_reach(agent: Any, goal: float, most: int, log_every: int) -> np.ndarray:
     """For each seed, the first log point whose mean training return is at least `goal`; infinite if there is none."""
-    reached = np.full(len(SEEDS), np.inf)
 
     def watch(row: dict[str, Any]) -> None:
-        np.minimum(reached, np.where(row["episode_return"] >= goal, row["steps"], np.inf), out=reached)
-        if np.isfinite(reached).all():
-            raise _Settled
+        if row["episode_return"] >= goal:
+            raise jaxrl.StopTraining
 
-    with contextlib.suppress(_Settled):
-        jaxrl.sweep(agent, most, SEEDS, progress=False, log_every=log_every, callback=watch)
-    return reached
+    def first_point(seed: int) -> float:
+        metrics = jaxrl.train(agent, most, seed, progress=False, log_every=log_every, callback=watch).metrics
+        return np.where(metrics["episode_return"] >= goal, metrics["steps"], np.inf).min()
+
+    return np.array([first_point(seed) for seed in SEEDS])
+
+
+def _deep_sea(bonus: RewardSignal) -> Findings:
+    reached = steps_to_reach(ppo.standard("DeepSea", **DEEP_SEA, addons={"bonus": bonus}), 0.05, 1_000_000, 4096)
+    found, name = np.isfinite(reached).sum(), type(bonus).__name__
+    line = f"DeepSea 20, {name}(): {found} seeds reach the treasure in 1 episode of 20, after {_span(reached)}"
+    yield line, found >= 8
 
 
 def deep_sea_with_curiosity() -> Findings:
-    reached = steps_to_reach(ppo.standard("DeepSea", **DEEP_SEA, addons={"curiosity": ICM()}), 0.05, 1_000_000, 4096)
-    found = np.isfinite(reached).sum()
-    yield f"DeepSea 20, ICM(): {found} seeds reach the treasure in 1 episode of 20, after {_span(reached)}", found >= 8
+    return _deep_sea(ICM())
+
+
+def deep_sea_with_rnd() -> Findings:
+    return _deep_sea(RND())
 
 
 def deep_sea_plain() -> Findings:
@@ -138,7 +142,15 @@ def _span(steps: np.ndarray) -> str:
 
 EXPERIMENTS: dict[str, Callable[[], Findings]] = {
     experiment.__name__: experiment
-    for experiment in (memory, attraction, repulsion, curiosity_strength, deep_sea_with_curiosity, deep_sea_plain)
+    for experiment in (
+        memory,
+        attraction,
+        repulsion,
+        curiosity_strength,
+        deep_sea_with_curiosity,
+        deep_sea_with_rnd,
+        deep_sea_plain,
+    )
 }
 
 

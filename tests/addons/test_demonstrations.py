@@ -65,7 +65,10 @@ def test_what_does_not_fit_the_env_is_refused_by_the_builder(kind, env, given, w
         (lambda: Demonstrations.from_policy(policy_for(CueRecall()), "Pendulum-v1"), "does not match the env's"),
         (lambda: Demonstrations.from_policy(policy_for(CueRecall()), "simple_spread"), "has 3 agents"),
         (lambda: on("Pendulum-v1", Demonstrations(OBS, TORQUE, action_space=kinds.Box(-1, 1))), "were recorded in"),
-        (lambda: jaxrl.maddpg.standard("Pendulum-v1", addons={"a": BehaviorCloning(Demonstrations(OBS, TORQUE))}), "'a'"),
+        (
+            lambda: jaxrl.maddpg.standard("Pendulum-v1", addons={"a": BehaviorCloning(Demonstrations(OBS, TORQUE))}),
+            "'a'",
+        ),
     ],
 )
 def test_bad_input_is_refused(make, words):

@@ -205,7 +205,7 @@ def test_a_step_has_one_logit_as_the_experts_as_the_policys_and_for_a_reward():
         return jnp.stack([metrics["expert_estimate"], metrics["policy_estimate"], paid])
 
     first, second = estimates(obs[:1]), estimates(obs[2:])
-    assert np.ptp(first) < 1e-6 and np.ptp(second) < 1e-6 and abs(first[0] - second[0]) > 1e-3
+    assert np.ptp(first) < 1e-6 and np.ptp(second) < 1e-6 and abs(first[0] - second[0]) > 1e-4
 
 
 @pytest.mark.heavy

@@ -5,8 +5,10 @@ import random
 import pytest
 import yaml
 
+from jaxrl._base import records
 from jaxrl.cli import train
 from tests.support.command import TRAINER, read, refusal
+from tests.support.demos import write_cartpole
 from tests.support.originals import import_mlagents
 
 
@@ -96,6 +98,36 @@ def test_a_file_means_what_the_original_spells_out_for_it(tmp_path, monkeypatch,
     assert read(tmp_path / "a.yaml", text, behavior) == read(tmp_path / "configuration.yaml", spelt_out, behavior)
 
 
+IMITATION = r"""
+behaviors:
+  A:
+    trainer_type: ppo
+    reward_signals:
+      gail: {strength: 0.01, demo_path: 'Demos\Expert.demo', use_vail: true, network_settings: {normalize: true}}
+      rnd: {gamma: 0.9, encoding_size: 8}
+    behavioral_cloning: {demo_path: Demos, strength: 0.5, steps: 150000, batch_size: 32}
+"""
+
+
+def test_gail_rnd_and_cloning_mean_what_the_original_spells_out_for_them(tmp_path):
+    import_mlagents()
+    from mlagents.trainers import settings
+
+    (tmp_path / "Demos").mkdir()
+    write_cartpole(tmp_path / "Demos" / "Expert.demo", steps=9)
+    plans = []
+    for text in (IMITATION, yaml.dump(settings.RunOptions.from_dict(yaml.safe_load(IMITATION)).as_dict())):
+        (tmp_path / "a.yaml").write_text(text)
+        plans.append(train.plan(train.Request("CartPole-v1", config="a.yaml", out="run")))
+    own, spelt_out = (records.encode(plan.agent.addons, {}, "") for plan in plans)
+    assert own == spelt_out and plans[0].agent.reward_strength == 0
+    expected = {"strength": 0.01, "use_vail": True, "use_actions": False, "normalize_observations": True}
+    assert expected.items() <= own["gail"].items() and len(plans[0].agent.addons["gail"].demonstrations) == 9
+    assert {"gamma": 0.9, "feature_size": 8, "normalize_observations": False}.items() <= own["rnd"].items()
+    assert own["behavioral_cloning"]["coefficient"] == {"type": "linear", "start": 0.5, "end": 0, "horizon": 150_000}
+    assert plans[0].notices[0].endswith("does not use its own batch_size.")
+
+
 def test_keys_for_unity_get_one_notice_and_flags_override_the_file(tmp_path):
     (tmp_path / "a.yaml").write_text(TRAINER + "env_settings: {seed: 7, base_port: 5005}")
     flags = {"assignments": ("num_envs=2", "gamma=0.5"), "steps": "100", "out": "run"}
@@ -124,9 +156,10 @@ def test_any_sizes_that_the_original_takes_are_taken(tmp_path):
         ("trainer_type: sac, hyperparameters: {tau: 0.005}", "trainer_type 'sac', and only ppo"),
         ("trainer_type: poca", "'poca'"),
         ("self_play: {window: 10}", "uses self_play"),
-        ("behavioral_cloning: {demo_path: a.demo}", "uses behavioral_cloning"),
-        ("reward_signals: {extrinsic: {}, gail: {demo_path: a.demo}}", "the reward signal gail"),
-        ("reward_signals: {rnd: {}}", "the reward signal rnd"),
+        ("behavioral_cloning: {demo_path: a.demo}", "a.demo, which does not exist"),
+        ("behavioral_cloning: {demo: a.demo}", "has no setting 'demo'"),
+        ("reward_signals: {extrinsic: {}, gail: {strength: 0.1}}", "gail has no demo_path"),
+        ("reward_signals: {rnd: null}", "rnd is empty"),
         ("reward_signals: {extrinsic: {}, curiosity: null}", "curiosity is empty"),
         ("reward_signals: {curiousity: {}}", "did you mean 'curiosity'"),
         ("hyperparameters: {num_epochs: 3}", "did you mean 'num_epoch'"),

@@ -8,6 +8,7 @@ import optax
 
 import jaxrl
 from jaxrl import maddpg, ppo
+from jaxrl.addons import GAIL, RND, BehaviorCloning, Demonstrations
 from jaxrl.backend import sharding
 from jaxrl.core.stepping import state_shapes
 from jaxrl.training import engines, planning
@@ -52,6 +53,12 @@ def recurrent_gradients():
 
 def loss_term_gradients():
     compare(toys.every_algorithm()["ppo-mushroom"].replace(optimizer=optax.sgd, learning_rate=0.01))
+
+
+def imitation_gradients():
+    expert = Demonstrations(np.eye(4), [0, 1, 1, 0])
+    addons = {"gail": GAIL(expert, feature_size=2), "rnd": RND(feature_size=2), "bc": BehaviorCloning(expert)}
+    compare(cartpole(num_epochs=1, addons=addons, **DESCENT))
 
 
 def own_loss_gradients():

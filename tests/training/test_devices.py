@@ -31,7 +31,7 @@ SMALL = ["num_envs=4", "rollout_length=8", "num_minibatches=2", "num_epochs=1", 
     [
         "ppo_gradients own_loss_gradients global_statistics choice_of_devices empty_arrays resets_where_needed",
         "maddpg_gradients sac_gradients sweep_of_three",
-        "recurrent_gradients loss_term_gradients own_parts_with_memory_gradients",
+        "recurrent_gradients loss_term_gradients own_parts_with_memory_gradients imitation_gradients",
     ],
 )
 def test_two_devices_compute_what_one_does(checks):
