@@ -21,14 +21,15 @@ from jaxrl import ppo, presets
 from jaxrl.addons import GAIL, BehaviorCloning, Demonstrations
 from jaxrl.schedules import Linear
 
-ENV, STEPS, EPISODES, SEEDS, EXPERT_SEED = "Pendulum-v1", 500_000, 25, range(3), 100
+ENV, STEPS, EPISODES, SEEDS = "Pendulum-v1", 500_000, 25, range(3)
+EXPERT_SEED = 3  # The best of the preset's five in docs/learning.md.
 LEARNED, FAILED = -250, -800
 SETTINGS = {
     **{"num_envs": 32, "rollout_length": 64, "num_minibatches": 16, "learning_rate": Linear(1e-3)},
     **{"entropy_coefficient": 0.0, "normalize_observations": True, "network": jaxrl.Network(action_range=1.0)},
 }
 ADDONS = {
-    "gail": lambda demonstrations: GAIL(demonstrations, strength=0.3, gamma=0.95, learning_rate=2e-3),
+    "gail": lambda demonstrations: GAIL(demonstrations, strength=0.1, gamma=0.95, learning_rate=5e-5),
     "cloning": BehaviorCloning,
 }
 

@@ -51,7 +51,7 @@ def test_an_output_past_a_bound_is_right_only_where_the_expert_is_at_that_bound(
 @pytest.mark.heavy
 def test_memory_follows_the_experts_episodes():
     policy = random_policy(OBSERVED, spaces.Box((1,)), memory_size=4)
-    obs, memory, actions = np.float32([[1], [2], [3], [4], [5]]), None, []
+    obs, memory, actions = np.float32([[1], [3], [-3], [2], [-1]]), None, []
     for t in range(5):
         action, memory = policy.act(obs[t : t + 1], memory=None if t == 2 else memory)
         actions.append(action[0])
@@ -94,7 +94,7 @@ class Aim(jaxrl.Env):
     ("build", "settings"),
     [
         (ppo.standard, {"num_envs": 16, "rollout_length": 1, "num_minibatches": 1, "entropy_coefficient": 0.0}),
-        (sac.standard, {"num_envs": 4, "rollout_length": 4, "batch_size": 32, "buffer_size": 512, "update_period": 4}),
+        (sac.standard, {"num_envs": 4, "rollout_length": 4, "batch_size": 32, "buffer_size": 2048, "update_period": 4}),
     ],
     ids=["ppo", "sac"],
 )
@@ -102,7 +102,9 @@ def test_either_addon_alone_teaches_the_experts_rule_against_the_envs_reward(bui
     obs = np.linspace(-1, 1, 64, dtype=np.float32)[:, None]
     expert = Demonstrations(obs, 20 + 5 * obs, np.ones(64))
     gail = GAIL(expert, feature_size=16, learning_rate=3e-3, gradient_penalty=0.1)
-    addons = {"gail": gail, "bc": BehaviorCloning(expert), "rnd": RND(0.01, feature_size=2, learning_rate=0.01)}
+    # PPO standardises advantages, so a bonus that is the only reward would have full weight at any strength.
+    rnd = RND(0.01 * (build is sac.standard), feature_size=2, learning_rate=0.01)
+    addons = {"gail": gail, "bc": BehaviorCloning(expert), "rnd": rnd}
     agent = build(Aim(), reward_strength=0, addons=addons, network=jaxrl.Network((16,)), learning_rate=3e-3, **settings)
     lists = {"gail.strength": [0.0, 1.0], "bc.coefficient": [0.0, 1.0]}
     runs = jaxrl.sweep(agent, 6000, [0], progress=False, **lists)
