@@ -4,6 +4,7 @@ Each function takes and returns a policy of NumPy arrays, and computes in float6
 """
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -17,12 +18,15 @@ from jaxrl._base import Params, UsageError
 from jaxrl.networks import EXTRINSIC, Model
 from jaxrl.networks.spec import LOG_STD_BOUNDS
 from jaxrl.normalizer import Normalizer
-from jaxrl.policies import Policy
+from jaxrl.policies import Policy, QFunction
 from jaxrl.spaces import encoding
 
-from . import weights
+from . import q_networks, weights
 
 _Tree = TypeVar("_Tree")
+
+ChangeFor = Callable[[str, Params], Callable[[Params], Params]]
+"""From "actor" or "critic", and the body that has that side's image encoders, to a function of a first layer."""
 
 
 def with_network(policy: Policy, params: Params | None = None, **fields: Any) -> Policy:
@@ -35,7 +39,7 @@ def with_critic(policy: Policy, separate: bool = False, all_streams: bool = Fals
     """With a critic whose first output is in the environment's reward units.
 
     With `separate`, a shared critic gets a copy of the actor's body. A policy without a critic gets such a copy
-    too, with a value head of zeros.
+    too, with a value head of zeros, and loses any Q-networks.
     """
     model, params = policy.model, dict(policy.params)
     shared = model.shared_critic and bool(model.streams) and not separate
@@ -50,6 +54,22 @@ def with_critic(policy: Policy, separate: bool = False, all_streams: bool = Fals
     params["value"] = scaled({name: array[..., : len(streams)] for name, array in params["value"].items()}, scale)
     model = dataclasses.replace(with_network(policy, shared_critic=shared).model, streams=streams)
     return Policy(model, params, policy.normalizers)
+
+
+def with_q_scale(policy: Policy, value_scale: float) -> Policy:
+    """With Q-networks and a temperature in the units that another `value_scale` turns into the environment's."""
+    q_function, factor = policy.q_function, float(policy.value_scale) / value_scale
+    assert q_function is not None
+    if math.isclose(factor, 1, rel_tol=1e-6):
+        return policy.replace(value_scale=value_scale)
+
+    def rescaled(member: Params) -> Params:
+        return member | {"values": member["values"] | {EXTRINSIC: scaled(member["values"][EXTRINSIC], factor)}}
+
+    q_function = q_networks.map_ensembles(functools.partial(q_networks.map_members, rescaled), q_function)
+    if q_function.log_temperature is not None:
+        q_function = q_function.replace(log_temperature=q_function.log_temperature + np.float32(math.log(factor)))
+    return policy.replace(q_function=q_function, value_scale=value_scale)
 
 
 def in_units(policy: Policy, action_range: encoding.ActionRange) -> Policy:
@@ -122,8 +142,8 @@ def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
         shifts.append(shift)
         normalizers.append(normalizer)
 
-    def folded(name: str) -> Callable[[Params], Params]:
-        body, seen = policy.params[name], model.seen_by_actor if name == "actor" else model.seen_by_critic
+    def folded(name: str, body: Params) -> Callable[[Params], Params]:
+        seen = model.seen_by_actor if name == "actor" else model.seen_by_critic
 
         def joined(parts: list[np.ndarray], of_image: float) -> np.ndarray:
             """[D] for the first layer's inputs, with `of_image` for the features that an image encoder gives."""
@@ -137,17 +157,18 @@ def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
         scale, shift = gain * joined(scales, 1.0), gain * joined(shifts, 0.0) + body.get("input_shift", 0.0)
         return lambda layer: with_scaled_inputs(layer, scale, shift)
 
-    params = with_first_layers(policy, folded).params
+    policy = with_first_layers(policy, folded)
+    params = policy.params
     for name in {"actor", "critic"} & set(params):
         params[name] = {key: part for key, part in params[name].items() if not key.startswith("input_")}
     return with_network(policy.replace(normalizers=tuple(normalizers)), params, batch_norm=False)
 
 
-def with_first_layers(policy: Policy, change_for: Callable[[str], Callable[[Params], Params]]) -> Policy:
-    """With each layer that takes the joined features changed, by the function for the "actor" or the "critic"."""
+def with_first_layers(policy: Policy, change_for: ChangeFor) -> Policy:
+    """With each layer that takes the joined features changed, also in any Q-networks and target networks."""
     params, network = dict(policy.params), policy.model.network
     for name in {"actor", "critic"} & set(params):
-        change, body, cell = change_for(name), params[name], network.memory_cell
+        change, body, cell = change_for(name, params[name]), params[name], network.memory_cell
         if cell in body and (network.memory_first or "dense_0" not in body):
             layer = change({"kernel": body[cell]["kernel_ih"], "bias": body[cell]["bias_ih"]})
             params[name] = body | {cell: body[cell] | {f"{key}_ih": array for key, array in layer.items()}}
@@ -158,7 +179,34 @@ def with_first_layers(policy: Policy, change_for: Callable[[str], Callable[[Para
                 params["action"] = {key: change(x) if isinstance(x, dict) else x for key, x in params["action"].items()}
             if "value" in params and (name == "critic" or policy.model.shared_critic):
                 params["value"] = change(params["value"])
-    return policy.replace(params=params)
+    return policy.replace(params=params, q_function=_q_with_first_layers(policy, change_for))
+
+
+def _q_with_first_layers(policy: Policy, change_for: ChangeFor) -> QFunction | None:
+    """The first layer of a Q-network takes the features and then the action, whose rows stay as they are."""
+    if (q_function := policy.q_function) is None:
+        return None
+    assert not policy.model.network.memory_size, "No target that folds has room for Q-networks with memory."
+
+    def of_ensemble(ensemble: Params) -> Params:
+        change = change_for("critic", ensemble["encoder"])
+
+        def of_layer(layer: Params) -> Params:
+            observed, acted = np.split(layer["kernel"], [len(layer["kernel"]) - policy.model.continuous_size])
+            changed = change(layer | {"kernel": observed})
+            return changed | {"kernel": np.concatenate([changed["kernel"], acted])}
+
+        def of_member(member: Params) -> Params:
+            if "dense_0" in (body := member["body"]):
+                return member | {"body": body | {"dense_0": of_layer(body["dense_0"])}}
+            return member | {"values": {stream: of_layer(layer) for stream, layer in member["values"].items()}}
+
+        return q_networks.map_members(of_member, ensemble)
+
+    if q_function.actor_target is not None:
+        target = with_first_layers(policy.replace(params=q_function.actor_target, q_function=None), change_for)
+        q_function = q_function.replace(actor_target=target.params)
+    return q_networks.map_ensembles(of_ensemble, q_function)
 
 
 def std_of(normalizer: Normalizer) -> np.ndarray:

@@ -39,7 +39,7 @@ def choose_format(policy: AnyPolicy, path: Path, target: str, format: str | None
 
 @locking.one_at_a_time()
 def to_torch(policy: AnyPolicy, parts: TrainingParts, target: str) -> torch.nn.Module:
-    return TARGETS[target].module(TARGETS[target].adapt(*_exported_part(policy, parts)))
+    return TARGETS[target].module(TARGETS[target].adapt(*_exported_part(policy, parts, target, "module")))
 
 
 @locking.one_at_a_time()
@@ -57,7 +57,7 @@ def save(
 
     Returns its largest difference from JAX, and any files that the original needs beside it.
     """
-    target, (policy, parts) = TARGETS[name], _exported_part(policy, parts, name if format == "checkpoint" else "torch")
+    target, (policy, parts) = TARGETS[name], _exported_part(policy, parts, name, format)
     trajectories = verification.trajectories(policy, masked is not False, observations)
     exported = target.adapt(policy, parts)
     inputs, outputs = (target.onnx_signature if format == "onnx" else target.signature)(exported)
@@ -101,13 +101,20 @@ def _reload(data: bytes, name: str, format: str, exported: AnyPolicy) -> Runner:
     return partial(target.run, (pt2 if format == "pt2" else torchscript).reload(data), exported)
 
 
-def _exported_part(policy: AnyPolicy, parts: TrainingParts, target: str = "torch") -> tuple[AnyPolicy, TrainingParts]:
+def _exported_part(
+    policy: AnyPolicy, parts: TrainingParts, target: str, format: str
+) -> tuple[AnyPolicy, TrainingParts]:
     """What is exported, in NumPy. If the critic is left out, so are the training parts."""
-    part = targets.exported_part(policy, target)
-    arrays = folding.to_numpy(part)
+    part = targets.exported_part(policy, target if format == "checkpoint" else "torch")
+    arrays = folding.to_numpy(part if format in TARGETS[target].q_formats else _without_q_function(part))
     for member in targets.members(arrays):
         _check_arrays(member)
     return arrays, parts if part is policy else TrainingParts()
+
+
+def _without_q_function(policy: AnyPolicy) -> AnyPolicy:
+    team = tuple(member.replace(q_function=None) for member in targets.members(policy))
+    return team[0] if isinstance(policy, Policy) else policy.replace(policies=team)
 
 
 def _check_arrays(policy: Policy) -> None:

@@ -20,6 +20,7 @@ from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import encoding
 from jaxrl.spaces.encoding import Features
 
+from . import q_networks
 from .folding import nonzero, std_of
 
 BATCH = 16
@@ -51,6 +52,7 @@ class Outputs(NamedTuple):
         mean, log_std: [B, C], before any squash and in the units of the exported network.
         scores: [B, N], the logits before any mask.
         value: [B].
+        q_values: [B, 2 × critics], as `q_networks.probed` gives them.
     """
 
     action: ArrayLike | None = None
@@ -60,6 +62,7 @@ class Outputs(NamedTuple):
     scores: ArrayLike | None = None
     memory: ArrayLike | None = None
     value: ArrayLike | None = None
+    q_values: ArrayLike | None = None
 
 
 Runner = Callable[[list[Inputs]], list[Outputs]]
@@ -236,6 +239,7 @@ def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None
     continuous, discrete = distribution = model.distribution(policy.params, embedding)
     critic_memory = memory if model.network.of_critic.memory_size == model.network.memory_size else None
     outputs = Outputs(memory=next_memory, value=policy.value(obs, critic_memory) if model.streams else None)
+    outputs = outputs._replace(q_values=q_networks.probed(policy, obs))
     if continuous is not None:
         outputs = outputs._replace(mean=distribution.gaussian.loc, log_std=distribution.gaussian.log_std)  # type: ignore[union-attr]
     if discrete is not None:
@@ -250,7 +254,7 @@ def _differences(
     expected, actual = (
         {name: np.asarray(x) for name, x in side._asdict().items() if x is not None} for side in (reference, outputs)
     )
-    for name in ("scores", "memory", "value"):
+    for name in ("scores", "memory", "value", "q_values"):
         if name in actual and name in expected:
             yield _difference(name, actual[name], expected[name])
     if model.branches:

@@ -15,6 +15,8 @@ from . import archive, checkpoint, pickles
 
 ROOT = "stable_baselines3"
 """The key under which `read` returns what was saved."""
+VARIABLES = "pytorch_variables"
+"""The file of the tensors that belong to no module, such as SAC's temperature."""
 
 _POLICY, _NORMALIZER, _PICKLED = "policy.pth", "vecnormalize.pkl", ":serialized:"
 _MAX_DATA_BYTES = 2**28  # It holds the last observation of every env, which may be an image.
@@ -26,6 +28,11 @@ class Saved(NamedTuple):
     data: Mapping[str, Any]
     state: StateDict
     normalizer: bytes | None
+    variables: bytes | None = None
+
+    def variable(self, name: str) -> object:
+        """One of the `VARIABLES`, or None. Their file is read only now, since few agents have any."""
+        return None if self.variables is None else _tensors(self.variables).get(name)
 
     def attribute(self, name: str) -> Any:
         """The agent's attribute, with `pickles.Record` for objects, or None if it has none. Pickles are read lazily."""
@@ -40,10 +47,10 @@ def pickled(value: object) -> dict[str, str]:
     return {_PICKLED: base64.b64encode(pickles.dumps(value)).decode()}
 
 
-def write(saved: Saved, optimizers: Mapping[str, Mapping[str, object]], text: str) -> bytes:
-    """The zip, with the description `text`. `optimizers` has state_dicts by attribute, such as "policy.optimizer"."""
+def write(saved: Saved, others: Mapping[str, Mapping[str, object]], text: str) -> bytes:
+    """The zip with the description `text`, and with `others` by name, such as "policy.optimizer" or `VARIABLES`."""
     entries = {"data": json.dumps(saved.data, indent=4), description.FILE: text, _NORMALIZER: saved.normalizer}
-    for name, state in {"policy": saved.state, **optimizers}.items():
+    for name, state in {"policy": saved.state, **others}.items():
         entries[f"{name}.pth"] = checkpoint.dumps(checkpoint.with_tensors(state))
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as zipped:
@@ -66,8 +73,12 @@ def read(file: zipfile.ZipFile) -> tuple[checkpoint.Contents, bytes | None]:
         )
     if (size := file.getinfo("data").file_size) > _MAX_DATA_BYTES:
         raise UsageError(f"its entry 'data' has {size:,} bytes, and the limit is {_MAX_DATA_BYTES:,}")
-    tensors = file.read(_POLICY)
-    main = pickles.main_pickle(archive.open_zip(tensors)) if archive.is_zip(tensors) else tensors
-    state = checkpoint.state_dict(checkpoint.read(tensors, main)[0], _POLICY)
+    state = checkpoint.state_dict(_tensors(file.read(_POLICY)), _POLICY)
     normalizer, text = (file.read(name) if name in names else None for name in (_NORMALIZER, description.FILE))
-    return {ROOT: Saved(json.loads(file.read("data")), state, normalizer)}, text
+    # Before release 0.9 the variables had another name.
+    variables = next((file.read(name) for name in (f"{VARIABLES}.pth", "tensors.pth") if name in names), None)
+    return {ROOT: Saved(json.loads(file.read("data")), state, normalizer, variables)}, text
+
+
+def _tensors(data: bytes) -> checkpoint.Contents:
+    return checkpoint.read(data, pickles.main_pickle(archive.open_zip(data)) if archive.is_zip(data) else data)[0]

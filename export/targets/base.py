@@ -28,12 +28,15 @@ class Target(Generic[PolicyT, ModuleT]):
         suffixes: the format that each file suffix stands for.
         key_prefixes: how the keys start that only this target's checkpoints have.
         hints: the names of the settings that its checkpoints may lack, which the user then gives.
+        q_formats: those in which it has room for a policy's `q_function`, with "module" for `to_torch`. For any other
+            the policy comes without one.
     """
 
     suffixes: ClassVar[Mapping[str, str]] = {".pt": "checkpoint", ".pth": "checkpoint", ".onnx": "onnx"}
     opset: ClassVar[int] = 17
     key_prefixes: ClassVar[tuple[str, ...]] = ()
     hints: ClassVar[tuple[str, ...]] = ()
+    q_formats: ClassVar[tuple[str, ...]] = ()
 
     def adapt(self, policy: PolicyT, parts: TrainingParts) -> PolicyT:
         """The same behaviour in the form that the target has."""

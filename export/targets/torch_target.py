@@ -11,9 +11,9 @@ from jaxrl import spaces
 from jaxrl._base import Json, Params, PyTree, UsageError, checks
 from jaxrl.core import TrainingParts, targets
 from jaxrl.networks import Model, custom
-from jaxrl.policies import AnyPolicy, Policy
+from jaxrl.policies import AnyPolicy, Policy, QFunction
 
-from .. import layers, weights
+from .. import layers, q_networks, weights
 from ..description import Description, Models
 from ..formats import checkpoint
 from ..formats.checkpoint import Contents
@@ -27,11 +27,13 @@ from .plain.modules import FeedForwardPolicy, RecurrentPolicy, StructuredPolicy,
 class Torch(Target[AnyPolicy, StructuredPolicy]):
     suffixes: ClassVar[Mapping[str, str]] = {".pt": "torchscript", ".pt2": "pt2", ".onnx": "onnx", ".pth": "checkpoint"}
     hints = ("body",)
+    q_formats = ("checkpoint",)
 
     def details(self, policy: AnyPolicy) -> Mapping[str, object]:
         def of(member: Policy) -> dict[str, object]:
             settings = [x and {"count": int(x.count), "epsilon": x.epsilon, "clip": x.clip} for x in member.normalizers]
-            return {"normalizers": settings, "value_scale": np.float32(member.value_scale)}
+            details = {"normalizers": settings, "value_scale": np.float32(member.value_scale)}
+            return details | ({} if member.q_function is None else {"q_function": _q_details(member.q_function)})
 
         return {"agents": list(map(of, targets.members(policy)))}
 
@@ -64,16 +66,18 @@ class Torch(Target[AnyPolicy, StructuredPolicy]):
         description = description._replace(models=_with_bodies(description.models, description.details.get("body")))
         team, agents, prefixes = description.team, description.details["agents"], _prefixes(description.models)
 
-        def arrange(trees: list[tuple[Params, Statistics]]) -> StateDict:
+        def arrange(trees: list[tuple[Params, Statistics, QFunction | None]]) -> StateDict:
             states = (
-                weights.prefixed(prefix, _actor_state(*tree))
+                weights.prefixed(prefix, _actor_state(*tree[:2]))
                 | weights.prefixed(f"critic.{prefix}", _critic_state(tree[0]))
+                | weights.prefixed(f"q_function.{prefix}", _q_state(tree[2]))
                 for prefix, tree in zip(prefixes, trees, strict=True)
             )
             return weights.merge(*states)
 
         actors, critics = (checkpoint.state_dict(contents.get(name), name) for name in ("state_dict", "critic"))
         state = actors | weights.prefixed("critic", critics)
+        state |= weights.prefixed("q_function", checkpoint.state_dict(contents.get("q_function", {}), "q_function"))
         trees = weights.gather(arrange, list(map(_template, team, agents)), state)
         return description.combine(list(map(_policy, team, trees, agents)))
 
@@ -123,11 +127,13 @@ def _prefixes(policy: AnyPolicy | Models) -> list[str]:
 def _state_dicts(policy: AnyPolicy) -> dict[str, StateDict]:
     actors: StateDict = {}
     critics: StateDict = {}
+    q_functions: StateDict = {}
     for prefix, member in zip(_prefixes(policy), targets.members(policy), strict=True):
         statistics: PyTree = [x and {"mean": x.mean, "variance": x.variance} for x in member.normalizers]
         actors |= weights.prefixed(prefix, _actor_state(member.params, statistics))
         critics |= weights.prefixed(prefix, _critic_state(member.params))
-    return {"state_dict": actors, "critic": critics}
+        q_functions |= weights.prefixed(prefix, _q_state(member.q_function))
+    return {"state_dict": actors, "critic": critics} | ({"q_function": q_functions} if q_functions else {})
 
 
 def _body_state(body: Params) -> StateDict:
@@ -154,13 +160,50 @@ def _critic_state(params: Params) -> StateDict:
     return _body_state(params.get("critic", {})) | head
 
 
+def _q_state(q_function: QFunction | None) -> StateDict:
+    if q_function is None:
+        return {}
+    state: StateDict = {}
+    for name, ensemble in [("critics", q_function.params), ("targets", q_function.target)]:
+        state |= weights.prefixed(f"{name}.encoder", _body_state(ensemble["encoder"]))
+        for index, member in enumerate(q_networks.members(ensemble)):
+            heads = (weights.dense(f"values.{stream}", layer) for stream, layer in member["values"].items())
+            state |= weights.prefixed(f"{name}.{index}", weights.merge(_body_state(member["body"]), *heads))
+    if q_function.actor_target is not None:
+        state |= weights.prefixed("actor_target", _actor_state(q_function.actor_target, []))
+    temperature: PyTree = q_function.log_temperature
+    return state | ({} if temperature is None else {"log_temperature": temperature})
+
+
+def _q_details(q_function: QFunction) -> dict[str, object]:
+    return {
+        "size": len(q_networks.members(q_function.params)),
+        "streams": q_networks.streams(q_function.params),
+        "log_temperature": q_function.log_temperature is not None,
+        "actor_target": q_function.actor_target is not None,
+    }
+
+
+def _q_template(model: Model, details: Json) -> QFunction:
+    ensemble = q_networks.shapes(model, checks.count("size", details["size"]), tuple(details["streams"]))
+    temperature: PyTree = weights.placeholder(bool(model.continuous_size) + len(model.branches))
+    return QFunction(
+        ensemble,
+        ensemble,
+        temperature if details["log_temperature"] else None,
+        weights.param_shapes(model) if details["actor_target"] else None,
+    )
+
+
 def _template(model: Model, details: Json) -> PyTree:
     pairs = zip(weights.feature_shapes(model), details["normalizers"], strict=True)
     statistics = [x and dict.fromkeys(("mean", "variance"), weights.placeholder(*shape)) for shape, x in pairs]
-    return weights.param_shapes(model), statistics
+    q_function = _q_template(model, details["q_function"]) if "q_function" in details else None
+    return weights.param_shapes(model), statistics, q_function
 
 
 def _policy(model: Model, tree: PyTree, details: Json) -> Policy:
     pairs = zip(tree[1], details["normalizers"], strict=True)
     normalizers = tuple(entries and weights.normalizer(**entries, **settings) for entries, settings in pairs)
-    return Policy(model, tree[0], normalizers, checks.number("value_scale", details["value_scale"], -math.inf))
+    value_scale = checks.number("value_scale", details["value_scale"], -math.inf)
+    return Policy(model, tree[0], normalizers, value_scale, tree[2])

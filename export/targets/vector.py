@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from jaxrl import spaces
 from jaxrl._base import Params, UsageError
 from jaxrl.core import TrainingParts
-from jaxrl.networks import Model
+from jaxrl.networks import EXTRINSIC, Model
+from jaxrl.policies import Policy
 
-from .. import layers, weights
+from .. import folding, layers, q_networks, weights
 from ..description import Signature, TensorSpec
 from ..verification import Inputs
 from ..weights import StateDict
@@ -76,6 +77,30 @@ def choices(scores: Tensor, chosen: Tensor, mask: np.ndarray | None) -> np.ndarr
     allowed = np.ones(scores.shape, bool) if mask is None else mask
     best, own = np.where(allowed, scores.numpy(), -np.inf).argmax(-1), chosen.numpy()
     return np.where(allowed[np.arange(len(own)), own], own, best)[:, None]
+
+
+def own_critics(policy: Policy, target: str, room: int) -> list[tuple[Params, Params]]:
+    """Up to `room` of the policy's Q-networks, each with its target network, if they are as wide as its actor.
+
+    They are laid out as `QNetwork`'s, take the observation without a normaliser, and value in the env's reward units.
+    """
+    if policy.q_function is None:
+        return []
+    network, size = policy.model.network, len(q_networks.members(policy.q_function.params))
+    if policy.model.branches or network.of_critic.hidden != network.hidden:
+        kind = "of discrete SAC" if policy.model.branches else f"with critic_hidden={network.critic_hidden}"
+        warnings.warn(f"The {target} target has no room for critics {kind}, so it gets new ones.", stacklevel=2)
+        return []
+    if size > room:
+        warnings.warn(f"The {target} target has room for only {room} of the {size} critics.", stacklevel=2)
+    policy = policy.replace(q_function=q_networks.of_env_rewards(policy.q_function, target))
+    q_function = folding.with_q_scale(folding.without_input_layers(policy), 1.0).q_function
+    assert q_function is not None
+    critics, targets = (
+        [{"body": member["body"], "value": member["values"][EXTRINSIC]} for member in q_networks.members(ensemble)]
+        for ensemble in (q_function.params, q_function.target)
+    )
+    return list(zip(critics, targets, strict=True))[:room]
 
 
 def with_fitting_critics(parts: TrainingParts, target: str, batch_norm: bool) -> TrainingParts:

@@ -25,6 +25,11 @@ def normalizes_images(model: Model) -> bool:
     return all(map(is_picture, model.images))
 
 
+def is_off_policy(model: Model) -> bool:
+    """Whether a policy is written for its SAC or TD3, which squash their actions and have no state-value critic."""
+    return bool(model.continuous_size and model.network.squash and not model.streams)
+
+
 def differences(policy: Policy) -> Iterator[str]:
     """What `policy` has that no stock policy does, beyond the fields of `targets.Limits`."""
     model, network = policy.model, policy.model.network
@@ -38,8 +43,10 @@ def differences(policy: Policy) -> Iterator[str]:
     for leaf in (*spaces.leaves(observed), *spaces.leaves(acted)):
         if isinstance(leaf, spaces.Discrete) and (any(leaf.start) or (len(leaf.shape) > 1 and not leaf.binary)):
             yield f"{spaces.describe(leaf)} (its choices count from zero, along one axis)"
-    if network.memory_size and network.hidden and not network.memory_first:
+    if network.memory_size and network.hidden and not network.memory_first and not is_off_policy(model):
         yield "memory_first=False"
+    if network.critic_hidden and not network.hidden and network.activation == "gelu_tanh":
+        yield "activation='gelu_tanh' in its critic"
     if model.images and network.encoder_activation != "relu":
         yield f"encoder_activation={network.encoder_activation!r} (it has 'relu')"
     if model.images and not network.encoder_size and (network.critic_hidden or network.hidden)[0] != network.hidden[0]:

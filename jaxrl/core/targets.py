@@ -34,6 +34,7 @@ class Limits:
         differences: what else a policy has that it cannot hold, in words.
         fields: those of `_RARE_FIELDS` that it can hold.
         onnx: the limits that differ for its ONNX file, whose reader takes any graph.
+        off_policy: those that differ for a policy that squashes its actions and has no state-value critic.
         network: the fields of `Network` that a builder picks for it.
         normalizer: the arguments of `Normalizer.create` that a builder picks for it.
     """
@@ -58,6 +59,7 @@ class Limits:
     differences: Callable[[Policy], Iterator[str]] | None = None
     fields: str = ""
     onnx: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    off_policy: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     network: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     normalizer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -138,6 +140,7 @@ LIMITS: dict[str, Limits] = {
         partly_normalizes=True,
         differences=sb3_limits.differences,
         fields="memory_layers memory_first encoder_size encoder_activation",
+        off_policy={"heads": (("state", True), ("free", True), ("none", True)), "memory": False},
         network={"memory_first": True, "encoder_activation": "relu"},
     ),
     "rsl_rl": _RSL_RL,
@@ -192,6 +195,7 @@ def exported_part(policy: AnyPolicy, target: str = "torch") -> AnyPolicy:
 
 def check(target: str, policy: AnyPolicy, onnx: bool = False) -> None:
     """Refuse a policy, or a multi-agent one, that `target` cannot hold. Its arrays may be mere shapes."""
+    is_off_policy = all(sb3_limits.is_off_policy(member.model) for member in members(policy))
     target, policy = checks.choice("target", target, TARGETS), exported_part(policy, target)
     team = members(policy)
     for member in team:
@@ -208,7 +212,8 @@ def check(target: str, policy: AnyPolicy, onnx: bool = False) -> None:
             raise UsageError("No target holds a team with memory; export each agent's policy[name] on its own.")
     if target == "torch":
         return
-    limits, for_onnx = LIMITS[target], dataclasses.replace(LIMITS[target], **LIMITS[target].onnx)
+    limits = dataclasses.replace(LIMITS[target], **LIMITS[target].off_policy) if is_off_policy else LIMITS[target]
+    for_onnx = dataclasses.replace(limits, **limits.onnx)
     limits = for_onnx if onnx else limits
     if not isinstance(policy, Policy) and not limits.teams:
         raise UsageError(

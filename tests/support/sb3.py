@@ -8,6 +8,7 @@ from gymnasium.vector.utils import batch_space
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from jaxrl import spaces
+from tests.support.q_functions import q_values, unit_actions
 
 ROWS, STEPS = 6, 3
 
@@ -61,7 +62,7 @@ def observations(space):
 
 
 def assert_same_behaviour(policy, agent, space, masked=False):
-    """The same deterministic actions and, with a critic, values in the env's units, over several steps."""
+    """The same deterministic actions and, with any critics, values in the env's units, over several steps."""
     normalizer, random = agent.get_vec_normalize_env(), np.random.default_rng(0)
     memory, state = policy.initial_memory(ROWS), None
     for step, obs in enumerate(observations(space)):
@@ -69,6 +70,9 @@ def assert_same_behaviour(policy, agent, space, masked=False):
         mask = _mask(policy.model.branches, random) if masked else None
         if policy.model.streams and not step:
             np.testing.assert_allclose(policy.value(obs), _values(agent, seen, normalizer), rtol=2e-4, atol=2e-4)
+        if policy.q_function is not None and not step:
+            ours, theirs = q_values(policy, obs), _q_values(agent, seen, normalizer)
+            np.testing.assert_allclose(ours, theirs, rtol=2e-4, atol=2e-4)
         expected, state = agent.predict(seen, state, deterministic=True, **({"action_masks": mask} if masked else {}))
         action, memory = policy.act(obs, mask=mask, memory=memory)
         np.testing.assert_allclose(action, expected, atol=5e-5)
@@ -88,6 +92,14 @@ def _values(agent, seen, normalizer):
         arguments += [(torch.zeros(lstm.num_layers, ROWS, lstm.hidden_size),) * 2, torch.zeros(ROWS)]
     values = agent.policy.predict_values(*arguments).numpy()[:, 0]
     return values if normalizer is None else normalizer.unnormalize_reward(values)
+
+
+@torch.no_grad()
+def _q_values(agent, seen, normalizer):
+    obs = agent.policy.obs_to_tensor(seen)[0]
+    action = torch.as_tensor(unit_actions(ROWS, int(np.prod(agent.action_space.shape))))
+    values = torch.stack([torch.cat(critic(obs, action), 1).T for critic in (agent.critic, agent.critic_target)])
+    return values.numpy() if normalizer is None else normalizer.unnormalize_reward(values.numpy())
 
 
 def as_tensors(obs):

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from sb3_contrib import TQC, MaskablePPO, RecurrentPPO
+from sb3_contrib import MaskablePPO, RecurrentPPO
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
-from stable_baselines3 import A2C, DDPG, PPO, SAC, TD3
+from stable_baselines3 import A2C, PPO, SAC
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
@@ -91,28 +91,6 @@ def test_an_on_policy_agent_crosses_both_ways(case, tmp_path):
     assert_learns(returned)
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "observed", "options"),
-    [
-        (SAC, VECTOR, {"normalize": {}}),
-        (TD3, VECTOR, {"net_arch": {"pi": [5, 4], "qf": [3]}}),
-        pytest.param(DDPG, RAM, {"activation_fn": nn.Tanh}, marks=heavy),
-        pytest.param(TQC, VECTOR, {}, marks=heavy),
-        pytest.param(SAC, MIXED, {"policy": "MultiInputPolicy"}, marks=heavy),
-    ],
-)
-def test_an_off_policy_actor_is_read(algorithm, observed, options, tmp_path):
-    agent, hints = saved_agent(tmp_path, algorithm, observed, BOUNDED, **options)
-    with pytest.warns(UserWarning, match="Only the actor is read.* critic, critic_target"):
-        policy = export.load(tmp_path / "model.zip", image_layout="hwc", **hints or {"normalizer": False})
-    assert_same_behaviour(policy, agent, observed)
-    if hints:
-        obs = observations(observed)[0]
-        log_std = agent.actor.get_action_dist_params(torch.as_tensor(agent.env.normalize_obs(obs)))[1]
-        np.testing.assert_allclose(policy.distribution(obs)[0].gaussian.log_std, log_std.detach(), atol=1e-5)
-
-
-@pytest.mark.filterwarnings("ignore:Only the actor")
 @pytest.mark.parametrize(
     ("algorithm", "options"),
     [

@@ -63,7 +63,6 @@ def test_a_missing_normaliser_is_asked_for(folder, tmp_path):
     assert "trained under VecNormalize" in refusal(tmp_path / "model.zip")
 
 
-@pytest.mark.filterwarnings("ignore:Only the actor")
 def test_an_off_policy_zip_that_cannot_tell_of_its_normaliser_warns(tmp_path):
     saved_agent(tmp_path, SAC, Box(-99, 99, (3,)), UNIT, normalize={})
     with pytest.warns(UserWarning, match="does not show whether .* VecNormalize"):

@@ -46,7 +46,7 @@ def actor_state(policy: Policy, target: bool = False) -> StateDict:
 
 
 def contents(team: Sequence[Policy], parts: TrainingParts) -> Contents:
-    """Critics and optimisers that `parts` lacks are new, and target networks that it lacks are copies."""
+    """Critics and optimisers that `team` and `parts` lack are new, and target networks that they lack are copies."""
     settings, parts = _settings(team, parts), vector.with_fitting_critics(parts, "maddpg", batch_norm=True)
 
     def optimizer(state: StateDict, arrange: Callable[[Params], StateDict], trained: Trained | None) -> Contents:
@@ -56,7 +56,9 @@ def contents(team: Sequence[Policy], parts: TrainingParts) -> Contents:
     def of_agent(index: int, policy: Policy) -> Contents:
         # A network that the agents share is written once for each of them.
         actor, critic = (group[index % len(group)] if group else None for group in (parts.actors, parts.q_networks))
-        if critic is None:
+        if "critics" in policy.params:
+            critics = list(map(critic_parameters, policy.params["critics"]))
+        elif critic is None:
             critics = [_new_critic(settings["agent_init_params"][index]["num_in_critic"], settings["hidden_dim"])] * 2
         else:
             critics = list(map(critic_parameters, folding.to_numpy([critic.params, critic.target or critic.params])))

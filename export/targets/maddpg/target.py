@@ -31,13 +31,16 @@ _T = TypeVar("_T")
 
 class Maddpg(Target[AnyPolicy, modules.MADDPG]):
     key_prefixes = ("agent_params",)
+    q_formats = ("checkpoint",)
 
     def adapt(self, policy: AnyPolicy, parts: TrainingParts) -> AnyPolicy:
         team = list(map(_adapted, targets.members(policy)))
         if parts.target_policies:
             pairs = zip(team, map(_adapted, folding.to_numpy(parts.target_policies)), strict=True)
             team = [own.replace(params=own.params | {"target": target.params}) for own, target in pairs]
-        return team[0] if isinstance(policy, Policy) else policy.replace(policies=tuple(team))
+        if not isinstance(policy, Policy):
+            return policy.replace(policies=tuple(team))
+        return team[0].replace(params=team[0].params | _of_q_function(policy))
 
     def module(self, policy: AnyPolicy) -> modules.MADDPG:
         team = targets.members(policy)
@@ -102,6 +105,14 @@ def _adapted(policy: Policy) -> Policy:
     shift = body.get("input_shift", np.zeros_like(tracked.mean))
     norm = {"input_scale": scale.astype(np.float32), "input_shift": shift}
     return folding.with_network(policy.replace(normalizers=(tracked,)), {"actor": body | norm}, batch_norm=True)
+
+
+def _of_q_function(policy: Policy) -> Params:
+    """The target actor that a policy of TD3 carries, and its first critic with that one's target."""
+    params: Params = {"critics": pair for pair in vector.own_critics(policy, "maddpg", room=1)}
+    if policy.q_function is not None and policy.q_function.actor_target is not None:
+        params["target"] = _adapted(policy.replace(params=policy.q_function.actor_target)).params
+    return params
 
 
 def _entry(tree: object, key: str, kind: type[_T], owner: str) -> _T:

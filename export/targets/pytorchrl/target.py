@@ -31,16 +31,20 @@ _AUXILIARY_KEYS = ("ivalue_net", "rnd_target_net.", "rnd_predictor_net.", "rewar
 class PyTorchRL(Target[Policy, Actor]):
     key_prefixes = ("policy_net.",)
     hints = ("activation", "final_activation")
+    q_formats = ("checkpoint", "torchscript", "module")
 
     def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
         policy = folding.without_temperature(folding.without_input_layers(policy))
         if not _is_off_policy(policy.model):
             return folding.with_critic(folding.in_units(policy, 1.0))
+        critics = [critic for critic, _ in vector.own_critics(policy, "pytorchrl", room=2)]
+        of_run = vector.with_fitting_critics(parts, "pytorchrl", batch_norm=False).q_networks
+        critics = critics or [folding.to_numpy(critic.params) for critic in of_run[:1]]
         policy = folding.with_state_std(policy.actor_only())
-        if not (critics := vector.with_fitting_critics(parts, "pytorchrl", batch_norm=False).q_networks):
+        if not critics:
             return policy
-        critic = _taking_env_units(folding.to_numpy(critics[0].params), policy.model)
-        return policy.replace(params=policy.params | {"q": critic})
+        first, second = (_taking_env_units(critics[index], policy.model) for index in (0, -1))
+        return policy.replace(params=policy.params | {"q1": first, "q2": second})
 
     def details(self, policy: Policy) -> Mapping[str, object]:
         return {"activation": policy.model.network.activation, "final_activation": True}
@@ -50,8 +54,8 @@ class PyTorchRL(Target[Policy, Actor]):
         state = keys.bounds(model) | layout.actor(policy.params)
         if not layout.off_policy:
             return layers.build(lambda: OnPolicyActor(policy), state)
-        if "q" in policy.params:
-            state |= layout.critic("q1", policy.params["q"]) | layout.critic("q2", policy.params["q"])
+        if "q1" in policy.params:
+            state |= layout.critic("q1", policy.params["q1"]) | layout.critic("q2", policy.params["q2"])
         return layers.build(lambda: OffPolicyActor(policy, keys.q_shapes(model)), state, fresh=("q1.", "q2."))
 
     def signature(self, policy: Policy) -> Signature:

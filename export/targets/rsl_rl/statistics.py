@@ -108,7 +108,7 @@ def within_range(policy: Policy) -> Policy:
 def _refitted(policy: Policy, trained_on: dict[str, Statistics]) -> Policy:
     """With first layers that take the policy's own normalisers in place of those that they were `trained_on`."""
 
-    def change_for(side: str) -> Callable[[Params], Params]:
+    def change_for(side: str, _: Params) -> Callable[[Params], Params]:
         given = of_policy(policy, side)
         wanted = trained_on.get(side, given)
         scale, shift = given.divisor / wanted.divisor, (given.mean - wanted.mean) / wanted.divisor

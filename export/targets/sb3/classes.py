@@ -45,6 +45,10 @@ def kind_of(policy: object) -> Kind:
     return _KINDS[_name(policy)]
 
 
+def has_quantile_critics(policy: object) -> bool:
+    return _name(policy).startswith("sb3_contrib.tqc.")
+
+
 def check_extractor(extractor: object) -> None:
     if _name(extractor) not in _EXTRACTORS:
         raise _refusal("features extractor", extractor, "FlattenExtractor, NatureCNN and CombinedExtractor")

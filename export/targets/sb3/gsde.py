@@ -43,7 +43,8 @@ def _embedding(policy: Policy, obs: jax.Array) -> jax.Array:
 def with_clipped_mean(policy: Policy, limit: float) -> Policy:
     """With the mean clipped to ±`limit` by one more layer: clip(m, ±c) = relu(m + c) − relu(m − c) − c."""
     network, action = policy.model.network, policy.params["action"]
-    if network.hidden and network.activation != "relu":
+    critics = {} if policy.q_function is None else {"critic_hidden": network.of_critic.hidden}
+    if (network.hidden or any(critics.values())) and network.activation != "relu":
         warnings.warn(
             f"The agent clips its mean to ±{limit:g} before tanh, which a network with activation="
             f"{network.activation!r} cannot, so actions near a bound may differ by {(1 - math.tanh(limit)) / 2:.1%} of "
@@ -59,4 +60,4 @@ def with_clipped_mean(policy: Policy, limit: float) -> Policy:
         "actor": policy.params["actor"] | {f"dense_{len(network.hidden)}": both},
         "action": action | {"mean": mean},
     }
-    return folding.with_network(policy, params, hidden=(*network.hidden, 2 * size), activation="relu")
+    return folding.with_network(policy, params, hidden=(*network.hidden, 2 * size), activation="relu", **critics)

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from jaxrl import spaces
 from jaxrl._base import Params
+from jaxrl.networks import EXTRINSIC, Model
+from jaxrl.policies import QFunction
 
-from ... import weights
+from ... import q_networks, weights
 from ...weights import StateDict
 
 EXTRACTORS = ("features_extractor", "pi_features_extractor", "vf_features_extractor")
@@ -82,8 +84,33 @@ def sac_actor(depth: int) -> Tower:
     return Tower(("actor.features_extractor",), None, layers("actor.latent_pi", depth), heads)
 
 
-def td3_actor(depth: int) -> Tower:
-    return Tower(("actor.features_extractor",), None, layers("actor.mu", depth), {"mean": f"actor.mu.{2 * depth}"})
+def td3_actor(depth: int, name: str = "actor") -> Tower:
+    return Tower((f"{name}.features_extractor",), None, layers(f"{name}.mu", depth), {"mean": f"{name}.mu.{2 * depth}"})
+
+
+def off_policy_actor(model: Model, params: Params) -> StateDict:
+    tower = (td3_actor if model.network.std == "none" else sac_actor)(len(model.network.hidden))
+    return tower.arrange(model.observation_space, params["actor"], params["action"])
+
+
+def critic(name: str, model: Model, ensemble: Params) -> StateDict:
+    """Q-networks on one features extractor, as the module `name`."""
+    space, depth = model.observation_space, len(model.network.of_critic.hidden)
+    state = Tower((f"{name}.features_extractor",), None, (), {}).arrange(space, ensemble["encoder"], {})
+    for index, member in enumerate(q_networks.members(ensemble)):
+        *hidden, last = layers(f"{name}.qf{index}", depth + 1)
+        tower = Tower((), None, tuple(hidden), {"value": last})
+        state |= tower.arrange(space, member["body"], {"value": member["values"][EXTRINSIC]})
+    return state
+
+
+def q_function(model: Model, own: QFunction) -> StateDict:
+    """All that SAC's or TD3's policy has beside its actor."""
+    state = critic("critic", model, own.params) | critic("critic_target", model, own.target)
+    if own.actor_target is None:
+        return state
+    tower = td3_actor(len(model.network.hidden), "actor_target")
+    return state | tower.arrange(model.observation_space, own.actor_target["actor"], own.actor_target["action"])
 
 
 def _nature_cnn(prefix: str, encoder: Params) -> StateDict:

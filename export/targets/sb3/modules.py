@@ -53,6 +53,13 @@ class Preprocess(nn.Module):
         return ((obs.float() - self.fixed_mean) / self.fixed_std).clamp(-self.clip, self.clip) / self.divisor  # type: ignore[operator]
 
 
+def preprocessing(policy: Policy, in_file: Units) -> nn.ModuleList:
+    """A `Preprocess` for each leaf of the observation."""
+    space = policy.model.observation_space
+    triples = zip(spaces.leaves(space), spaces.leaves(in_file.space), policy.normalizers, strict=True)
+    return nn.ModuleList(Preprocess(x, seen, in_file.divides(x), each) for x, seen, each in triples)
+
+
 class FlattenExtractor(nn.Module):
     def forward(self, parts: list[Tensor]) -> Tensor:
         return parts[0].reshape(len(parts[0]), -1)
@@ -77,12 +84,12 @@ class CombinedExtractor(nn.Module):
 
     def forward(self, parts: list[Tensor]) -> Tensor:
         features: list[Tensor] = []
-        for extractor in self.extractors.values():
-            features.append(extractor([parts[len(features)]]))
+        for module in self.extractors.values():
+            features.append(module([parts[len(features)]]))
         return torch.cat(features, 1)
 
 
-def _extractor(space: spaces.Space, body: Params) -> nn.Module:
+def extractor(space: spaces.Space, body: Params) -> nn.Module:
     encoders = {path: body.get(f"encoder_{index}") for index, path in enumerate(spaces.paths(space))}
     modules = {path: NatureCNN(encoder) if encoder else FlattenExtractor() for path, encoder in encoders.items()}
     return CombinedExtractor(modules) if isinstance(space, spaces.Dict) else modules[""]
@@ -100,14 +107,11 @@ class BasePolicy(layers.TargetModule):
     def __init__(self, policy: Policy, in_file: Units, shares_extractor: bool) -> None:
         super().__init__()
         model, params, space = policy.model, policy.params, policy.model.observation_space
-        triples = zip(spaces.leaves(space), spaces.leaves(in_file.space), policy.normalizers, strict=True)
-        self.preprocess = nn.ModuleList(Preprocess(x, seen, in_file.divides(x), each) for x, seen, each in triples)
+        self.preprocess = preprocessing(policy, in_file)
         self.keys, self.first_rank = list(spaces.paths(space)), len(spaces.leaves(space)[0].shape)
         self.log_std = nn.Parameter(torch.zeros(model.continuous_size)) if model.continuous_size else None
-        self.features_extractor = self.pi_features_extractor = _extractor(space, params["actor"])
-        self.vf_features_extractor = (
-            self.features_extractor if shares_extractor else _extractor(space, params["critic"])
-        )
+        self.features_extractor = self.pi_features_extractor = extractor(space, params["actor"])
+        self.vf_features_extractor = self.features_extractor if shares_extractor else extractor(space, params["critic"])
         self.mlp_extractor = MlpExtractor(params, model.network.activation)
         self.action_net = layers.linear(params["action"].get("mean") or params["action"]["logits"])
         self.value_net = layers.linear(params["value"])
@@ -120,7 +124,7 @@ class BasePolicy(layers.TargetModule):
         """The actor's and the critic's, [B, D]."""
         parts: list[Tensor] = []
         for index, preprocess in enumerate(self.preprocess):
-            parts.append(preprocess(_part(obs, self.keys[index])))
+            parts.append(preprocess(part(obs, self.keys[index])))
         return self.pi_features_extractor(parts), self.vf_features_extractor(parts)
 
     def _heads(self, actor: Tensor, critic: Tensor) -> tuple[Tensor, Tensor]:
@@ -170,16 +174,14 @@ class BasePolicy(layers.TargetModule):
         def tensor(array: Any) -> Tensor:
             return layers.tensor(array).to(self.value_net.weight.device)
 
-        parts = {key: tensor(observation[key] if key else observation) for key in self.keys}
-        is_single = parts[self.keys[0]].ndim == self.first_rank
-        parts = {key: part[None] if is_single else part for key, part in parts.items()}
-        actor, critic = self._features(parts.get("", parts))
+        obs, is_single = as_batch(observation, self.keys, self.first_rank, self.value_net.weight.device)
+        actor, critic = self._features(obs)
         if lstm := getattr(self, "lstm_actor", None):
             zeros = actor.new_zeros(lstm.num_layers, len(actor), lstm.hidden_size)
-            hidden, cell = (zeros, zeros) if state is None else (tensor(part).float() for part in state)
+            hidden, cell = (zeros, zeros) if state is None else (tensor(x).float() for x in state)
             starts = actor.new_zeros(len(actor)) if episode_start is None else tensor(episode_start)
             (actor,), after = lstm(actor[None], _cleared((hidden, cell), starts.reshape(-1, 1) == 0))
-            critic, state = actor, tuple(part.cpu().numpy() for part in after)
+            critic, state = actor, tuple(x.cpu().numpy() for x in after)
         masks = None if action_masks is None else tensor(action_masks)
         actions = self._act(self._heads(actor, critic)[0], deterministic, masks)
         if self.log_std is not None:
@@ -275,7 +277,17 @@ class RecurrentActorCriticPolicy(BasePolicy):
         return output, values, (actor_state, critic_state)
 
 
-def _part(obs: Tensor | dict[str, Tensor], key: str) -> Tensor:
+def as_batch(
+    observation: Any, keys: list[str], first_rank: int, device: torch.device
+) -> tuple[Tensor | dict[str, Tensor], bool]:
+    """What `predict` is given as a batch of tensors, and whether it was a single observation."""
+    parts = {key: layers.tensor(observation[key] if key else observation).to(device) for key in keys}
+    is_single = parts[keys[0]].ndim == first_rank
+    parts = {key: x[None] if is_single else x for key, x in parts.items()}
+    return parts.get("", parts), is_single
+
+
+def part(obs: Tensor | dict[str, Tensor], key: str) -> Tensor:
     if isinstance(obs, Tensor):
         return obs
     else:  # TorchScript narrows the type only within a branch.

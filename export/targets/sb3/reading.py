@@ -1,18 +1,20 @@
 """From a saved agent to a policy. Sizes come from the tensors, and the rest from `policy_kwargs`."""
 
+import itertools
 import warnings
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base import Params, UsageError
+from jaxrl._base import Params, PyTree, UsageError
 from jaxrl.core import sb3_limits
 from jaxrl.networks import EXTRINSIC, Model, Network
-from jaxrl.policies import Normalizers, Policy
+from jaxrl.policies import Normalizers, Policy, QFunction
 from jaxrl.spaces import FLAT, Space
 
-from ... import description, folding, weights
+from ... import description, folding, q_networks, weights
 from ...formats.sb3_zip import Saved
 from ...weights import StateDict
 from . import classes, gsde, gym_spaces, keys, units
@@ -34,7 +36,7 @@ class Agent(NamedTuple):
     action_space: Space
     options: dict[str, Any]
     uses_sde: bool
-    state: StateDict
+    saved: Saved
 
     @classmethod
     def of(cls, saved: Saved) -> "Agent":
@@ -50,7 +52,18 @@ class Agent(NamedTuple):
             gym_spaces.read(saved.attribute(name), name) for name in ("observation_space", "action_space")
         )
         description.check_limits({"discrete branches": len(spaces.branches(acted))})
-        return cls(kind, observed, acted, options, bool(saved.attribute("use_sde")), saved.state)
+        return cls(kind, observed, acted, options, bool(saved.attribute("use_sde")), saved)
+
+    @property
+    def state(self) -> StateDict:
+        return self.saved.state
+
+    @property
+    def num_critics(self) -> int:
+        """How many Q-networks it has that ours can stand for. Those of TQC give quantiles."""
+        if not self.is_off_policy or classes.has_quantile_critics(self.saved.attribute("policy_class")):
+            return 0
+        return next(index for index in itertools.count() if f"critic.qf{index}.0.weight" not in self.state)
 
     @property
     def is_off_policy(self) -> bool:
@@ -94,7 +107,7 @@ class Agent(NamedTuple):
 def infer(agent: Agent, channels_last: bool) -> Model:
     """The agent's network. With `channels_last`, it takes images as they were before Stable-Baselines3 moved them."""
     (actor, critic), state, options = agent.towers(), agent.state, agent.options
-    fields: dict[str, Any] = {"hidden": _widths(state, actor), "critic_only": None}
+    fields: dict[str, Any] = {"hidden": _widths(state, actor.layers), "critic_only": None}
     fields["activation"] = _DEFAULT_ACTIVATIONS.get(agent.kind, "tanh")
     if "activation_fn" in options:
         fields["activation"] = classes.activation_of(options["activation_fn"])
@@ -115,8 +128,10 @@ def infer(agent: Agent, channels_last: bool) -> Model:
     if critic is not None:
         # A critic that has the actor's modules is shared, unless there are none.
         fields["shared_critic"] = critic[:3] == actor[:3] and bool(actor.layers or actor.lstm or "encoder" in of_images)
-        fields |= {} if _widths(state, critic) == fields["hidden"] else {"critic_hidden": _widths(state, critic)}
         fields |= {"critic_memory_size": 0} if actor.lstm and not critic.lstm else {}
+    if critic is not None or agent.num_critics:
+        widths = _widths(state, keys.layers_in(state, "critic.qf0")[:-1] if critic is None else critic.layers)
+        fields |= {} if widths == fields["hidden"] else {"critic_hidden": widths}
     return Model(space, agent.action_space, Network(**fields | of_images), () if critic is None else (EXTRINSIC,))
 
 
@@ -143,7 +158,9 @@ def read(agent: Agent, model: Model, normalizers: Normalizers, reward_scale: flo
         body, head = gather(critic, shapes["actor" if model.shared_critic else "critic"], {"value": shapes["value"]})
         params |= head | ({} if model.shared_critic else {"critic": body})
     _check_the_rest(agent, actor, critic)
-    policy = in_file.ours(Policy(model, params, normalizers, 1.0 if critic is None else reward_scale))
+    q_function = _q_function(agent, model) if agent.num_critics else None
+    value_scale = 1.0 if critic is None and q_function is None else reward_scale
+    policy = in_file.ours(Policy(model, params, normalizers, value_scale, q_function))
     if critic is not None and critic.layers[:1] == ("critic",):
         policy = _without_linear_layer(policy)
     if agent.uses_sde:
@@ -151,9 +168,30 @@ def read(agent: Agent, model: Model, normalizers: Normalizers, reward_scale: flo
     return gsde.with_clipped_mean(policy, agent.mean_limit) if agent.mean_limit else policy
 
 
-def _widths(state: StateDict, tower: Tower) -> tuple[int, ...]:
-    description.check_limits({"layers": len(tower.layers)})
-    return tuple(weights.shape_of(state, f"{layer}.weight", 2)[0] for layer in tower.layers)
+def _q_function(agent: Agent, model: Model) -> QFunction:
+    ensemble = q_networks.shapes(model, agent.num_critics)
+    template = QFunction(ensemble, ensemble, None, weights.param_shapes(model) if agent.kind == "td3" else None)
+    state = {key: array for key, array in agent.state.items() if key.startswith(_TRAINING_ONLY)}
+    q_function = weights.gather(lambda tree: keys.q_function(model, tree), template, state)
+    return q_function.replace(log_temperature=_log_temperature(agent.saved) if agent.kind == "sac" else None)
+
+
+def _log_temperature(saved: Saved) -> PyTree:
+    """[1], whether SAC learns its temperature or keeps it fixed. None if it has no bonus for entropy."""
+    for name in ("log_ent_coef", "ent_coef_tensor"):
+        if (value := saved.variable(name)) is None:
+            continue
+        lowest = -np.inf if name == "log_ent_coef" else 0
+        if not isinstance(value, np.ndarray) or value.size != 1 or not (np.isfinite(value) & (value >= lowest)).all():
+            raise UsageError(f"its {name} is {str(value)[:40]}, which is no temperature")
+        value = value.astype(np.float32).reshape(1)
+        return value if name == "log_ent_coef" else np.log(value) if value[0] else None
+    return None
+
+
+def _widths(state: StateDict, layers: tuple[str, ...]) -> tuple[int, ...]:
+    description.check_limits({"layers": len(layers)})
+    return tuple(weights.shape_of(state, f"{layer}.weight", 2)[0] for layer in layers)
 
 
 def _images(agent: Agent, actor: Tower, channels_last: bool) -> tuple[Space, dict[str, Any]]:
@@ -183,7 +221,7 @@ def _check_the_rest(agent: Agent, actor: Tower, critic: Tower | None) -> None:
     rest = {key: array for key, array in agent.state.items() if key not in used}
     if extra := weights.without(rest, *(_TRAINING_ONLY if agent.is_off_policy else ())):
         raise UsageError(f"the key {next(iter(extra))!r} belongs to no layer that this network has")
-    if rest:
+    if rest and not agent.num_critics:
         names = ", ".join(sorted({key.partition(".")[0] for key in rest}))
         warnings.warn(f"Only the actor is read, which is all that acting needs. Left out: {names}.", stacklevel=2)
 

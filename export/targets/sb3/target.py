@@ -1,4 +1,4 @@
-"""An on-policy agent as Stable-Baselines3's PPO, MaskablePPO or RecurrentPPO, and its agents as policies."""
+"""A policy as Stable-Baselines3's PPO, MaskablePPO, RecurrentPPO, SAC or TD3, and its agents as policies."""
 
 import math
 import os
@@ -22,16 +22,17 @@ from ...formats.checkpoint import Contents
 from ...formats.sb3_zip import Saved
 from ...verification import Inputs, Outputs, in_env_units
 from ..base import Target
-from . import reading, vec_normalize, writing
-from .modules import ActorCriticPolicy, BasePolicy, RecurrentActorCriticPolicy
+from . import off_policy, reading, vec_normalize, writing
+from .modules import ActorCriticPolicy, RecurrentActorCriticPolicy
 from .reading import Agent
 from .units import Units
 
 
-class StableBaselines3(Target[Policy, BasePolicy]):
+class StableBaselines3(Target[Policy, layers.TargetModule]):
     suffixes: ClassVar[Mapping[str, str]] = {".zip": "checkpoint", ".onnx": "onnx"}
     key_prefixes = (sb3_zip.ROOT,)
     hints = ("normalizer", "image_layout")
+    q_formats = ("checkpoint", "module")
 
     def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
         for key in getattr(policy.model.observation_space, "keys", ()):
@@ -39,11 +40,21 @@ class StableBaselines3(Target[Policy, BasePolicy]):
                 raise UsageError(
                     f"Stable-Baselines3 makes a module of each key, and {key!r} cannot name one; rename it."
                 )
+        clip = min((normalizer.clip for normalizer in policy.normalizers if normalizer), default=math.inf)
+        common_clip = clip if math.isfinite(clip) else None
+        if sb3_limits.is_off_policy(policy.model):
+            return off_policy.adapt(folding.without_input_layers(policy, common_clip), parts)
+        if policy.q_function is not None:
+            warnings.warn(
+                "The SAC of Stable-Baselines3 has no discrete actions, so the actor is written as that of a PPO agent "
+                "whose critic gives zeros. The Q-networks and the temperature are left out.",
+                stacklevel=2,
+            )
+            policy = policy.replace(q_function=None, value_scale=1.0)
         # A running scale of the rewards goes into VecNormalize, so that the critic keeps its units.
         scale = float(policy.value_scale) if parts.settings.get("normalize_rewards", True) else 1.0
         policy = _with_mask(policy.replace(value_scale=policy.value_scale / scale), parts)
-        clip = min((normalizer.clip for normalizer in policy.normalizers if normalizer), default=math.inf)
-        policy = folding.without_input_layers(policy, clip if math.isfinite(clip) else None)
+        policy = folding.without_input_layers(policy, common_clip)
         policy = folding.with_critic(folding.in_units(folding.without_temperature(policy), None), separate=True)
         return policy.replace(value_scale=scale)
 
@@ -51,7 +62,9 @@ class StableBaselines3(Target[Policy, BasePolicy]):
         is_moved = any(map(sb3_limits.is_transposed, spaces.leaves(policy.model.observation_space)))
         return {"image_layout": "hwc" if is_moved else "chw"}
 
-    def module(self, policy: Policy) -> BasePolicy:
+    def module(self, policy: Policy) -> layers.TargetModule:
+        if sb3_limits.is_off_policy(policy.model):
+            return off_policy.module(policy)
         in_file, is_shared = Units.of(policy.model), writing.shares_extractor(policy.params)
         theirs = in_file.theirs(policy)
         kind = RecurrentActorCriticPolicy if policy.model.network.memory_size else ActorCriticPolicy
@@ -61,6 +74,8 @@ class StableBaselines3(Target[Policy, BasePolicy]):
         model, network = policy.model, policy.model.network
         observed = spaces.by_path(model.observation_space).items()
         inputs = [TensorSpec.batch(spaces.label("obs", path), *x.shape, dtype=x.dtype) for path, x in observed]
+        if sb3_limits.is_off_policy(model):
+            return inputs, [TensorSpec.batch("actions", model.continuous_size)]
         is_whole = model.branches and not Units.of(model).bernoulli
         shape, dtype = spaces.leaves(model.action_space)[0].shape, "int64" if is_whole else "float32"
         outputs = [TensorSpec.batch("actions", *shape, dtype=dtype), TensorSpec.batch("values", 1)]
@@ -72,6 +87,8 @@ class StableBaselines3(Target[Policy, BasePolicy]):
         return [*inputs, *states, TensorSpec.batch("episode_starts")], outputs + states
 
     def run_one(self, module: Any, policy: Policy, inputs: Inputs) -> Outputs:
+        if sb3_limits.is_off_policy(policy.model):
+            return off_policy.run(module, policy, inputs)
         model, rows = policy.model, len(inputs.obs[0])
         arguments = [spaces.join(model.observation_space, map(layers.tensor, inputs.obs))]
         if inputs.memory is not None:  # Ours has h and then c for each layer in turn.
@@ -92,6 +109,8 @@ class StableBaselines3(Target[Policy, BasePolicy]):
         return outputs._replace(choices=actions, scores=None if Units.of(model).bernoulli else output)
 
     def write(self, policy: Policy, parts: TrainingParts, text: str) -> bytes:
+        if sb3_limits.is_off_policy(policy.model):
+            return off_policy.agent(policy, parts, text)
         return writing.agent(policy, parts, [key for key, _ in self.module(policy).named_parameters()], text)
 
     def companions(self, policy: Policy, parts: TrainingParts) -> Mapping[str, bytes]:

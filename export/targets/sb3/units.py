@@ -8,10 +8,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl._base import Params
+from jaxrl._base import Params, PyTree
 from jaxrl.core import sb3_limits
 from jaxrl.networks import Model
 from jaxrl.normalizer import Normalizer
@@ -62,11 +63,11 @@ class Units(NamedTuple):
         # The new input of each leaf is this many times the old one.
         factors = [255.0 ** ((1 if outwards else -1) * raw) for raw in is_raw]
 
-        def rewired(name: str) -> Callable[[Params], Params]:
+        def rewired(_: str, body: Params) -> Callable[[Params], Params]:
             rows: list[np.ndarray] = []
             scales = []
             for index, (leaf, normalizer) in enumerate(zip(leaves, policy.normalizers, strict=True)):
-                encoder = policy.params[name].get(f"encoder_{index}")
+                encoder = body.get(f"encoder_{index}")
                 order = np.arange(len(encoder["dense"]["bias"]) if encoder else encoding.feature_shape(leaf)[0])
                 if not encoder and leaf.shape != seen[index].shape:
                     order = order.reshape(leaf.shape).transpose(2, 0, 1).ravel()
@@ -75,13 +76,14 @@ class Units(NamedTuple):
             order, scale = np.concatenate(rows), np.concatenate(scales)[:, None]
             return lambda layer: layer | {"kernel": (layer["kernel"][order] / scale).astype(np.float32)}
 
-        params = folding.with_first_layers(policy, rewired).params
-        for name in {"actor", "critic"} & set(params):
-            for index, factor in enumerate(factors):
-                if encoder := params[name].get(f"encoder_{index}"):
-                    first = encoder["conv_0"] | {"kernel": encoder["conv_0"]["kernel"] / np.float32(factor)}
-                    params[name] = params[name] | {f"encoder_{index}": encoder | {"conv_0": first}}
-        return policy.replace(params=params, normalizers=tuple(map(_rescaled, policy.normalizers, factors)))
+        first_kernels = {(f"encoder_{index}", "conv_0", "kernel"): factor for index, factor in enumerate(factors)}
+
+        def on_new_pixels(path: PyTree, array: np.ndarray) -> np.ndarray:
+            factor = first_kernels.get(tuple(getattr(entry, "key", None) for entry in path[-3:]))  # type: ignore[arg-type]
+            return array if factor is None else array / np.float32(factor)
+
+        changed = jax.tree.map_with_path(on_new_pixels, folding.with_first_layers(policy, rewired))
+        return changed.replace(normalizers=tuple(map(_rescaled, policy.normalizers, factors)))
 
 
 def is_maskable(model: Model) -> bool:

@@ -1,7 +1,7 @@
-"""An on-policy agent as Stable-Baselines3 saves one. It names only stock classes, so loading needs no code of ours."""
+"""An on-policy agent as Stable-Baselines3 saves one, and what any of its agents has. Only stock classes are named."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -52,6 +52,7 @@ def state_dict(policy: Policy, params: Params) -> StateDict:
 def normalizer(policy: Policy, parts: TrainingParts) -> bytes | None:
     """The pickle of the `VecNormalize` that the agent needs, if any."""
     gamma = _settings(parts).get("gamma", _GAMMA)
+    gamma = adam.value_at(parts.settings["gamma"], parts.steps) if parts.q_ensemble else gamma
     return vec_normalize.write(Units.of(policy.model).theirs(policy), gamma, parts.steps)
 
 
@@ -59,35 +60,44 @@ def agent(policy: Policy, parts: TrainingParts, order: Sequence[str], text: str)
     """The zip. `order` has the keys of the parameters as the optimiser counts them."""
     model, in_file = policy.model, Units.of(policy.model)
     kind: classes.Kind = "recurrent" if model.network.memory_size else "maskable" if units.is_maskable(model) else "ppo"
-    policy_class = classes.policy_class(kind, bool(model.images), isinstance(model.observation_space, spaces.Dict))
     state = state_dict(policy, in_file.theirs(policy).params)
     trained = parts.policy_groups[0] if parts.policy_groups else None
     parameters = {key: state[key] for key in order}
     optimizer = adam.state_dict(parameters, lambda tree: state_dict(policy, tree), trained, parts.steps, _LEARNING_RATE)
-    data = {
+    data = attributes(policy, parts, kind, policy_kwargs(policy, "vf", shares_extractor(policy.params)), optimizer)
+    saved = sb3_zip.Saved(data | _settings(parts), state, normalizer(policy, parts))
+    return sb3_zip.write(saved, {"policy.optimizer": optimizer}, text)
+
+
+def attributes(
+    policy: Policy, parts: TrainingParts, kind: classes.Kind, options: dict[str, Any], optimizer: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Those that every agent needs. `options` are its `policy_kwargs`, and `optimizer` is the actor's state_dict."""
+    model, in_file = policy.model, Units.of(policy.model)
+    policy_class = classes.policy_class(kind, bool(model.images), isinstance(model.observation_space, spaces.Dict))
+    return {
         "policy_class": sb3_zip.pickled(Global(policy_class)),
         "observation_space": sb3_zip.pickled(gym_spaces.write(in_file.space)),
         "action_space": sb3_zip.pickled(gym_spaces.write(model.action_space)),
-        "policy_kwargs": sb3_zip.pickled(_policy_kwargs(policy, in_file)),
+        "policy_kwargs": sb3_zip.pickled(options),
         "verbose": 0,
         "n_envs": 1,
         "num_timesteps": parts.steps,
         "learning_rate": optimizer["param_groups"][0]["lr"],
     }
-    saved = sb3_zip.Saved(data | _settings(parts), state, normalizer(policy, parts))
-    return sb3_zip.write(saved, {"policy.optimizer": optimizer}, text)
 
 
-def _policy_kwargs(policy: Policy, in_file: Units) -> dict[str, Any]:
+def policy_kwargs(policy: Policy, critic: str, shares: bool) -> dict[str, Any]:
+    """`critic` is the name of the critic's widths, and `shares` whether it has the actor's features extractor."""
     model, network = policy.model, policy.model.network
-    options: dict[str, Any] = {"net_arch": {"pi": list(network.hidden), "vf": list(network.of_critic.hidden)}}
+    options: dict[str, Any] = {"net_arch": {"pi": list(network.hidden), critic: list(network.of_critic.hidden)}}
     if network.activation in classes.ACTIVATIONS:  # Any other is that of a network without hidden layers.
         options["activation_fn"] = Global(classes.ACTIVATIONS[network.activation])
     if model.images:
         width = "cnn_output_dim" if isinstance(model.observation_space, spaces.Dict) else "features_dim"
         options["features_extractor_kwargs"] = {width: network.encoder_size or network.hidden[0]}
-        options["share_features_extractor"] = shares_extractor(policy.params)
-        options["normalize_images"] = in_file.normalize_images
+        options["share_features_extractor"] = shares
+        options["normalize_images"] = Units.of(model).normalize_images
     if network.memory_size:
         depth = network.memory_layers
         options |= {"lstm_hidden_size": network.memory_size // (2 * depth), "n_lstm_layers": depth}
