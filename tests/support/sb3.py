@@ -37,9 +37,9 @@ def vec_env(observed, acted):
 
 def saved_agent(folder, algorithm, observed, acted, policy="MlpPolicy", normalize=None, use_sde=False, **options):
     """An agent that has taken a few steps, with noise on its weights, and the hints that load `folder / model.zip`."""
-    env = vec_env(observed, acted)
+    env, is_off_policy = vec_env(observed, acted), algorithm.__name__ in ("SAC", "TD3", "DDPG", "TQC")
+    env = algorithm._wrap_env(env) if is_off_policy else env  # Its replay needs images transposed first.
     env = env if normalize is None else VecNormalize(env, **normalize)
-    is_off_policy = algorithm.__name__ in ("SAC", "TD3", "DDPG", "TQC")
     sizes = {"buffer_size": 16} if is_off_policy else {"n_steps": 8}
     sizes |= {"batch_size": 8, "n_epochs": 1} if "PPO" in algorithm.__name__ else {}
     options = {"net_arch": [5]} | options | ({} if is_off_policy else {"ortho_init": False})

@@ -42,7 +42,7 @@ AGENTS = {
 
 
 def in_the_real_package(report, algorithm, observed, acted=BOUNDED, envs=1, **settings):
-    env = DummyVecEnv([lambda: Noise(observed, acted)] * envs)
+    env = algorithm._wrap_env(DummyVecEnv([lambda: Noise(observed, acted)] * envs))  # With any VecTransposeImage.
     for file in report.companions:
         env = VecNormalize.load(file, env)
     return algorithm.load(report.path, env, **{"buffer_size": 16, "learning_starts": 2, "batch_size": 4} | settings)
@@ -91,7 +91,7 @@ def test_the_module_has_the_methods_of_the_real_policy_and_torchscript_only_its_
         torch.testing.assert_close(*(x.predict(o[rows], deterministic=True) for x, o in [(module, raw), (real, seen)]))
     obs, their_obs = as_tensors(raw), real.obs_to_tensor(seen)[0]
     scripted = torch.jit.load(export.save(policy, tmp_path / "policy.pt", "sb3", "torchscript").path)
-    assert list(scripted.state_dict()) == [f"actor.{key}" for key in real.actor.state_dict()]
+    assert list(dict(scripted.named_parameters())) == [f"actor.{key}" for key in real.actor.state_dict()]
     action = real(their_obs, deterministic=True)
     torch.testing.assert_close(scripted(obs, True), action)
     torch.testing.assert_close(module.critic.q1_forward(obs, action), real.critic.q1_forward(their_obs, action))

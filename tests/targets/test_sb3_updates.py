@@ -1,4 +1,4 @@
-"""`jaxrl.update` of SAC, TD3 and DDPG beside the real Stable-Baselines3's `train`, on the same weights, batches and noise.
+"""`jaxrl.update` of SAC, TD3 and DDPG beside the real Stable-Baselines3, on the same weights, batches and noise.
 
 Both get the env's raw transitions, so each scales the actions and treats the time limits in its own way. The update
 reports the minibatches and the noise that it drew, and Stable-Baselines3 is then made to draw the same.
@@ -94,9 +94,10 @@ def train_on(agent, rollout, drawn):
 )
 def test_an_update_equals_that_of_the_real_package(case, tmp_path):
     (algorithm, their_settings, builder, settings), rollout = CASES[case], transitions()
-    theirs, normalizer = their_agent(algorithm, their_settings, rollout, "normalize_rewards" in settings), False
+    is_normalized = "normalize_rewards" in settings
+    theirs, normalizer = their_agent(algorithm, their_settings, rollout, is_normalized), False
     theirs.save(tmp_path / "before.zip")
-    if "normalize_rewards" in settings:
+    if is_normalized:
         theirs.env.save(normalizer := tmp_path / "before.pkl")
     before = jax.tree.map(torch.clone, dict(theirs.policy.state_dict()))
     policy = export.load(tmp_path / "before.zip", normalizer=normalizer)
@@ -111,6 +112,14 @@ def test_an_update_equals_that_of_the_real_package(case, tmp_path):
     after = theirs.policy.state_dict()
     assert all((after[key] - before[key]).abs().max() > 1e-3 for key in after)
     torch.testing.assert_close(ours.policy.state_dict(), after, rtol=0, atol=1e-5)
+    if case == "sac":
+        assert ours.log_ent_coef.item() == pytest.approx(theirs.log_ent_coef.item(), abs=1e-6)
+        assert abs(theirs.log_ent_coef.item() - np.log(0.3)) > 0.01
+
+    if algorithm is SAC:  # It adds 1e-6 inside ln(1 − a²) and we do not, which the finer comparisons would show.
+        theirs = their_agent(algorithm, their_settings, rollout, is_normalized)
+        theirs.actor.action_dist.epsilon = 0.0
+        train_on(theirs, rollout, drawn)
     # Adam's steps hardly depend on the size of the gradients, and its moments do.
     our_parts, their_parts = ours.get_parameters(), theirs.get_parameters()
     for name in set(their_parts) - {"policy"}:
@@ -123,6 +132,3 @@ def test_an_update_equals_that_of_the_real_package(case, tmp_path):
     assert metrics["actor_loss"] == pytest.approx(logged["train/actor_loss"], rel=1e-5)
     if case != "td3":  # Ours is the mean over those steps after which the actor takes one.
         assert metrics["critic_loss"] == pytest.approx(logged["train/critic_loss"], rel=1e-5)
-    if case == "sac":
-        assert ours.log_ent_coef.item() == pytest.approx(theirs.log_ent_coef.item(), abs=1e-6)
-        assert abs(theirs.log_ent_coef.item() - np.log(0.3)) > 0.01

@@ -109,7 +109,8 @@ def _adapted(policy: Policy) -> Policy:
 
 def _of_q_function(policy: Policy) -> Params:
     """The target actor that a policy of TD3 carries, and its first critic with that one's target."""
-    params: Params = {"critics": pair for pair in vector.own_critics(policy, "maddpg", room=1)}
+    pairs = vector.own_critics(policy, "maddpg", room=1)
+    params: Params = {"critics": pairs[0]} if pairs else {}
     if policy.q_function is not None and policy.q_function.actor_target is not None:
         params["target"] = _adapted(policy.replace(params=policy.q_function.actor_target)).params
     return params

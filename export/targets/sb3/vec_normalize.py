@@ -25,9 +25,12 @@ _SETTLED_COUNT = 1_000_000
 """The weight of a reward scale whose own count is not known."""
 
 
-def write(policy: Policy, gamma: float, steps: int) -> bytes | None:
-    """The pickle for a `policy` in Stable-Baselines3's units, whose normalisers clip alike. None if it needs none."""
-    space, scale = policy.model.observation_space, float(policy.value_scale)
+def write(policy: Policy, space: Space, gamma: float, steps: int) -> bytes | None:
+    """The pickle for a `policy` in Stable-Baselines3's units, whose normalisers clip alike. None if it needs none.
+
+    `space` is that of the observations of the env that it will wrap.
+    """
+    scale = float(policy.value_scale)
     pairs = zip(spaces.by_path(space).items(), policy.normalizers, strict=True)
     used = {key: (leaf, normalizer) for (key, leaf), normalizer in pairs if normalizer is not None}
     if not used and scale == 1:

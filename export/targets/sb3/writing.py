@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base import Params
-from jaxrl.core import TrainingParts
+from jaxrl.core import TrainingParts, sb3_limits
 from jaxrl.policies import Policy
 
 from ... import adam
@@ -53,7 +53,10 @@ def normalizer(policy: Policy, parts: TrainingParts) -> bytes | None:
     """The pickle of the `VecNormalize` that the agent needs, if any."""
     gamma = _settings(parts).get("gamma", _GAMMA)
     gamma = adam.value_at(parts.settings["gamma"], parts.steps) if parts.q_ensemble else gamma
-    return vec_normalize.write(Units.of(policy.model).theirs(policy), gamma, parts.steps)
+    in_file = Units.of(policy.model)
+    # Its replay buffer takes raw observations from VecNormalize, so any image has to be transposed before that.
+    space = in_file.space if sb3_limits.is_off_policy(policy.model) else policy.model.observation_space
+    return vec_normalize.write(in_file.theirs(policy), space, gamma, parts.steps)
 
 
 def agent(policy: Policy, parts: TrainingParts, order: Sequence[str], text: str) -> bytes:
