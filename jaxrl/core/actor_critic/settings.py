@@ -1,6 +1,7 @@
 """The settings that SAC and TD3 share: their defaults, what follows from them, and which do not go together."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -48,7 +49,12 @@ class ActorCriticSettings(OffPolicy):
         "there is an `init_from`.",
         minimum=0,
     )
-    num_critics: int = count(2, "how many Q-networks there are. A target takes the least of their values.", limit=64)
+    num_critics: int = count(
+        None,
+        "how many Q-networks there are. A target takes the least of their values. None is 2, or as many as "
+        "`init_from` has.",
+        limit=64,
+    )
     sequence_length: int | None = count(
         None, "how many steps gradients flow through the memory. None takes `rollout_length`.", limit=MOST_ROWS
     )
@@ -120,9 +126,18 @@ class ActorCriticSettings(OffPolicy):
             agent = agent.with_network({"hidden": (256, 256), "activation": "relu", "initializer": "torch"})
         fitting = _USUAL_BUFFER_BYTES // size_in_bytes(jax.eval_shape(lambda: rollouts.blank(self.env_spec)))
         return agent.replace(
+            num_critics=self._counted_critics(agent.init_from),
             addons={name: addon.set_up(agent.model, name) for name, addon in agent.addons.items()},
             buffer_size=self.buffer_size or max(min(_USUAL_BUFFER_SIZE, fitting), 1),
         )
+
+    def _counted_critics(self, source: object) -> int:
+        if not isinstance(source, Policy) or source.q_function is None:
+            return self.num_critics or 2
+        trained = len(source.q_function.params) - 1  # One entry is the encoder.
+        if (wanted := self.num_critics or trained) < trained:
+            warnings.warn(f"init_from has {trained} critics, and num_critics={wanted} keeps the first.", stacklevel=2)
+        return wanted
 
     def as_own_actor(self, policy: Policy) -> Policy:
         """`init_from` without what this algorithm has no use for."""
