@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, TD3
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import export
@@ -67,6 +67,25 @@ def test_a_run_starts_from_a_zip_resumes_and_goes_back(agent):
     )
     tuned = PPO.load("tuned.zip", VecNormalize.load("tuned_vecnormalize.pkl", cartpole()))
     assert tuned.num_timesteps == 32 and returns_in_sb3(tuned) == our_returns("run")
+
+
+@pytest.mark.heavy
+def test_td3_starts_from_a_zip_resumes_and_goes_back_with_its_critics():
+    TD3("MlpPolicy", "Pendulum-v1", buffer_size=8, policy_kwargs={"net_arch": [4], "n_critics": 3}).save("model.zip")
+    settings = ["init_from=model.zip", "rollout_length=8", "batch_size=4", "learning_starts=4", "buffer_size=32"]
+    flags = [part for setting in settings for part in ("--set", setting)]
+    succeed("train", "Pendulum-v1", "--algo", "td3", "--no-preset", "--steps", 16, "--out", "run", *flags)
+    succeed("train", "--out", "run", "--resume", "--steps", 32, "--export", "tuned.zip")
+    tuned, env, total = TD3.load("tuned.zip"), gymnasium.make("Pendulum-v1"), 0.0
+    assert (tuned.num_timesteps, tuned._n_updates, tuned.critic.n_critics) == (32, 32, 3)
+    obs = env.reset(seed=0)[0]
+    for _ in range(200):
+        obs, reward, *_ = env.step(tuned.predict(obs)[0])
+        total += reward
+    succeed("export", "tuned.zip", "policy.pt")
+    for source in ("run", "tuned.zip", "policy.pt"):
+        scores = json.loads(succeed("eval", source, "--env", "gymnasium:Pendulum-v1", "--episodes", 1, "--json").out)
+        assert scores["returns"] == pytest.approx([total], rel=1e-4)
 
 
 @pytest.mark.heavy

@@ -75,7 +75,9 @@ def test_pytorchrl_gets_the_critics_on_raw_observations_and_the_envs_actions(siz
     action = LOPSIDED.low + (unit_actions(len(obs), 2) + 1) / 2 * (LOPSIDED.high - LOPSIDED.low)
     scores = module.get_q_scores(*module.actor_initial_states(tensors(obs)), tensors(action))
     assert_close([scores["q1"][:, 0], scores["q2"][:, 0]], list(np.array(q_values(policy, obs))[0, [0, -1]]))
-    torch.testing.assert_close(torch.load(export.save(policy, tmp_path / "a.pt", "pytorchrl").path), module.state_dict())
+    torch.testing.assert_close(
+        torch.load(export.save(policy, tmp_path / "a.pt", "pytorchrl").path), module.state_dict()
+    )
 
 
 def test_critics_that_do_not_fit_are_warned_of():

@@ -23,7 +23,7 @@ from jaxrl.schedules import Linear
 from tests.export.test_training_parts import run_of
 from tests.support.q_functions import q_values, target_actor, with_q_function
 from tests.support.sb3 import Noise, as_tensors, assert_same_behaviour, observations, saved_agent
-from tests.targets.test_sb3 import BOUNDED, FRAME, MIXED, RAM, TILE, VECTOR, assert_learns
+from tests.targets.test_sb3 import BOUNDED, FRAME, MIXED, RAM, SAMPLES, TILE, VECTOR, assert_learns
 
 heavy = pytest.mark.heavy
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:export", "error::UserWarning:jaxrl")
@@ -159,6 +159,16 @@ def test_no_weight_of_a_critic_is_dropped_or_made_up(entry, change, words, fixed
         export.load(rewritten(fixed, tmp_path / "model.zip", entry, change))
 
 
+@heavy
+@pytest.mark.parametrize("name", ["sac_version_1.zip", "sac_version_1.pth"])
+def test_a_stored_file_of_format_version_1_still_gives_the_same_critics(name):
+    """The outputs are those of the real package, when the files were written."""
+    policy, recorded = export.load(SAMPLES / name), np.load(SAMPLES / "sac_version_1.npz")
+    np.testing.assert_allclose(policy.act(recorded["obs"])[0], recorded["action"], atol=1e-5)
+    np.testing.assert_allclose(q_values(policy, recorded["obs"]), recorded["q_values"], rtol=1e-4, atol=1e-5)
+    np.testing.assert_array_equal(policy.q_function.log_temperature, recorded["log_ent_coef"])
+
+
 def parts_of(builder, **settings):
     """Those of a run that has taken 500 steps, without its moments."""
     agent, untrained = builder(lambda: Noise(VECTOR, BOUNDED), **settings), Trained({}, Optimizer(0.01), ())
@@ -219,6 +229,8 @@ def test_a_run_starts_with_the_values_and_the_temperature_of_the_zip_in_its_own_
     assert_same_behaviour(first, original, VECTOR)
     in_env_units = original.env.unnormalize_reward(original.log_ent_coef.exp().item())
     np.testing.assert_allclose(np.exp(first.q_function.log_temperature) / 2, [in_env_units], rtol=1e-5)
+    with pytest.warns(UserWarning, match="init_from has 3 critics, and num_critics=2"):
+        sac.standard(lambda: Noise(VECTOR, BOUNDED), init_from=policy, buffer_size=1000, num_critics=2)
 
 
 @heavy
