@@ -62,7 +62,7 @@ def test_a_run_brings_its_critic_its_targets_and_its_optimisers(tmp_path):
     run = runs.ddpg()
     file, (theirs,) = load_strictly(run, tmp_path)
     assert file["init_dict"].keys() == PER_AGENT_KEYWORDS and file["init_dict"]["tau"] == 0.3
-    (actor,), (critic,), _ = run.state.learners
+    (actor,), (critic,), *_ = run.state.learners
     obs, action = observe(run.policy), np.linspace(-1, 1, 7, dtype=np.float32)[:, None]
     for prefix, field in [("", "params"), ("target_", "target")]:
         expected = run.policy.replace(params=getattr(actor, field)).act(obs)[0]
@@ -79,7 +79,7 @@ def test_a_run_brings_its_critic_its_targets_and_its_optimisers(tmp_path):
 def test_a_shared_gasil_run_gives_every_agent_the_trained_networks_and_keeps_the_discriminator(tmp_path):
     run = runs.gasil()
     file, agents = load_strictly(run, tmp_path)
-    (actor,), (critic,), (discriminator,) = run.state.learners
+    (actor,), (critic,), (discriminator,), *_ = run.state.learners
     assert file["init_dict"]["gasil"] and len(agents) == 3
     obs = [observe(run.policy[name], seed=k) for k, name in enumerate(run.policy)]
     actions = [np.eye(5, dtype=np.float32)[(np.arange(7) + k) % 5] for k in range(3)]
