@@ -14,7 +14,7 @@ import jaxrl
 PAGE = Path(__file__).with_name("api.md")
 _INTERNAL = {
     *("breaks", "draw_noise", "encoder_for", "explore", "forbidden", "log_prob_of_noise", "output_range"),
-    *("divergences", "predict", "with_defaults", "inheriting"),
+    *("divergences", "predict", "with_defaults", "inheriting", "fitted", "rows"),
     *("actor_space", "blank_features", "body", "check_body", "critic_only", "mask_leaves", "seen_by_actor"),
 }
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?:    .*\n?)+)", re.MULTILINE)

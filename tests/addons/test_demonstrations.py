@@ -93,6 +93,13 @@ def test_what_only_the_critic_sees_may_be_left_out():
         assert jax.tree.map(np.shape, Demonstrations(obs, TORQUE).fitted(model, "a").obs) == {"state": (5, 3)}
 
 
+def test_named_parts_are_matched_by_name_at_any_depth():
+    part = kinds.Box(0, 1, (3,))
+    model = jaxrl.Model(kinds.Tuple([kinds.Dict([("b", part), ("a", part)])]), kinds.Box(-1, 1), jaxrl.Network())
+    (found,) = Demonstrations(({"a": OBS, "b": OBS + 1},), TORQUE).fitted(model, "a").obs
+    assert (found["a"].max(), found["b"].min()) == (0, 1)
+
+
 def test_a_file_keeps_the_structure_and_plain_arrays_are_read_too(tmp_path):
     saved = Demonstrations({"b": (OBS + 1, {"type": TORQUE}), "a": np.uint8(OBS)}, TORQUE - 1, [0, 1, 0, 0, 1])
     saved.save(path := tmp_path / "a.npz")

@@ -23,7 +23,7 @@ def observations(obs: Observation, recorded: Space | None, model: Model, owner: 
     boxes = {} if recorded is None else spaces.by_path(recorded)
     if isinstance(obs, tuple) and isinstance(space, Box) and all(array.ndim == 2 for array in arrays.values()):
         arrays = {"": np.concatenate(list(arrays.values()), -1)}  # As Unity's own Gym wrapper joins vector sensors.
-    paths = spaces.paths(space) if isinstance(obs, Mapping) else tuple(arrays)
+    paths = _paths(obs, arrays, space)
     if not isinstance(obs, Mapping) and len(paths) == len(spaces.leaves(model.observation_space)):
         paths = model.seen_by_actor(paths)
     if len(paths) != len(leaves := spaces.leaves(space)) or not set(paths) <= set(arrays):
@@ -40,13 +40,13 @@ def observations(obs: Observation, recorded: Space | None, model: Model, owner: 
 def actions(action: Action, recorded: Space | None, space: Space, owner: str) -> Action:
     """`action` [N, ...] for `space`, clipped to its bounds as the env would get it."""
     arrays, leaves = by_path(action), spaces.leaves(space)
-    paths = spaces.paths(space) if isinstance(action, Mapping) else tuple(arrays)
+    paths = _paths(action, arrays, space)
     if len(paths) != len(leaves) or set(paths) != set(arrays):
         raise _mismatch("actions", action, space, owner)
     own = {} if recorded is None else spaces.by_path(recorded)
-    if len(paths) == 2 and all(isinstance(own.get(p), type(x)) for p, x in zip(paths[::-1], leaves, strict=True)):
-        # Unity's continuous part comes first, wherever the env has it.
-        paths = paths if isinstance(leaves[0], type(leaves[1])) or isinstance(action, Mapping) else paths[::-1]
+    kinds = [type(own.get(path)) for path in paths], [type(leaf) for leaf in leaves]
+    if isinstance(action, tuple) and kinds == ([Box, spaces.Discrete], [spaces.Discrete, Box]):
+        paths = paths[::-1]  # Unity's continuous part comes first, wherever the env has it.
     parts = [arrays[path] for path in paths]
     if not all(map(_has_shape, parts, leaves)):
         raise _mismatch("actions", action, space, owner)
@@ -66,6 +66,12 @@ def by_path(tree: PyTree, path: str = "") -> dict[str, np.ndarray]:
         return {path: tree}
     items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
     return {k: x for key, part in items for k, x in by_path(part, f"{path}.{key}" if path else str(key)).items()}
+
+
+def _paths(value: PyTree, arrays: Mapping[str, np.ndarray], space: Space) -> tuple[str, ...]:
+    """Where the `arrays` of `value` have each leaf of `space`: under its own path, or else at its position."""
+    own = spaces.paths(space)
+    return own if isinstance(value, Mapping) or set(own) == set(arrays) else tuple(arrays)
 
 
 def _mismatch(kind: str, given: PyTree, space: Space, owner: str) -> UsageError:

@@ -1,5 +1,6 @@
 """Demonstrations from a Minari dataset, read by Minari itself."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -44,10 +45,7 @@ def _open(source: str) -> Any:
     if (folder := _data_folder(Path(name) if name == source else minari.storage.get_dataset_path(name))) is None:
         raise UsageError(f"The Minari dataset {name!r} is not on this machine; fetch it with `minari download {name}`.")
     # Without them Minari makes the env that the file names, which imports any module and calls any function.
-    if (
-        not {"observation_space", "action_space"}
-        <= minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder).keys()
-    ):
+    if not {"observation_space", "action_space"} <= set(json.loads((folder / _METADATA).read_bytes())):
         raise UsageError(
             f"{folder / _METADATA} does not list its spaces, so Minari would run the code that it names. If you trust "
             "it, pass minari.load_dataset(ID) in Python."

@@ -92,7 +92,7 @@ class Demonstrations(Part):
         storage.write(Path(path), storage.Recording(**records.fields(self)))
 
     def fitted(self, model: Model, name: str, needs_actions: bool = True) -> "Demonstrations":
-        # In the structure and the dtypes of the model's spaces, without what only the critic sees.
+        """In the structure and the dtypes of the model's spaces, without what only the critic sees."""
         owner = f"the demonstrations of {name!r}"
         if needs_actions and self.action is None:
             raise UsageError(f"There are no actions in {owner}; give them, or use GAIL(use_actions=False).")
@@ -103,7 +103,7 @@ class Demonstrations(Part):
         )
 
     def rows(self, indices: Array) -> tuple[Observation, Action, Array]:
-        # `obs`, `action` and `ended`, each [*indices.shape, ...].
+        """`obs`, `action` and `ended`, each [*indices.shape, ...]."""
         return jax.tree.map(lambda leaf: jnp.take(leaf, indices, 0, mode="clip"), (self.obs, self.action, self.ended))
 
     def __len__(self) -> int:
