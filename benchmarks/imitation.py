@@ -22,7 +22,7 @@ from jaxrl.addons import GAIL, BehaviorCloning, Demonstrations
 from jaxrl.schedules import Linear
 
 ENV, STEPS, EPISODES, SEEDS = "Pendulum-v1", 500_000, 25, range(3)
-EXPERT_SEED = 3  # The best of the preset's five in docs/learning.md.
+EXPERT_SEED = 3
 LEARNED, FAILED = -250, -800
 SETTINGS = {
     **{"num_envs": 32, "rollout_length": 64, "num_minibatches": 16, "learning_rate": Linear(1e-3)},
