@@ -23,9 +23,9 @@ from jaxrl.spaces import encoding
 
 
 class Draws(NamedTuple):
-    """For each of the policy's steps, the `index` [T, B] of one of the expert's and normal `noise` [T, B, C]."""
+    """For each of the policy's steps, the `row` [T, B] of one of the expert's and normal `noise` [T, B, C]."""
 
-    index: Array
+    row: Array
     noise: Array
 
 
@@ -69,8 +69,8 @@ class BehaviorCloning(LossTerm):
         self, policy: Policy, minibatch: Minibatch, distribution: Hybrid, prepared: Draws
     ) -> tuple[Array, Metrics]:
         actor = policy.actor_only()
-        obs, action, ended = self.demonstrations.rows(prepared.index)
-        ended |= prepared.index == len(self.demonstrations) - 1
+        obs, action, ended = self.demonstrations.rows(prepared.row)
+        ended |= prepared.row == len(self.demonstrations) - 1
 
         def embed(steps: PyTree, _: None) -> Array:
             return actor.model.embed(actor.params, "actor", actor.features(steps[0]), None, *steps[1:])[0]

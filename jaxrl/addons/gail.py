@@ -121,8 +121,8 @@ class GAIL(RewardSignal):
 
         def loss(params: Params) -> tuple[Array, tuple[Metrics, Array]]:
             def of_block(block: tuple[_Steps, _Steps], own_keys: Array) -> Metrics:
-                sides = (self._features(state.normalizers, model, steps) for steps in block)
-                return self._terms(params, model, *sides, own_keys[0])
+                own, theirs = (self._features(state.normalizers, model, steps) for steps in block)
+                return self._terms(params, model, own, theirs, own_keys[0])
 
             by_step = forms.map_sequences(of_block, pairs, keys.store(fresh[1:]))
             means = {name: masked_mean(values, minibatch.valid) for name, values in by_step.items()}

@@ -22,7 +22,7 @@ OBSERVED, KEY = spaces.Box((1,)), jax.random.key(0)
 
 def cloning_loss(policy, demonstrations, draws, coefficient=1.0):
     term = BehaviorCloning(demonstrations, coefficient).set_up(policy.model, "cloning")
-    rows = jaxrl.Rollout(*[None] * 6, valid=np.ones(draws.index.shape, bool))
+    rows = jaxrl.Rollout(*[None] * 6, valid=np.ones(draws.row.shape, bool))
     return float(jax.jit(lambda: term.loss(policy, rows, None, draws)[0])())
 
 

@@ -69,7 +69,7 @@ def write(path: Path, recording: Recording) -> None:
     given = {name: part for name, part in zip(Recording._fields, recording[:3], strict=False) if part is not None}
     arrays = by_path(given) | {_SPACES: np.array(json.dumps(records.encode(recording[3:], {}, "")))}
     with files.atomic_path(path.expanduser()) as temporary, temporary.open("wb") as file:
-        np.savez_compressed(file, **arrays)
+        np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
 
 
 def _read_npz(path: Path) -> Recording:
