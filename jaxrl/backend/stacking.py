@@ -15,10 +15,13 @@ from jaxrl.distributions import split_branches
 MOST_UNSTACKED_ON_A_CPU = 4  # So few are written out: that copies nothing, and the cores can take one each.
 
 
-def map_alike(function: Callable[..., PyTree], kinds: Sequence[object], *columns: Sequence[PyTree]) -> list[PyTree]:
+def map_alike(
+    function: Callable[..., PyTree], kinds: Sequence[object], *columns: Sequence[PyTree], is_large: bool = False
+) -> list[PyTree]:
     """`function(like, *row)` for each row of `columns`. Rows of equal kind and shapes are stacked and traced once.
 
-    `like` is the index of a row of the same kind, with which `function` can look up what is not an array.
+    `like` is the index of a row of the same kind, with which `function` can look up what is not an array. If the
+    function `is_large`, even two rows are stacked, since it would take long to compile twice.
 
     >>> names = ["sum", "max", "sum"]
     >>> results = map_alike(lambda like, x: getattr(x, names[like])(), names, list(np.arange(6).reshape(3, 2)))
@@ -32,7 +35,7 @@ def map_alike(function: Callable[..., PyTree], kinds: Sequence[object], *columns
         groups.setdefault(signatures.index(signature), []).append(index)
     results: dict[int, PyTree] = {}
     for like, members in groups.items():
-        if _are_few(len(members)):
+        if len(members) == 1 or (_are_few(len(members)) and not is_large):
             results |= {index: function(index, *rows[index]) for index in members}
         else:
             stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(rows[index] for index in members))

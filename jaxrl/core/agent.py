@@ -168,10 +168,10 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
 
     @property
     def keeps_next_obs(self) -> bool:
-        """Whether the rollout of a step has `next_obs`. If not, it has the `NextValues` that `critic` gives."""
+        """Whether the rollout of a step has `next_obs`. If not, it has the `NextValues` of `next_value_critic`."""
         return True
 
-    def critic(self, state: _State) -> Critic:
+    def next_value_critic(self, state: _State) -> Critic:
         """What evaluates next observations while collecting, unless the agent `keeps_next_obs`."""
         raise NotImplementedError
 

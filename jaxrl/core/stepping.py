@@ -14,7 +14,7 @@ from jaxrl.backend import compiler, forms, trace_cache
 from jaxrl.core.agent import Agent, State
 from jaxrl.core.faults import Fault
 from jaxrl.envs.jax.batched import Outcome
-from jaxrl.experience import Actor, Collector, Critic, EpisodeTotals, NextValues, Rollout
+from jaxrl.experience import Actor, Collector, Critic, EpisodeTotals, NextValues, Rollout, presence
 from jaxrl.experience import rollout as rollouts
 from jaxrl.experience.episodes import env_metrics
 from jaxrl.spaces import branches, encoding
@@ -49,6 +49,8 @@ def blank_rollout(agent: Agent, state: State) -> Rollout:
         if critic is not None:
             outcome = Outcome(row.reward, row.next_obs, row.terminated, row.truncated)
             row = row.replace(next_obs=critic(outcome, memory, True))
+        if presence.is_allowed(actor):
+            row = row.replace(present=row.reward > 0, next_present=row.reward > 0)
         return row.replace(sample=sample, mask=mask, next_mask=mask, valid=row.terminated, memory=memory)
 
     shapes = jax.eval_shape(one_step, agent.actor(state), _critic(agent, state))
@@ -99,7 +101,7 @@ def _first_state(agent: Agent, stored_key: Array) -> State:
 
 
 def _critic(agent: Agent, state: State) -> Critic | None:
-    return None if agent.keeps_next_obs else agent.critic(state)
+    return None if agent.keeps_next_obs else agent.next_value_critic(state)
 
 
 @x64.off

@@ -42,7 +42,7 @@ class Env(Part):
         action_space: likewise.
         max_episode_steps: episodes are truncated after this many steps. None leaves that to `step`.
         agents: the names in a multi-agent env. Its spaces are Dicts and its reward is a dict by those names, and
-            an episode ends for all of them at once.
+            an episode ends for all of them at once. `agents_present` lets one leave before that.
         expensive_reset: whether `reset` costs too much to run in every env at every step. A CPU then resets only
             where an episode ends, and a GPU takes starts from a pool. None judges by the operations in `reset`.
     """
@@ -75,6 +75,10 @@ class Env(Part):
 
     def action_mask(self, state: PyTree) -> Array | None:
         """[N], nonzero for the choices allowed in `state`; None if the env has no masks."""
+        return None
+
+    def agents_present(self, state: PyTree) -> Array | None:
+        """[N] in the order of `agents`, nonzero for those that act in `state`; None if all always do."""
         return None
 
     def episode_metrics(self, state: PyTree) -> Mapping[str, ArrayLike]:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl._base import PyTree, keys
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.host.sessions import Session
+from jaxrl.experience import presence
 from jaxrl.experience.source import Scores, Trial
 from jaxrl.policies import AnyPolicy
 
@@ -66,6 +67,7 @@ def play(
         action, after = policy.act(view.obs, jax.random.fold_in(key, time) if sample else None, view.mask, memory)
         view, outcome, valid = session.step(action)
         memory = jax.tree.map(functools.partial(np.where, valid[:, None]), after, memory)
+        memory = presence.forget(memory, outcome, getattr(policy, "agents", ()))
         returns = returns + np.where((ended | ~valid)[:, None], 0.0, outcome.reward.reshape(count, -1))
         ended |= outcome.terminated | outcome.truncated
         if ended.all():

@@ -15,7 +15,7 @@ from jaxrl._base import Observation, PyTree, UsageError, keys
 from jaxrl.backend.memory import aligned_empty
 from jaxrl.envs.host import values
 from jaxrl.envs.host.host_env import HostEnv
-from jaxrl.experience import host_evaluation
+from jaxrl.experience import host_evaluation, presence
 from jaxrl.experience.next_values import Critic
 from jaxrl.experience.rollout import Rollout, is_large
 from jaxrl.experience.source import Actor, Collector, Scores, Source, Trial
@@ -60,6 +60,7 @@ class HostSource(Source[HostEnv]):
         explore = numpy_actor.explorer(actor, noise) or _jitted_explorer(actor, noise)
         rows, obs, next_obs = [], self._column(shape), self._column(shape) if critic is None else []
         metrics: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(shape, np.nan, np.float32))
+        attendance, allows_absence = [], presence.is_allowed(actor)
         for time in range(shape[0]):
             action, sample, next_memory = explore(view.obs, view.mask, memory, time)
             next_view, outcome, valid = running.session.step(action)
@@ -74,6 +75,11 @@ class HostSource(Source[HostEnv]):
             if outcome.episode_metrics:
                 for name, row in outcome.episode_metrics.items():
                     metrics[name][time] = row
+            if outcome.present is not None and allows_absence:
+                attendance.append({"present": outcome.present, "next_present": outcome.next_present})
+                next_memory = presence.forget(next_memory, outcome, self.spec.agents)
+            elif outcome.present is not None:
+                presence.check_all_stayed(self.spec, outcome)
             if next_memory is not None:
                 memory = np.where(valid[:, None], next_memory, memory)
                 memory[outcome.terminated | outcome.truncated] = 0
@@ -83,6 +89,7 @@ class HostSource(Source[HostEnv]):
         rollout = Rollout(_over_time(obs), action, reward, _over_time(next_obs), *others).replace(
             restarted=np.full(shape[1], restarted), episode_metrics=dict(metrics) or None, next_mask=next_mask
         )
+        rollout = rollout.replace(**_over_time(attendance)) if attendance else rollout
         running.has_warned = running.has_warned or values.warn_of_far_values(self.spec, rollout.obs)
         return Collector(next_key, None, jax.tree.map(jnp.asarray, memory)), rollout
 

@@ -9,6 +9,7 @@ from jax import Array
 from jaxrl._base import PyTree, keys
 from jaxrl.envs import Env, EnvSpec
 from jaxrl.envs.jax import batched
+from jaxrl.experience import presence
 from jaxrl.experience.source import Scores, Trial
 from jaxrl.policies import AnyPolicy
 
@@ -36,6 +37,7 @@ def _play(
         action_key, env_key = jax.random.split(jax.random.fold_in(key, time))
         action, memory = policy.act(now.obs, action_key if sample else None, now.mask, memory)
         then, outcome = batched.advance_many(env, spec, jax.random.split(env_key, count), now, action, now)
+        memory = presence.forget(memory, outcome, spec.agents)
         returns += jnp.where(ended[:, None], 0.0, outcome.reward.reshape(count, -1))
         return time + 1, then, memory, returns, ended | outcome.terminated | outcome.truncated
 

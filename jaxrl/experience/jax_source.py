@@ -11,7 +11,7 @@ from jaxrl.backend import packing, sharding
 from jaxrl.envs import Env, EnvSpec
 from jaxrl.envs.jax import batched
 from jaxrl.envs.jax.batched import Episode
-from jaxrl.experience import jax_evaluation, resets
+from jaxrl.experience import jax_evaluation, presence, resets
 from jaxrl.experience.next_values import Critic
 from jaxrl.experience.rollout import Rollout
 from jaxrl.experience.source import Actor, Collector, Scores, Source, Trial
@@ -52,6 +52,9 @@ def _collect(
         (now, memory, carried), ((noise, step_keys, reset), is_last) = carry, inputs
         action, sample, next_memory = actor.explore(now.obs, now.mask, memory, noise)
         then, outcome = batched.step_many(env, spec, step_keys, now, action)
+        if outcome.present is not None and not presence.is_allowed(actor):
+            raise presence.refusal(f"{spec.name} has agents_present")
+        next_memory = presence.forget(next_memory, outcome, spec.agents)
         row = Rollout(now.obs, action, **outcome._asdict(), sample=sample, mask=now.mask, memory=memory)
         if critic is not None:
             row = row.replace(next_obs=critic(outcome, next_memory, is_last))

@@ -39,6 +39,8 @@ class Rollout(struct.PyTreeNode):
         restarted: [B], true where an env was reset since the last rollout without its episode having ended.
         episode_metrics: the env's own numbers [T, B] by name, at the last step of an episode and NaN elsewhere.
         next_mask: [T, B, N], the mask that goes with `next_obs`. SAC needs it wherever there is a `mask`.
+        present: [T, B, N] for N agents, true for those that acted. The others' entries are filler. None means all.
+        next_present: [T, B, N], likewise for `next_obs`. An agent that is only `present` has terminated.
     """
 
     obs: Observation
@@ -55,6 +57,8 @@ class Rollout(struct.PyTreeNode):
     restarted: Array | None = None
     episode_metrics: dict[str, Array] | None = None
     next_mask: Array | None = None
+    present: Array = _OPTIONAL
+    next_present: Array = _OPTIONAL
 
     @property
     def ended(self) -> Array:
@@ -121,6 +125,7 @@ def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
             raise UsageError(f"rollout.{name} has the leading axes {found}, but rollout.obs has {batch}.")
     shapes = {"terminated": batch, "truncated": batch, "valid": batch, "restarted": batch[1:]}
     shapes["mask"] = shapes["next_mask"] = (*batch, sum(spaces.branches(spec.action_space)))
+    shapes |= dict.fromkeys(("present", "next_present"), batch + spec.reward_shape)
     flags = {}
     for name, shape in shapes.items():
         if getattr(rollout, name) is not None:
@@ -128,6 +133,8 @@ def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
             flags[name] = jnp.asarray(getattr(rollout, name)) != 0
     checks.shape("rollout.reward", rollout.reward, batch + spec.reward_shape)
     rollout = jax.tree.map(jnp.asarray, rollout.replace(**flags, reward=jnp.asarray(rollout.reward, jnp.float32)))
+    if rollout.present is not None or rollout.next_present is not None:
+        rollout = _without_the_absent(rollout, spec)
     if rollout.valid is None:
         return rollout.replace(valid=jnp.ones(batch, bool))
     # A mask on a loss does not keep a NaN out of its gradient, so filler is zeroed here.
@@ -136,6 +143,21 @@ def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
     if is_large(spec, rollout.valid.shape):  # Bytes are always finite, and to zero frames is to copy them.
         zeroed = jax.tree.map(lambda old, new: old if old.dtype == jnp.uint8 and old.ndim > 3 else new, kept, zeroed)
     return zeroed.replace(restarted=rollout.restarted)
+
+
+def _without_the_absent(rollout: Rollout, spec: EnvSpec) -> Rollout:
+    """With zeros in place of whatever stands in for an agent that is not there."""
+    if not spec.agents or rollout.present is None or rollout.next_present is None:
+        raise UsageError("rollout.present and rollout.next_present are for several agents; give both, or neither.")
+    present = rollout.present
+    kept = {"obs": present, "action": present, "next_obs": present | rollout.next_present}
+    fields = {
+        field: {
+            name: trees.zero_rows(~rows[..., k], getattr(rollout, field)[name]) for k, name in enumerate(spec.agents)
+        }
+        for field, rows in kept.items()
+    }
+    return rollout.replace(**fields, reward=jnp.where(present, rollout.reward, 0.0))
 
 
 def carried_over(rollout: Rollout, running: PyTree) -> PyTree:

@@ -22,6 +22,7 @@ class Batch(struct.PyTreeNode):
         old_distribution: that of the policy that acted, if there are loss terms.
         prepared: what each loss term computed for these steps, by name.
         uncut_obs: [T, B, ...], in place of `steps.obs` where cutting would copy large frames. `take` cuts them.
+        critic_obs: [L, n, ...], what the critic sees, if that is not `steps.obs`.
     """
 
     steps: Rollout
@@ -33,6 +34,7 @@ class Batch(struct.PyTreeNode):
     old_distribution: PyTree = None
     prepared: dict[str, PyTree] = struct.field(default_factory=dict)
     uncut_obs: Observation = None
+    critic_obs: Observation = None
 
     @property
     def size(self) -> int:
@@ -41,7 +43,7 @@ class Batch(struct.PyTreeNode):
     @property
     def sequence_size(self) -> int:
         """How many numbers the observations of one sequence have."""
-        return sum(x.size for x in jax.tree.leaves((self.steps.obs, self.uncut_obs))) // self.size
+        return sum(x.size for x in jax.tree.leaves((self.steps.obs, self.uncut_obs, self.critic_obs))) // self.size
 
     def in_sequences(self, length: int) -> "Batch":
         """From [T, B] to [length, ⌈T / length⌉·B], earliest first. The last sequences are padded with invalid steps."""

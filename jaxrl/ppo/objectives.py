@@ -29,6 +29,7 @@ class Objective(NamedTuple):
         policy: gives the model and the normalisers.
         active_streams: [streams], whether each value head is trained.
         term_states: what each loss term's `init` returned, as its `prepare` has left it.
+        critic: takes the place of `policy` for a critic that sees `Batch.critic_obs`.
     """
 
     policy: Policy
@@ -41,6 +42,7 @@ class Objective(NamedTuple):
     active_streams: Array
     terms: Mapping[str, LossTerm]
     term_states: Mapping[str, PyTree]
+    critic: Policy | None = None
 
     @property
     def is_mean(self) -> bool:
@@ -49,14 +51,16 @@ class Objective(NamedTuple):
 
     def embed(self, params: Params, name: str, batch: Batch) -> Array:
         """The embedding [L, n, E] of the "actor" or the "critic", with memory replayed from each sequence's start."""
-        steps, policy = batch.steps, self.policy
+        steps, policy, obs = batch.steps, self.policy, batch.steps.obs
+        if name == "critic" and self.critic is not None:
+            policy, obs = self.critic, batch.critic_obs
         memory = steps.memory if name == "actor" or batch.critic_memory is None else batch.critic_memory
         start = None if memory is None else memory[0]
 
         def embed(sequences: PyTree, start: Array | None) -> Array:
             return policy.model.embed(params, name, policy.features(sequences[0]), start, *sequences[1:])[0]
 
-        return forms.map_sequences(embed, (steps.obs, steps.ended, steps.valid), start)
+        return forms.map_sequences(embed, (obs, steps.ended, steps.valid), start)
 
     def actor_loss(self, params: Params, batch: Batch, embedding: Array | None = None) -> tuple[Array, Metrics]:
         """The policy loss, less the entropy bonus, plus the loss terms."""

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl._base import Metrics, PyTree, UsageError, checks, keys, trees
+from jaxrl._base import Metrics, Observation, PyTree, UsageError, checks, keys, trees
 from jaxrl.advantages import explained_variance, gae, non_episodic_gae, standardize
 from jaxrl.core import addon
 from jaxrl.experience import NextValues, Rollout
@@ -35,8 +35,17 @@ def with_log_probs(policy: Policy, rollout: Rollout, per_column: bool) -> Rollou
     return rollout
 
 
-def estimate(agent: PPOSettings, policy: Policy, state: PPOState, rollout: Rollout) -> tuple[PPOState, Batch, Metrics]:
-    """The targets [T, B] of a rollout `with_log_probs`. `agent` has numbers for coefficients."""
+def estimate(
+    agent: PPOSettings,
+    critic: Policy,
+    state: PPOState,
+    rollout: Rollout,
+    views: tuple[Observation, Observation] | None = None,
+) -> tuple[PPOState, Batch, Metrics]:
+    """The targets [T, B] of a rollout `with_log_probs`. `agent` has numbers for coefficients.
+
+    `views` are what the `critic` sees in place of `obs` and `next_obs`, if it sees something else.
+    """
     model, signals, valid = agent.model, agent.reward_signals, rollout.valid
     gamma, gae_lambda = current(agent.gamma), current(agent.gae_lambda)
     scaler = None if state.reward_scaler is None else state.reward_scaler.update(rollout, gamma)
@@ -46,7 +55,8 @@ def estimate(agent: PPOSettings, policy: Policy, state: PPOState, rollout: Rollo
         checks.shape(f"The reward of {name!r}", rewards[name], valid.shape)
 
     bootstrapped = valid & (~rollout.terminated | agent.reads_terminal_values)
-    values = estimation.evaluate_critic(policy, rollout, state.critic_memory, bootstrapped)
+    seen = rollout if views is None else rollout.replace(obs=views[0], next_obs=views[1])
+    values = estimation.evaluate_critic(critic, seen, state.critic_memory, bootstrapped)
     if isinstance(rollout.next_obs, NextValues):
         rollout = rollout.replace(next_obs=None)
     terminated, ends = rollout.terminated, estimation.trajectory_ends(rollout, agent.time_horizon)
@@ -70,6 +80,7 @@ def estimate(agent: PPOSettings, policy: Policy, state: PPOState, rollout: Rollo
         addons[name] = keys.unwrap_all(after)
     old_log_prob = rollout.log_prob if agent.recipe.ratio_per_column else rollout.log_prob.sum(-1, keepdims=True)
     batch = Batch(rollout, old_log_prob, values.now, returns, advantages, values.memories, prepared=prepared)
+    batch = batch if views is None else batch.replace(critic_obs=views[0])
     metrics = {f"{name}/reward": masked_mean(rewards[name], valid) for name in signals}
     metrics["explained_variance"] = explained_variance(values.now[..., 0], returns[..., 0], valid)
     return state.replace(reward_scaler=scaler, critic_memory=values.memory, addons=addons), batch, metrics

@@ -138,7 +138,8 @@ class PPOSettings(Agent[PPOState]):
             nearest = sorted(sorted(divisors, key=lambda n: abs(n - parts))[:2])
             raise UsageError(
                 f"num_minibatches={parts} does not divide the {total} "
-                f"{'sequences' if self.network.memory_size else 'samples'} of {self.num_envs} envs × "
+                f"{'sequences' if self.network.memory_size else 'samples'} of {self.num_envs} "
+                f"{'agents in all envs' if self.env is None else 'envs'} × "
                 f"{rollout_length} steps; try {' or '.join(map(str, nearest))}."
             )
         return total // parts
@@ -162,7 +163,7 @@ class PPOSettings(Agent[PPOState]):
         has_statistics = self.normalize_observations and any(map(is_normalized, spaces.leaves(model.observation_space)))
         return bool(has_other_readers or has_own_memory or (has_statistics and self.recipe.counts_first))
 
-    def critic(self, state: PPOState) -> Critic:
+    def next_value_critic(self, state: PPOState) -> Critic:
         return Critic(Policy(self.model, state.params, state.normalizers), self.reads_terminal_values)
 
     def working_bytes(self) -> int:
@@ -188,7 +189,10 @@ class PPOSettings(Agent[PPOState]):
     def completed(self) -> Self:
         """The network has the user's fields, then those of `init_from`, of the target and of the recipe."""
         if (spec := self.env_spec).agents:
-            raise UsageError(f"{spec.name} has {len(spec.agents)} agents, and PPO trains one; use maddpg.")
+            raise UsageError(
+                f"{spec.name} has {len(spec.agents)} agents, and this PPO trains one; use maddpg, or ppo.multiagent "
+                "(--algo mappo)."
+            )
         agent, inherited = super().completed(), None
         if isinstance(agent.init_from, Policy):
             inherited = agent.network.inheriting(agent.init_from.model.network, free=["action_mask"])

@@ -12,6 +12,8 @@ from pettingzoo import ParallelEnv
 import jaxrl
 from jaxrl import UsageError, maddpg
 from jaxrl.envs.host import pettingzoo
+from jaxrl.experience import Collector
+from jaxrl.maddpg.exploration import NoisyActor
 from tests.support.teams import SMALL, flat, policy_of
 
 
@@ -53,10 +55,10 @@ def test_an_episode_is_terminated_only_if_it_is_for_all(leaves, expected):
 
 
 def test_an_agent_that_leaves_early_is_named_with_the_way_out():
-    env = pettingzoo.adapted(Scripted(leaves=(1, 9)))
-    env.reset()
-    with pytest.raises(UsageError, match=r"0 left an episode of scripted before the others.*black_death"):
-        env.step({"0": 0, "1": 0})
+    agent = maddpg.standard(functools.partial(Scripted, leaves=(1, 9)), **SMALL, num_envs=1, rollout_length=3)
+    actor = NoisyActor(agent.env_spec.team, policy_of(agent).policies, np.float32(0))
+    with pytest.raises(UsageError, match=r"0 missed a part of an episode of scripted.*ppo.multiagent.*black_death"):
+        agent.source.collect(actor, Collector(np.zeros(2, np.uint32), None, None), (3, 1))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,9 @@ from jaxrl.spaces import masks
 
 Info = Mapping[str, Any] | None
 
+PRESENCE = "jaxrl_presence"
+"""The key under which a team's `info` has bool [2, N]: who acted, and who is in the next observation."""
+
 _SUCCESS = ("is_success", "success")  # As Gymnasium-Robotics and Stable-Baselines3 call it, and as Meta-World does.
 
 
@@ -29,7 +32,7 @@ class MaskReader:
         named = f"{self.method}()" if self.method else masks.key_in("info", source)
         self.key = named or (masks.NAMES[0] if spec.masked else None)
         self._unexpected = masks.NAMES if source is None and self.key is None else ()
-        self.wanted = ("episode", *_SUCCESS, *self._unexpected, *filter(None, [self.key]))
+        self.wanted = ("episode", PRESENCE, *_SUCCESS, *self._unexpected, *filter(None, [self.key]))
         self._name = f"The action mask of {spec.name}"
 
     def read(self, info: Info) -> np.ndarray | None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrl._base import Action, Observation, PyTree, UsageError
 from jaxrl.envs.host import modules
+from jaxrl.envs.host.infos import PRESENCE
 
 PREFIX = "pettingzoo:"
 _PACKAGES = ("mpe2", "pettingzoo.sisl", "pettingzoo.butterfly", "pettingzoo.atari", "pettingzoo.classic")
@@ -17,7 +18,7 @@ _HINT = "name the module that has parallel_env, such as pettingzoo:mpe2.simple_s
 
 
 class AllAgents(gymnasium.Env):
-    """Every agent acts at every step, and an episode ends for all of them at once."""
+    """An episode lasts until its last agent has left. An absent one shows its last observation and earns nothing."""
 
     def __init__(self, env: Any) -> None:
         self.env, self.agents = env, tuple(map(str, env.possible_agents))
@@ -25,6 +26,9 @@ class AllAgents(gymnasium.Env):
         self._ids = dict(zip(self.agents, env.possible_agents, strict=True))
         self.observation_space = gymnasium.spaces.Dict([(n, env.observation_space(k)) for n, k in self._ids.items()])
         self.action_space = gymnasium.spaces.Dict([(name, env.action_space(k)) for name, k in self._ids.items()])
+        self._blank = self._shown = _blank(self.observation_space)
+        self._live: set[Hashable] = set()
+        self._has_list = False
 
     @property
     def unwrapped(self) -> Any:
@@ -34,16 +38,31 @@ class AllAgents(gymnasium.Env):
         self, *, seed: int | None = None, options: dict[str, object] | None = None
     ) -> tuple[Observation, dict[str, PyTree]]:
         obs, infos = self.env.reset(seed=seed, options=options)
-        return self._by_name(obs), self._info(infos)
+        self._has_list = bool(getattr(self.env, "agents", None))
+        self._shown, self._live = self._blank, self._listed()
+        self._check(self._live.difference(obs), "has no observation after a reset; give it one")
+        return self._observed(obs), self._info(infos)
 
     def step(self, action: Action) -> tuple[Observation, PyTree, bool, bool, dict[str, PyTree]]:
-        obs, rewards, terminations, truncations, infos = self.env.step({k: action[n] for n, k in self._ids.items()})
-        terminated, truncated = self._by_name(terminations), self._by_name(truncations)
-        gone = [name for name in self.agents if terminated[name] or truncated[name]]
-        if 0 < len(gone) < len(self.agents):
-            raise self._refusal(f"{gone[0]} left an episode of {self.name} before the others")
-        reward, is_over = np.array(list(self._by_name(rewards).values()), np.float32), all(terminated.values())
-        return self._by_name(obs), reward, is_over, bool(gone) and not is_over, self._info(infos)
+        acted, listed = self._live, self._listed()
+        obs, rewards, terminations, truncations, infos = self.env.step(
+            {key: action[name] for name, key in self._ids.items() if key in listed}
+        )
+        terminated = {key for key in acted if terminations.get(key)}
+        truncated = {key for key in acted - terminated if truncations.get(key)}
+        # Some envs go on listing an agent that has left, and some never show it again.
+        self._live = {
+            key for key in self._listed() if key in obs and not (terminations.get(key) or truncations.get(key))
+        }
+        self._check(
+            acted - self._live - terminated - truncated, "is gone without being terminated or truncated; say which"
+        )
+        self._check(acted.difference(rewards), "acted and got no reward; give it one, also as it leaves")
+        reward = np.array([rewards[key] if key in acted else 0 for key in self._ids.values()], np.float32)
+        presence = np.array([[key in group for key in self._ids.values()] for group in (acted, self._live | truncated)])
+        is_over, is_cut = not self._live, bool(truncated)
+        info = self._info(infos) | {PRESENCE: presence}
+        return self._observed(obs), reward, is_over and not is_cut, is_over and is_cut, info
 
     def render(self) -> Any:
         return self.env.render()
@@ -51,19 +70,39 @@ class AllAgents(gymnasium.Env):
     def close(self) -> None:
         self.env.close()
 
-    def _by_name(self, values: dict[Hashable, PyTree]) -> dict[str, PyTree]:
-        for name, key in self._ids.items():
-            if key not in values:
-                raise self._refusal(f"{name} is absent from a step of {self.name}")
-        return {name: values[key] for name, key in self._ids.items()}
+    def _listed(self) -> set[Hashable]:
+        listed = set(self.env.agents if self._has_list else self._ids.values())
+        if unknown := listed.difference(self._ids.values()):
+            raise UsageError(f"{self.name} has the agent {unknown.pop()!r}, so list it in `possible_agents` too.")
+        return listed
+
+    def _check(self, culprits: set[Hashable], fault: str) -> None:
+        if culprits:
+            raise UsageError(f"In {self.name}, the agent {min(map(str, culprits))} {fault}.")
+
+    def _observed(self, obs: dict[Hashable, PyTree]) -> dict[str, PyTree]:
+        self._shown = {name: obs.get(key, self._shown[name]) for name, key in self._ids.items()}
+        return self._shown
 
     def _info(self, infos: dict[Hashable, dict[str, PyTree]]) -> dict[str, PyTree]:
-        """Each agent's mask by name, if any of them has one."""
-        masks = {name: (infos.get(key) or {}).get("action_mask") for name, key in self._ids.items()}
+        """The mask of each agent that acts next, by name, if any of them has one."""
+        given = {name: infos.get(key) or {} for name, key in self._ids.items() if key in self._live}
+        masks = {name: given.get(name, {}).get("action_mask") for name in self.agents}
         return {"action_mask": None if all(mask is None for mask in masks.values()) else masks}
 
-    def _refusal(self, what: str) -> UsageError:
-        return UsageError(f"{what}; all agents must stay to the end, so wrap it, e.g. in SuperSuit's black_death_v3.")
+
+def _blank(space: gymnasium.Space) -> Observation:
+    """A value of `space` that stands in for an agent which has not been seen yet."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        return {key: _blank(part) for key, part in space.items()}
+    if isinstance(space, gymnasium.spaces.Tuple):
+        return tuple(map(_blank, space))
+    zeros = np.zeros(space.shape or (), space.dtype)
+    return (
+        zeros.clip(space.low, space.high)
+        if isinstance(space, gymnasium.spaces.Box)
+        else zeros + getattr(space, "start", 0)
+    )
 
 
 def is_pettingzoo(env: object) -> bool:

@@ -68,7 +68,7 @@ class InProcess:
 
     @x64.as_the_user_set_it
     def step(self, action: Action) -> tuple[View, Outcome, np.ndarray]:
-        rows, rewards, last = [], [], {}
+        rows, rewards, last, attendance, is_team = [], [], {}, [], bool(self._spec.agents)
         allowed: list[np.ndarray | None] = [None] * len(self._envs)
         reader, is_masked = self._reader, self._reader.key is not None
         for b, result in enumerate(self._step_each(self._rows(action))):
@@ -84,14 +84,21 @@ class InProcess:
                 raise UsageError(f"{self._reward_name} is None; return 0 for a step that earns nothing.")
             rows.append(obs.copy() if type(obs) is np.ndarray else stacking.snapshot(obs))
             rewards.append(reward if type(reward) is float else stacking.snapshot(reward))
+            if is_team:
+                attendance.append(info[infos.PRESENCE])
             if terminated or truncated:
                 last[b] = terminated, truncated, info and dict(info)
             elif info or is_masked:
                 allowed[b] = reader.read(info)
         obs = self._stack(rows)
         reward = values.one_for_each(rewards, np.float32, self._reward_shape, self._reward_name)
+        present = np.stack(attendance, 1) if is_team else ()
         if not last:
-            return self._view(obs, allowed), Outcome(reward, obs, self._none, self._none), self._all
+            return (
+                self._view(obs, allowed),
+                Outcome(reward, obs, self._none, self._none, None, None, *present),
+                self._all,
+            )
         ends, cuts, last_infos = np.zeros(len(rows), bool), np.zeros(len(rows), bool), {}
         for b, ending in last.items():
             ends[b], cuts[b], last_infos[b] = ending
@@ -99,7 +106,8 @@ class InProcess:
             self._restarted(dict.fromkeys(last), rows, allowed),
             infos.episode_metrics(last_infos, len(rows)),
         )
-        return view, Outcome(reward, obs, ends, cuts, metrics, reader.with_finals(view.mask, last_infos)), self._all
+        next_mask = reader.with_finals(view.mask, last_infos)
+        return view, Outcome(reward, obs, ends, cuts, metrics, next_mask, *present), self._all
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:  # One that raises does not keep the others open.

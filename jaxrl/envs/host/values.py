@@ -75,7 +75,8 @@ class ActedOn:
         space = spec.observation_space
         self._spec, self._paths, self._leaves = spec, spaces.paths(space), spaces.leaves(space)
         self._choices = [k for k, leaf in enumerate(self._leaves) if isinstance(leaf, spaces.Discrete)]
-        self._masks = [k for k, path in enumerate(self._paths) if f"obs.{path}.".startswith(f"{mask_source}.")]
+        own = [path for part in spec.team.split(space) for path in spaces.paths(part)]
+        self._masks = [k for k, path in enumerate(own) if f"obs.{path}.".startswith(f"{mask_source}.")]
         self.has_checks = bool(self._choices or self._masks)
 
     def check(self, obs: Observation) -> None:

@@ -43,6 +43,7 @@ class Outcome(NamedTuple):
 
     `episode_metrics` has the env's own numbers by name, with NaN where no episode ended, or is None. `next_mask`
     goes with `next_obs`. A host env leaves it out while no episode ends, since it is then what the env shows next.
+    `present` and `next_present` [N] are those of a `Rollout`, or None if all agents are always there.
     """
 
     reward: PyTree
@@ -51,6 +52,8 @@ class Outcome(NamedTuple):
     truncated: PyTree
     episode_metrics: dict[str, PyTree] | None = None
     next_mask: PyTree = None
+    present: PyTree = None
+    next_present: PyTree = None
 
 
 @_in_float32
@@ -82,7 +85,9 @@ def advance(env: Env, spec: EnvSpec, key: Array, episode: Episode, action: Actio
     if env.max_episode_steps is not None:
         truncated |= elapsed >= env.max_episode_steps
     metrics, mask = _episode_metrics(env, spec, state, terminated | truncated), _mask(env, spec, state)
-    return Episode(state, obs, mask, elapsed), Outcome(reward, obs, terminated, truncated, metrics, mask)
+    presence = [_present(env, spec, each) for each in (episode.state, state)]
+    reward = reward if presence[0] is None else jnp.where(presence[0], reward, 0.0)
+    return Episode(state, obs, mask, elapsed), Outcome(reward, obs, terminated, truncated, metrics, mask, *presence)
 
 
 def start_many(env: Env, spec: EnvSpec, reset_keys: Array) -> Episode:
@@ -191,6 +196,14 @@ def _observation(spec: EnvSpec, obs: Observation) -> Observation:
         return _array(f"The observation of {spec.name}", value, leaf.shape).astype(encoding.observed_dtype(leaf))
 
     return spaces.map_leaves(cast, spec.observation_space, obs)
+
+
+def _present(env: Env, spec: EnvSpec, state: PyTree) -> Array | None:
+    if (present := env.agents_present(keys.wrap_all(state))) is None:
+        return None
+    if not spec.agents:
+        raise UsageError(f"{spec.name} has agents_present, but no agents; name them in `agents`, or leave it out.")
+    return _array(f"What agents_present of {spec.name} returns", present, spec.reward_shape) != 0
 
 
 def _mask(env: Env, spec: EnvSpec, state: PyTree) -> Array | None:

@@ -1,0 +1,166 @@
+"""The settings of PPO for several agents, and the one-agent PPO that they give for each group."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import jax
+import numpy as np
+
+from jaxrl._base import PyTree, UsageError, records, trees
+from jaxrl._base.settings import choice, flag
+from jaxrl.core import Agent, LossTerm, RewardSignal, targets
+from jaxrl.networks import Model
+from jaxrl.networks.spec import given_fields
+from jaxrl.policies import MultiAgentPolicy
+from jaxrl.policies.groups import Groups
+from jaxrl.ppo.central_critic import CentralPPO, view_space, without_critic
+from jaxrl.ppo.standard_recipe import StandardPPO
+
+
+class MultiAgentSettings(StandardPPO):
+    num_envs: int = 16
+    critic: str = choice(
+        "central",
+        ("central", "own"),
+        '"central" sees the observations of all agents, which is MAPPO. "own" sees only its agent\'s, which is IPPO.',
+    )
+    shared: bool = flag(
+        True,
+        "agents share an actor and a critic if they have equal spaces, and names that agree up to the last underscore. "
+        "False gives each agent its own.",
+    )
+
+    @property
+    def groups(self) -> Groups:
+        return Groups.of(self.env_spec.team, self.shared)
+
+    @property
+    def is_central(self) -> bool:
+        return self.critic == "central" and len(self.env_spec.agents) > 1
+
+    @property
+    def keeps_next_obs(self) -> bool:
+        return True
+
+    @property
+    def reading(self) -> str:
+        shared = [f"{', '.join(names)} share their networks" for names in self.groups.names if len(names) > 1]
+        return "; ".join([super().reading.removesuffix("."), *shared]) + "."
+
+    def learners(self) -> list[StandardPPO]:
+        """For each group, the PPO of one agent that has a column for each of the group's agents in each env."""
+        team, groups = self.env_spec.team, self.groups
+        fields = {name: x for name, x in records.fields(self).items() if name in StandardPPO.__dataclass_fields__}
+        fields |= {"env": None, "network": self.model.network}
+        if self.is_central:
+            fields["view_space"] = view_space(team.models(self.network))
+        starts = [None] * len(team.names) if self.init_from is None else team.split(self.init_from)
+        observed, acted, learners = team.split(team.observation_space), team.split(team.action_space), []
+        for (first, *others), names in zip(groups.members, groups.names, strict=True):
+            spec = dataclasses.replace(
+                self.env_spec, observation_space=observed[first], action_space=acted[first], agents=()
+            )
+            own = {"env_spec": spec, "num_envs": self.num_envs * (1 + len(others)), "init_from": starts[first]}
+            learner = (CentralPPO if self.is_central else StandardPPO)(**fields | own)
+            learners.append(learner if self._shares_addons else _with_own_addons(learner, names[0]))
+        return learners
+
+    @property
+    def model(self) -> Model:
+        """That of the first agent."""
+        model = super().model
+        network = dataclasses.replace(model.network, shared_critic=False) if self.is_central else model.network
+        return dataclasses.replace(model, network=network)
+
+    @property
+    def _shares_addons(self) -> bool:
+        """Whether one set-up of the add-ons, in the builder, serves all groups."""
+        is_alike = len(set(self.env_spec.team.models(self.network))) == 1
+        return is_alike and not trees.instances(self.addons, MultiAgentPolicy)
+
+    def rows_per_gradient_step(self) -> int:
+        return math.gcd(*(learner.rows_per_gradient_step() for learner in self.learners()))
+
+    def trains_networks_apart(self) -> bool:
+        return all(learner.trains_networks_apart() for learner in self.learners())
+
+    def working_bytes(self) -> int:
+        views = 3 * len(self.env_spec.agents) * self.rollout_bytes() if self.is_central else 0
+        return views + sum(learner.working_bytes() for learner in self.learners())
+
+    def completed(self) -> Self:
+        agent, inherited = Agent.completed(self), None
+        if agent.is_central and given_fields(agent.network).get("shared_critic") and agent.init_from is None:
+            raise UsageError(
+                "A central critic sees more than the actor, so it has its own body; leave shared_critic out, or set "
+                "critic='own'."
+            )
+        if agent.init_from is not None:
+            inherited, free = agent.network, ["action_mask"]
+            if agent.is_central:  # One agent's critic is of no use for a team.
+                free += ["critic_hidden", "critic_memory_size", "shared_critic"]
+                agent = agent.replace(init_from=_actors(agent.init_from))
+            for policy in agent.env_spec.team.split(agent.init_from):
+                inherited = inherited.inheriting(policy.model.network, free)
+        agent = agent.with_network(self.recipe.network, inherited, self.recipe.fits_actions)
+        if not agent._shares_addons:
+            return agent
+        return agent.replace(addons={name: addon.set_up(agent.model, name) for name, addon in agent.addons.items()})
+
+    def check(self) -> None:
+        names = self.env_spec.team.names
+        for name, addon in self.addons.items():
+            for team in trees.instances(addon, MultiAgentPolicy):
+                if not set(team) <= set(names):
+                    raise UsageError(
+                        f"addons[{name!r}] has a policy for {list(team)}, but the env has {list(names)}; name its "
+                        "agents alike with jaxrl.MultiAgentPolicy(names, policy.policies)."
+                    )
+                self._check_can_share(f"addons[{name!r}]", team)
+        if isinstance(self.init_from, MultiAgentPolicy):
+            self._check_can_share("init_from", self.init_from)
+        learners = self.learners()
+        if unused := sorted(set(self.addons).difference(*(learner.addons for learner in learners))):
+            raise UsageError(
+                f"The policies in addons[{unused[0]!r}] have no agent in common; give each its own add-on."
+            )
+        for learner in {(x.env_spec, x.num_envs): x for x in learners}.values():
+            learner.replace(target=None).check()
+            if self.target is not None:
+                policy = jax.eval_shape(type(learner).first_policy, learner, jax.random.key(0))
+                targets.check(self.target, without_critic(policy) if self.is_central else policy)
+
+    def _check_can_share(self, what: str, team: MultiAgentPolicy) -> None:
+        for first, *others in self.groups.names:
+            for other in others:
+                if not _are_equal([team[name] if name in team.agents else None for name in (first, other)]):
+                    raise UsageError(
+                        f"{first} and {other} share their networks, but {what} does not have the same policy for both; "
+                        f"set shared=False, or give one for all, such as policy[{team.agents[0]!r}]."
+                    )
+
+
+def _with_own_addons(learner: StandardPPO, agent: str) -> StandardPPO:
+    """A multi-agent policy in an add-on stands for that of `agent`, who does without the add-on if there is none."""
+    addons: dict[str, RewardSignal | LossTerm] = {
+        name: trees.map_instances(lambda team: team[agent], addon, MultiAgentPolicy)
+        for name, addon in learner.addons.items()
+        if all(agent in team for team in trees.instances(addon, MultiAgentPolicy))
+    }
+    model = learner.replace(addons=addons).model
+    return learner.replace(addons={name: addon.set_up(model, name) for name, addon in addons.items()})
+
+
+def _actors(team: PyTree) -> MultiAgentPolicy:
+    return MultiAgentPolicy(team.agents, tuple(map(without_critic, team.policies)))
+
+
+def _are_equal(pair: Sequence[PyTree]) -> bool:
+    (first, first_structure), (second, second_structure) = map(jax.tree.flatten, pair)
+    is_same = functools.partial(np.array_equal, equal_nan=True)
+    return first_structure == second_structure and all(
+        x is y or is_same(x, y) for x, y in zip(first, second, strict=True)
+    )
