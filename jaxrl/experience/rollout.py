@@ -146,18 +146,15 @@ def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
 
 
 def _without_the_absent(rollout: Rollout, spec: EnvSpec) -> Rollout:
-    """With zeros in place of whatever stands in for an agent that is not there."""
+    """With zeros in place of what stands in for an absent agent. One that has just left keeps its last observation."""
     if not spec.agents or rollout.present is None or rollout.next_present is None:
         raise UsageError("rollout.present and rollout.next_present are for several agents; give both, or neither.")
-    present = rollout.present
-    kept = {"obs": present, "action": present, "next_obs": present | rollout.next_present}
-    fields = {
-        field: {
-            name: trees.zero_rows(~rows[..., k], getattr(rollout, field)[name]) for k, name in enumerate(spec.agents)
-        }
-        for field, rows in kept.items()
-    }
-    return rollout.replace(**fields, reward=jnp.where(present, rollout.reward, 0.0))
+    obs, action, next_obs = {}, {}, {}
+    for k, name in enumerate(spec.agents):
+        obs[name], action[name] = trees.zero_rows(~rollout.present[..., k], (rollout.obs[name], rollout.action[name]))
+        next_obs[name] = trees.select_rows(rollout.next_present[..., k], rollout.next_obs[name], obs[name])
+    reward = jnp.where(rollout.present, rollout.reward, 0.0)
+    return rollout.replace(obs=obs, action=action, next_obs=next_obs, reward=reward)
 
 
 def carried_over(rollout: Rollout, running: PyTree) -> PyTree:

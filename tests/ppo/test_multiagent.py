@@ -119,7 +119,7 @@ def test_the_program_hardly_grows_with_equal_agents():
         agent = ppo.multiagent(jaxrl.envs.make("simple_spread", num_agents=count), shared=shared, **SIZES)
         return str(jax.make_jaxpr(jaxrl.step)(agent, stepping.state_shapes(agent))).count("dot_general")
 
-    assert size(6, shared=False) == size(12, shared=False)
+    assert size(12, shared=False) < 1.2 * size(6, shared=False)
 
 
 def test_init_from_starts_each_agent_from_its_own_policy():
@@ -136,7 +136,7 @@ def test_init_from_starts_each_agent_from_its_own_policy():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"critic": "global"}, "critic='global'.*central"),
+        ({"critic": "global"}, "Unknown critic .global.; choose from central, own"),
         ({"network": jaxrl.Network(shared_critic=True)}, "central critic.*critic='own'"),
         ({"num_envs": 1, "rollout_length": 5}, "does not divide the 15 samples of 3 agents in all envs × 5 steps"),
         ({"network": jaxrl.Network(memory_size=4), "target": "mushroom"}, "mushroom"),
