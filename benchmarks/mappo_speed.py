@@ -49,7 +49,7 @@ def ours(work: Work) -> Callable[[], object]:
     jaxrl.use_all_cores()
     agent = jaxrl.ppo.multiagent(
         "simple_spread",
-        network=jaxrl.Network(work.hidden, work.activation, work.memory_size, memory_cell="gru"),
+        network=jaxrl.Network(work.hidden, work.activation, work.memory_size, memory_cell="gru" if work.memory_size else "lstm"),
         num_envs=work.num_envs,
         rollout_length=ROLLOUT_LENGTH,
         num_epochs=EPOCHS,
@@ -67,7 +67,6 @@ def jaxmarl(work: Work, path: Path) -> Callable[[], object]:
     import jax.experimental
 
     sys.modules.update({name: mock.MagicMock() for name in ("wandb", "hydra", "omegaconf")})
-    vars(jax).setdefault("tree_map", jax.tree.map)  # Some versions of the script have its old name.
     vars(jax.experimental)["io_callback"] = lambda *_: None
     spec: Any = importlib.util.spec_from_file_location("peer", path)
     script: Any = sys.modules.setdefault("peer", importlib.util.module_from_spec(spec))

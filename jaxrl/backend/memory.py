@@ -113,5 +113,5 @@ def useful_devices(rows: int, policy_bytes: int, state_bytes: int) -> float:
     if not devices.is_cpu():
         return math.inf
     # A core needs enough rows to pay for an exchange of gradients, and room for a state of its own.
-    least_rows = 1024 if policy_bytes < 200_000 else 128
-    return max(min(rows // least_rows, _CPU_REPLICA_BYTES // state_bytes), 1)
+    by_rows = math.ceil(rows / 1024) if policy_bytes < 200_000 else rows // 128
+    return max(min(by_rows, _CPU_REPLICA_BYTES // state_bytes), 1)

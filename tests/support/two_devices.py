@@ -13,6 +13,7 @@ from jaxrl.core.stepping import state_shapes
 from jaxrl.training import engines, planning
 from tests.support import agents as toys
 from tests.support.agents import assert_close, cartpole, drifting
+from tests.support.crews import Shifts
 from tests.support.frames import Settling
 from tests.support.teams import zeros
 
@@ -98,6 +99,11 @@ def maddpg_gradients():
     compare(maddpg.standard("simple_speaker_listener", **sizes, **DESCENT, network=toys.TINY))
 
 
+def mappo_gradients():
+    sizes = {"num_envs": 2, "rollout_length": 10, "num_epochs": 1, "num_minibatches": 1, "network": toys.TINY}
+    compare(ppo.multiagent(Shifts(), shared=False, **sizes, **DESCENT))
+
+
 def global_statistics():
     agent = drifting()
     state, rollout = jaxrl.collect(agent, jaxrl.init(agent, jax.random.key(0)))
@@ -122,6 +128,7 @@ def choice_of_devices():
         ({"target_kl": 0.1}, {"envs": 1}),
         ({"optimizer": optax.sgd}, {"envs": 1}),
         ({"network": jaxrl.Network((128, 128), shared_critic=True)}, {"envs": 1}),
+        ({"num_envs": 48}, {"envs": 2}),
         ({"num_envs": 128}, {"envs": 2}),
         ({"num_envs": 129}, {"envs": 1}),
     ]:

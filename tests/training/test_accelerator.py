@@ -87,7 +87,8 @@ def waits(jaxpr):
 @pytest.mark.heavy
 def test_the_host_of_a_gpu_never_waits_within_an_update():
     with as_gpu():
-        for agent in [AGENTS["ppo"](), maddpg.standard("Pendulum-v1", **SMALL, **REPLAY, update_period=10)]:
+        teams = [ppo.multiagent("simple_tag", **SMALL, shared=shared) for shared in (True, False)]
+        for agent in [*teams, AGENTS["ppo"](), maddpg.standard("Pendulum-v1", **SMALL, **REPLAY, update_period=10)]:
             state = stepping.state_shapes(agent)
             tally = Tally.empty(len(engines.metric_names(agent, state)))
             assert waits(jax.make_jaxpr(engines.run_updates)(agent, state, tally, 1).jaxpr) == 0

@@ -30,7 +30,7 @@ SMALL = ["num_envs=4", "rollout_length=8", "num_minibatches=2", "num_epochs=1", 
     "checks",
     [
         "ppo_gradients own_loss_gradients global_statistics choice_of_devices empty_arrays resets_where_needed",
-        "maddpg_gradients sweep_of_three a_core_for_each_network",
+        "maddpg_gradients mappo_gradients sweep_of_three a_core_for_each_network",
         "recurrent_gradients loss_term_gradients own_parts_with_memory_gradients",
     ],
 )
