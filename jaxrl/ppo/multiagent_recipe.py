@@ -35,8 +35,8 @@ class MultiAgentPPO(MultiAgentSettings):
     Agents that share their networks are a group, which `ppo.standard` trains as one agent in more envs. A step is one
     transition of one env, for all its agents. Agents may leave an episode early, or join it late.
 
-    >>> multiagent("simple_tag").groups.names
-    (('adversary_0', 'adversary_1', 'adversary_2'), ('agent_0',))
+    >>> multiagent("simple_tag", critic="own")
+    Agent(mappo on simple_tag, 16 envs × 128 steps)
     """
 
     algorithm = "mappo"
@@ -120,7 +120,7 @@ def _over_groups(by_group: Sequence[Metrics], samples: Sequence[Array]) -> Metri
     for name in dict.fromkeys(name for own in by_group for name in own):
         pairs = [(own[name], count) for own, count in zip(by_group, samples, strict=True) if name in own]
         values, counts = map(jnp.array, zip(*pairs, strict=True))
-        metrics[name] = values.sum() if name == "empty_masks" else values @ (counts / jnp.maximum(counts.sum(), 1))
+        metrics[name] = (values if name == "empty_masks" else values * counts / jnp.maximum(counts.sum(), 1)).sum()
     return metrics
 
 

@@ -12,12 +12,14 @@ import numpy as np
 from jaxrl._base import PyTree, UsageError, records, trees
 from jaxrl._base.settings import choice, flag
 from jaxrl.core import Agent, LossTerm, RewardSignal, targets
-from jaxrl.networks import Model
+from jaxrl.networks import Network
 from jaxrl.networks.spec import given_fields
-from jaxrl.policies import MultiAgentPolicy
+from jaxrl.policies import MultiAgentPolicy, Policy
 from jaxrl.policies.groups import Groups
 from jaxrl.ppo.central_critic import CentralPPO, view_space, without_critic
 from jaxrl.ppo.standard_recipe import StandardPPO
+
+_OF_THE_CRITIC = ["critic_hidden", "critic_memory_size", "shared_critic"]
 
 
 class MultiAgentSettings(StandardPPO):
@@ -54,7 +56,7 @@ class MultiAgentSettings(StandardPPO):
         """For each group, the PPO of one agent that has a column for each of the group's agents in each env."""
         team, groups = self.env_spec.team, self.groups
         fields = {name: x for name, x in records.fields(self).items() if name in StandardPPO.__dataclass_fields__}
-        fields |= {"env": None, "network": self.model.network}
+        fields["env"] = None
         if self.is_central:
             fields["view_space"] = view_space(team.models(self.network))
         starts = [None] * len(team.names) if self.init_from is None else team.split(self.init_from)
@@ -67,13 +69,6 @@ class MultiAgentSettings(StandardPPO):
             learner = (CentralPPO if self.is_central else StandardPPO)(**fields | own)
             learners.append(learner if self._shares_addons else _with_own_addons(learner, names[0]))
         return learners
-
-    @property
-    def model(self) -> Model:
-        """That of the first agent."""
-        model = super().model
-        network = dataclasses.replace(model.network, shared_critic=False) if self.is_central else model.network
-        return dataclasses.replace(model, network=network)
 
     @property
     def _shares_addons(self) -> bool:
@@ -93,22 +88,25 @@ class MultiAgentSettings(StandardPPO):
 
     def completed(self) -> Self:
         agent, inherited = Agent.completed(self), None
-        if agent.is_central and given_fields(agent.network).get("shared_critic") and agent.init_from is None:
-            raise UsageError(
-                "A central critic sees more than the actor, so it has its own body; leave shared_critic out, or set "
-                "critic='own'."
-            )
+        agent = agent._with_a_separate_critic() if agent.is_central else agent
         if agent.init_from is not None:
-            inherited, free = agent.network, ["action_mask"]
-            if agent.is_central:  # One agent's critic is of no use for a team.
-                free += ["critic_hidden", "critic_memory_size", "shared_critic"]
-                agent = agent.replace(init_from=_actors(agent.init_from))
+            inherited, free = agent.network, ["action_mask", *_OF_THE_CRITIC * agent.is_central]
             for policy in agent.env_spec.team.split(agent.init_from):
                 inherited = inherited.inheriting(policy.model.network, free)
         agent = agent.with_network(self.recipe.network, inherited, self.recipe.fits_actions)
         if not agent._shares_addons:
             return agent
         return agent.replace(addons={name: addon.set_up(agent.model, name) for name, addon in agent.addons.items()})
+
+    def _with_a_separate_critic(self) -> Self:
+        """It starts anew, since a critic in `init_from` has seen only one agent."""
+        if self.network.shared_critic:
+            raise UsageError(
+                "A central critic sees more than the actor, so it has its own body; leave shared_critic out, or set "
+                "critic='own'."
+            )
+        actors = trees.map_instances(without_critic, self.init_from, Policy)
+        return self.replace(network=Network(**given_fields(self.network) | {"shared_critic": False}), init_from=actors)
 
     def check(self) -> None:
         names = self.env_spec.team.names
@@ -152,10 +150,6 @@ def _with_own_addons(learner: StandardPPO, agent: str) -> StandardPPO:
     }
     model = learner.replace(addons=addons).model
     return learner.replace(addons={name: addon.set_up(model, name) for name, addon in addons.items()})
-
-
-def _actors(team: PyTree) -> MultiAgentPolicy:
-    return MultiAgentPolicy(team.agents, tuple(map(without_critic, team.policies)))
 
 
 def _are_equal(pair: Sequence[PyTree]) -> bool:

@@ -26,7 +26,7 @@ class AllAgents(gymnasium.Env):
         self._ids = dict(zip(self.agents, env.possible_agents, strict=True))
         self.observation_space = gymnasium.spaces.Dict([(n, env.observation_space(k)) for n, k in self._ids.items()])
         self.action_space = gymnasium.spaces.Dict([(name, env.action_space(k)) for name, k in self._ids.items()])
-        self._blank = self._shown = _blank(self.observation_space)
+        self._shown: dict[str, Observation] = {}
         self._live: set[Hashable] = set()
         self._has_list = False
 
@@ -39,7 +39,8 @@ class AllAgents(gymnasium.Env):
     ) -> tuple[Observation, dict[str, PyTree]]:
         obs, infos = self.env.reset(seed=seed, options=options)
         self._has_list = bool(getattr(self.env, "agents", None))
-        self._shown, self._live = self._blank, self._listed()
+        self._shown = {name: _blank(self.env.observation_space(k)) for name, k in self._ids.items() if k not in obs}
+        self._live = self._listed()
         self._check(self._live.difference(obs), "has no observation after a reset; give it one")
         return self._observed(obs), self._info(infos)
 
@@ -51,12 +52,9 @@ class AllAgents(gymnasium.Env):
         terminated = {key for key in acted if terminations.get(key)}
         truncated = {key for key in acted - terminated if truncations.get(key)}
         # Some envs go on listing an agent that has left, and some never show it again.
-        self._live = {
-            key for key in self._listed() if key in obs and not (terminations.get(key) or truncations.get(key))
-        }
-        self._check(
-            acted - self._live - terminated - truncated, "is gone without being terminated or truncated; say which"
-        )
+        ended = {key for key in self._ids.values() if terminations.get(key) or truncations.get(key)}
+        self._live = self._listed().intersection(obs) - ended
+        self._check(acted - self._live - ended, "is gone without being terminated or truncated; say which")
         self._check(acted.difference(rewards), "acted and got no reward; give it one, also as it leaves")
         reward = np.array([rewards[key] if key in acted else 0 for key in self._ids.values()], np.float32)
         presence = np.array([[key in group for key in self._ids.values()] for group in (acted, self._live | truncated)])
@@ -81,7 +79,7 @@ class AllAgents(gymnasium.Env):
             raise UsageError(f"In {self.name}, the agent {min(map(str, culprits))} {fault}.")
 
     def _observed(self, obs: dict[Hashable, PyTree]) -> dict[str, PyTree]:
-        self._shown = {name: obs.get(key, self._shown[name]) for name, key in self._ids.items()}
+        self._shown = {name: obs[key] if key in obs else self._shown[name] for name, key in self._ids.items()}
         return self._shown
 
     def _info(self, infos: dict[Hashable, dict[str, PyTree]]) -> dict[str, PyTree]:
@@ -98,11 +96,9 @@ def _blank(space: gymnasium.Space) -> Observation:
     if isinstance(space, gymnasium.spaces.Tuple):
         return tuple(map(_blank, space))
     zeros = np.zeros(space.shape or (), space.dtype)
-    return (
-        zeros.clip(space.low, space.high)
-        if isinstance(space, gymnasium.spaces.Box)
-        else zeros + getattr(space, "start", 0)
-    )
+    if isinstance(space, gymnasium.spaces.Box):
+        return zeros.clip(space.low, space.high)
+    return zeros + getattr(space, "start", 0)
 
 
 def is_pettingzoo(env: object) -> bool:
