@@ -49,7 +49,9 @@ def ours(work: Work) -> Callable[[], object]:
     jaxrl.use_all_cores()
     agent = jaxrl.ppo.multiagent(
         "simple_spread",
-        network=jaxrl.Network(work.hidden, work.activation, work.memory_size, memory_cell="gru" if work.memory_size else "lstm"),
+        network=jaxrl.Network(
+            work.hidden, work.activation, work.memory_size, memory_cell="gru" if work.memory_size else "lstm"
+        ),
         num_envs=work.num_envs,
         rollout_length=ROLLOUT_LENGTH,
         num_epochs=EPOCHS,

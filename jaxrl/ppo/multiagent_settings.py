@@ -79,9 +79,6 @@ class MultiAgentSettings(StandardPPO):
     def rows_per_gradient_step(self) -> int:
         return math.gcd(*(learner.rows_per_gradient_step() for learner in self.learners()))
 
-    def trains_networks_apart(self) -> bool:
-        return all(learner.trains_networks_apart() for learner in self.learners())
-
     def working_bytes(self) -> int:
         views = 3 * len(self.env_spec.agents) * self.rollout_bytes() if self.is_central else 0
         return views + sum(learner.working_bytes() for learner in self.learners())

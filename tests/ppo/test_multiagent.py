@@ -16,6 +16,7 @@ from jaxrl.policies import Team
 from jaxrl.policies.groups import Groups
 from jaxrl.ppo import central_critic
 from jaxrl.schedules import Linear
+from tests.support import command
 from tests.support.agents import TINY, ReturnHead, assert_close, assert_identical, step, untimed
 from tests.support.crews import Secret, Solo
 from tests.support.teams import filled, flat
@@ -172,3 +173,11 @@ def test_a_member_of_a_sweep_is_the_same_run_done_alone():
     alone = jaxrl.train(agent.replace(learning_rate=1e-2), 32, seed=3, progress=False)
     assert_close(runs[1].policy, alone.policy, 1e-4)
     assert np.abs(flat(runs[0].policy) - flat(alone.policy)).max() > 1e-2
+
+
+@pytest.mark.heavy
+def test_the_command_trains_ippo_and_evaluates_it_in_pettingzoo(tmp_path):
+    command.succeed("train", "simple_spread", "--algo", "ippo", "--steps", 32, "--out", tmp_path, *command.TINY)
+    assert jaxrl.load(tmp_path).agent.critic == "own"
+    report = command.succeed("eval", tmp_path, "--env", "pettingzoo:simple_spread_v4", "--episodes", 1).out
+    assert "team return" in report and "agent_2" in report
