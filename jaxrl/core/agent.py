@@ -191,6 +191,10 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
         """The size of the axis that devices can share in a gradient step. 1 keeps a run on one device."""
         return 1
 
+    def steps_per_row(self) -> int:
+        """How many steps one of those rows counts for, in judging whether a further CPU core pays."""
+        return 1
+
     def exchanges_per_gradient_step(self) -> int:
         """How often the devices that share a gradient step wait for each other."""
         return 1

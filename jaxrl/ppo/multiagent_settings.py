@@ -79,6 +79,9 @@ class MultiAgentSettings(StandardPPO):
     def rows_per_gradient_step(self) -> int:
         return math.gcd(*(learner.rows_per_gradient_step() for learner in self.learners()))
 
+    def steps_per_row(self) -> int:
+        return self.steps_per_sequence(self.rollout_length)
+
     def working_bytes(self) -> int:
         views = 3 * len(self.env_spec.agents) * self.rollout_bytes() if self.is_central else 0
         return views + sum(learner.working_bytes() for learner in self.learners())

@@ -83,7 +83,8 @@ def devices_for(agent: Agent, state: State) -> int:
     if jax.process_count() > 1:
         return most
     policy_bytes = size_in_bytes(jax.eval_shape(agent.policy, state))
-    rows_per_exchange, state_bytes = rows // agent.exchanges_per_gradient_step(), size_in_bytes(state)
+    rows_per_exchange = rows * agent.steps_per_row() // agent.exchanges_per_gradient_step()
+    state_bytes = size_in_bytes(state)
     most = int(min(most, memory.useful_devices(rows_per_exchange, policy_bytes, state_bytes + _frame_bytes(agent))))
     return max(count for count in range(1, most + 1) if agent.num_envs % count == 0 and rows % count == 0)
 
