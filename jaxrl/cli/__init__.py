@@ -51,7 +51,9 @@ def _command() -> None:
 @_command.command("train")
 @click.argument("env", required=False)
 @click.option(
-    "--algo", metavar="NAME", help="ppo (the default), sac, td3, ddpg, ppo-mushroom, ppo-mlagents, maddpg or gasil."
+    "--algo",
+    metavar="NAME",
+    help="ppo (the default), sac, td3, ddpg, ppo-mushroom, ppo-mlagents, mappo, ippo, maddpg or gasil.",
 )
 @click.option("--steps", metavar="N", help="Env transitions in all, such as 2e5. Default: the preset's, or 1e6.")
 @click.option("--seed", metavar="S", help="Default: 0.")

@@ -16,6 +16,7 @@ from jaxrl.networks import Network
 from jaxrl.networks.spec import given_fields
 from jaxrl.policies import MultiAgentPolicy, Policy
 from jaxrl.policies.groups import Groups
+from jaxrl.ppo import warm_start
 from jaxrl.ppo.central_critic import CentralPPO, view_space, without_critic
 from jaxrl.ppo.standard_recipe import StandardPPO
 
@@ -88,6 +89,7 @@ class MultiAgentSettings(StandardPPO):
 
     def completed(self) -> Self:
         agent, inherited = Agent.completed(self), None
+        agent = agent.replace(init_from=trees.map_instances(warm_start.without_q_networks, agent.init_from, Policy))
         agent = agent._with_a_separate_critic() if agent.is_central else agent
         if agent.init_from is not None:
             inherited, free = agent.network, ["action_mask", *_OF_THE_CRITIC * agent.is_central]

@@ -195,7 +195,9 @@ class PPOSettings(Agent[PPOState]):
             )
         agent, inherited = super().completed(), None
         if isinstance(agent.init_from, Policy):
-            inherited = agent.network.inheriting(agent.init_from.model.network, free=["action_mask"])
+            source = warm_start.without_q_networks(agent.init_from)
+            agent = agent.replace(init_from=source)
+            inherited = agent.network.inheriting(source.model.network, free=["action_mask"])
         agent = agent.with_network(self.recipe.network, inherited, self.recipe.fits_actions)
         return agent.replace(addons={name: addon.set_up(agent.model, name) for name, addon in agent.addons.items()})
 

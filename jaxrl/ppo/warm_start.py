@@ -1,10 +1,20 @@
 """Starting PPO from a trained policy."""
 
+import dataclasses
+
 import jax.numpy as jnp
 
 from jaxrl.experience import RewardScaler
 from jaxrl.networks import EXTRINSIC
 from jaxrl.policies import Policy
+
+
+def without_q_networks(source: Policy) -> Policy:
+    """The critics of SAC or TD3 are of no use to PPO, and neither are their widths."""
+    if source.q_function is None:
+        return source
+    network = dataclasses.replace(source.model.network, critic_hidden=None)
+    return Policy(dataclasses.replace(source.model, network=network), source.params, source.normalizers)
 
 
 def from_policy(fresh: Policy, source: Policy, reward_strength: float) -> Policy:

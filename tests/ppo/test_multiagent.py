@@ -134,6 +134,13 @@ def test_init_from_starts_each_agent_from_its_own_policy():
     assert ppo.multiagent("simple_spread", init_from=source["agent_1"], critic="own").network.hidden == (8,)
 
 
+@pytest.mark.parametrize("builder", [ppo.standard, ppo.multiagent])
+def test_init_from_leaves_the_q_networks_of_sac_behind(builder):
+    trained = jaxrl.sac.standard("Pendulum-v1", network=jaxrl.Network((8,), critic_hidden=(5,)), buffer_size=1024)
+    agent = builder("Pendulum-v1", init_from=filled(jax.eval_shape(trained.policy, stepping.state_shapes(trained))))
+    assert agent.init_from.q_function is None and agent.network.critic_hidden is None
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
