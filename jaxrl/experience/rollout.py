@@ -140,7 +140,7 @@ def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
     # A mask on a loss does not keep a NaN out of its gradient, so filler is zeroed here.
     kept = rollout.replace(restarted=None)
     zeroed = trees.zero_rows(~rollout.valid, kept)
-    if is_large(spec, rollout.valid.shape):  # Bytes are always finite, and to zero frames is to copy them.
+    if is_large(spec, (batch[0], num_envs)):  # Bytes are always finite, and to zero frames is to copy them.
         zeroed = jax.tree.map(lambda old, new: old if old.dtype == jnp.uint8 and old.ndim > 3 else new, kept, zeroed)
     return zeroed.replace(restarted=rollout.restarted)
 

@@ -58,8 +58,11 @@ class Groups(NamedTuple):
 
         return self.team.join(self._in_order(list(map(apart, by_group, map(len, self.members)))))
 
-    def split(self, joined: Array | None, widths: Sequence[int]) -> list[Array | None]:
-        """`joined` [..., B, W], in which the agents follow each other, as [..., B·n, width] for each group."""
+    def split(self, joined: Array | None, widths: Sequence[int]) -> list[PyTree]:
+        """`joined` [..., B, W], in which the agents follow each other, as [..., B·n, width] for each group.
+
+        None stays None.
+        """
         if joined is None:
             return [None] * len(self.members)
         *time, batch, _ = joined.shape

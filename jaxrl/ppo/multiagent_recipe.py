@@ -56,7 +56,7 @@ class MultiAgentPPO(MultiAgentSettings):
 
     def training_parts(self, state: MultiAgentState) -> TrainingParts:  # type: ignore[override]
         if self.env_spec.agents:
-            return Agent.training_parts(self, state)
+            return Agent.training_parts(self, state)  # type: ignore[misc]
         whole = state.groups[0].replace(steps=state.steps, updates=state.updates)
         return self.learners()[0].replace(env=self.env).training_parts(whole)
 

@@ -1,10 +1,8 @@
 """The settings of PPO for several agents, and the one-agent PPO that they give for each group."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -66,8 +64,8 @@ class MultiAgentSettings(StandardPPO):
             spec = dataclasses.replace(
                 self.env_spec, observation_space=observed[first], action_space=acted[first], agents=()
             )
-            own = {"env_spec": spec, "num_envs": self.num_envs * (1 + len(others)), "init_from": starts[first]}
-            learner = (CentralPPO if self.is_central else StandardPPO)(**fields | own)
+            fields |= {"env_spec": spec, "num_envs": self.num_envs * (1 + len(others)), "init_from": starts[first]}
+            learner = (CentralPPO if self.is_central else StandardPPO)(**fields)
             learners.append(learner if self._shares_addons else _with_own_addons(learner, names[0]))
         return learners
 
@@ -108,7 +106,8 @@ class MultiAgentSettings(StandardPPO):
                 "critic='own'."
             )
         actors = trees.map_instances(without_critic, self.init_from, Policy)
-        return self.replace(network=Network(**given_fields(self.network) | {"shared_critic": False}), init_from=actors)
+        fields: dict[str, Any] = given_fields(self.network) | {"shared_critic": False}
+        return self.replace(network=Network(**fields), init_from=actors)
 
     def check(self) -> None:
         names = self.env_spec.team.names
@@ -136,7 +135,7 @@ class MultiAgentSettings(StandardPPO):
     def _check_can_share(self, what: str, team: MultiAgentPolicy) -> None:
         for first, *others in self.groups.names:
             for other in others:
-                if not _are_equal([team[name] if name in team.agents else None for name in (first, other)]):
+                if not _are_equal(*(team[name] if name in team.agents else None for name in (first, other))):
                     raise UsageError(
                         f"{first} and {other} share their networks, but {what} does not have the same policy for both; "
                         f"set shared=False, or give one for all, such as policy[{team.agents[0]!r}]."
@@ -154,9 +153,7 @@ def _with_own_addons(learner: StandardPPO, agent: str) -> StandardPPO:
     return learner.replace(addons={name: addon.set_up(model, name) for name, addon in addons.items()})
 
 
-def _are_equal(pair: Sequence[PyTree]) -> bool:
-    (first, first_structure), (second, second_structure) = map(jax.tree.flatten, pair)
-    is_same = functools.partial(np.array_equal, equal_nan=True)
-    return first_structure == second_structure and all(
-        x is y or is_same(x, y) for x, y in zip(first, second, strict=True)
-    )
+def _are_equal(first: PyTree, second: PyTree) -> bool:
+    structures: list[PyTree] = [jax.tree.structure(tree) for tree in (first, second)]
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    return structures[0] == structures[1] and all(x is y or np.array_equal(x, y, equal_nan=True) for x, y in pairs)

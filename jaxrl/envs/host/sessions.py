@@ -84,7 +84,7 @@ class InProcess:
                 raise UsageError(f"{self._reward_name} is None; return 0 for a step that earns nothing.")
             rows.append(obs.copy() if type(obs) is np.ndarray else stacking.snapshot(obs))
             rewards.append(reward if type(reward) is float else stacking.snapshot(reward))
-            if is_team:
+            if is_team and info:
                 attendance.append(info[infos.PRESENCE])
             if terminated or truncated:
                 last[b] = terminated, truncated, info and dict(info)
