@@ -37,9 +37,9 @@ class Work(NamedTuple):
 
 
 WORKLOADS = {
-    "small": Work(16, (64, 64), "tanh", 0, updates=60),
-    "wide": Work(128, (64, 64), "tanh", 0, updates=8),
-    "gru": Work(16, (128,), "relu", 128, updates=5),
+    "small": Work(16, (64, 64), "tanh", 0, updates=40),
+    "wide": Work(128, (64, 64), "tanh", 0, updates=6),
+    "gru": Work(16, (128,), "relu", 128, updates=4),
 }
 
 
