@@ -18,7 +18,7 @@ from jaxrl.policies import Normalizers, Policy
 class TrainState(struct.PyTreeNode):
     """One network. Its `target` parameters are None if it has no target network. Only an actor has `normalizers`."""
 
-    params: Params
+    params: PyTree
     target: PyTree
     opt_state: optax.OptState
     normalizers: Normalizers = ()

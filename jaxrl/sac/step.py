@@ -51,9 +51,10 @@ class SoftStep(MinibatchStep):
     ) -> tuple[TrainStates, Metrics]:
         """`noise` and `next_noise` [L, n, C] are standard normal, for the actions at each observation and the next."""
         valid, then = batch.steps.valid, self.draw(self.next_distribution(learners.actors[0].params, batch), next_noise)
-        if learners.temperature is None:
+        if self.temperature is not None:
             temperatures = jnp.full(then.entropies.shape[-1], self.temperature, jnp.float32)
         else:
+            assert learners.temperature is not None
             temperatures = jnp.exp(learners.temperature.params)
         # The bonus counts once, so it goes into the env's stream alone.
         next_values = self.next_values(learners, batch, *then[:2]).at[..., 0].add(then.bonus(temperatures))

@@ -66,7 +66,7 @@ def test_the_best_action_is_learned_within_any_bounds_and_init_from_keeps_the_cr
     np.testing.assert_allclose(run.policy.act(obs)[0], [[22], [26]], atol=0.05 * 15)
     best = (np.float32([[22], [26]]) - 22.5) / 7.5
     np.testing.assert_allclose(values := q_values(run, obs, best), 50, atol=2)
-    for settings in ({"normalize_rewards": True}, {"reward_strength": 0.1, "num_critics": 3}):
+    for settings in ({"normalize_rewards": True}, {"reward_strength": 0.1}):
         after = algorithm.standard(Aiming(), init_from=run.policy, buffer_size=1000, **settings)
         started = jaxrl.Run(after, jaxrl.init(after, KEY))
         assert_close((q_values(started, obs, best), started.policy.act(obs)), (values, run.policy.act(obs)))

@@ -1,7 +1,5 @@
 """The state, the replay and the minibatches of SAC and TD3."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,9 +11,12 @@ from jaxrl.backend import sharding
 from jaxrl.core.actor_critic import warm_start
 from jaxrl.core.actor_critic.batch import Batch
 from jaxrl.core.actor_critic.exploration import Explorer
+from jaxrl.core.actor_critic.q_ensemble import QEnsemble
 from jaxrl.core.actor_critic.settings import ActorCriticSettings
 from jaxrl.core.actor_critic.step import term_params
+from jaxrl.core.addon import LossTerm
 from jaxrl.core.off_policy import OffPolicyState
+from jaxrl.core.optimizer import Optimizer
 from jaxrl.core.train_state import TrainState, TrainStates
 from jaxrl.core.training_parts import TrainingParts
 from jaxrl.experience import Minibatch, Replay, RewardScaler, Rollout, carried_over, sequences
@@ -72,7 +73,8 @@ class ActorCritic(ActorCriticSettings):
 
     def policy(self, state: OffPolicyState) -> Policy:
         (actor,), (critic,), temperature = state.learners.actors, state.learners.critics, state.learners.temperature
-        q_function = QFunction(critic.params, critic.target, temperature and temperature.params, actor.target)
+        log_temperature = None if temperature is None else temperature.params
+        q_function = QFunction(critic.params, critic.target, log_temperature, actor.target)
         scale = 1.0 if state.reward_scaler is None else state.reward_scaler.normalizer.std
         strength = jnp.where(self.reward_strength == 0, 1.0, self.reward_strength)
         return Policy(self.model, actor.params, actor.normalizers, jnp.float32(scale / strength), q_function)
@@ -90,7 +92,7 @@ class ActorCritic(ActorCriticSettings):
             gradient_steps=int(state.rounds) * self.rhythm[0] // self.update_period,
             actors=(actor.trained_by(self.actor_optimizer),),
             q_ensemble=critic.trained_by(self.critic_optimizer),
-            temperature=temperature and temperature.trained_by(self.critic_optimizer),
+            temperature=None if temperature is None else temperature.trained_by(self.critic_optimizer),
             addon_states=keys.wrap_all(state.learners.addons),
         )
 
@@ -126,8 +128,9 @@ class ActorCritic(ActorCriticSettings):
             "mask": model.allowed(steps.obs, steps.mask),
             "next_mask": model.allowed(steps.next_obs, steps.next_mask),
         }
-        steps = Minibatch(**records.fields(steps) | masks | {"sample": model.to_sample(steps.action)})
-        scaler, states, metrics = state.reward_scaler, keys.wrap_all(learners.addons), {}
+        steps = Minibatch(**records.fields(steps)).replace(sample=model.to_sample(steps.action), **masks)
+        scaler, states = state.reward_scaler, keys.wrap_all(learners.addons)
+        metrics: Metrics = {}
         rewards = [self.reward_strength * (steps.reward if scaler is None else scaler(steps.reward))]
         discounts = [jnp.where(steps.terminated, 0.0, schedules.current(self.gamma))]
         for name, signal in self.reward_signals.items():
@@ -151,7 +154,7 @@ class ActorCritic(ActorCriticSettings):
         )
         return batch, learners._replace(addons=keys.unwrap_all(states)), metrics
 
-    def step_parts(self) -> tuple[Any, ...]:
+    def step_parts(self) -> tuple[QEnsemble, Optimizer, Optimizer, dict[str, LossTerm], Array]:
         """The fields of a `MinibatchStep`."""
         active = jnp.array([1.0, *(signal.strength for signal in self.reward_signals.values())]) != 0
         return self.q_ensemble, self.actor_optimizer, self.critic_optimizer, self.loss_terms, active

@@ -145,6 +145,12 @@ class ActorCriticSettings(OffPolicy):
         trained = len(source.q_function.params) - 1  # One entry is the encoder.
         if (wanted := self.num_critics or trained) < trained:
             warnings.warn(f"init_from has {trained} critics, and num_critics={wanted} keeps the first.", stacklevel=2)
+        elif wanted > trained:
+            warnings.warn(
+                f"init_from has {trained} critics, and num_critics={wanted} adds untrained ones. Targets take the "
+                "least value, so the return may fall at first.",
+                stacklevel=2,
+            )
         return wanted
 
     def as_own_actor(self, policy: Policy) -> Policy:
