@@ -168,10 +168,10 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
 
     @property
     def keeps_next_obs(self) -> bool:
-        """Whether the rollout of a step has `next_obs`. If not, it has the `NextValues` that `critic` gives."""
+        """Whether the rollout of a step has `next_obs`. If not, it has the `NextValues` of `next_value_critic`."""
         return True
 
-    def critic(self, state: _State) -> Critic:
+    def next_value_critic(self, state: _State) -> Critic:
         """What evaluates next observations while collecting, unless the agent `keeps_next_obs`."""
         raise NotImplementedError
 
@@ -189,6 +189,10 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
 
     def rows_per_gradient_step(self) -> int:
         """The size of the axis that devices can share in a gradient step. 1 keeps a run on one device."""
+        return 1
+
+    def steps_per_row(self) -> int:
+        """How many steps one of those rows counts for, in judging whether a further CPU core pays."""
         return 1
 
     def exchanges_per_gradient_step(self) -> int:

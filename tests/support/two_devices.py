@@ -14,6 +14,7 @@ from jaxrl.core.stepping import state_shapes
 from jaxrl.training import engines, planning
 from tests.support import agents as toys
 from tests.support.agents import assert_close, cartpole, drifting
+from tests.support.crews import Shifts
 from tests.support.frames import Settling
 from tests.support.teams import zeros
 
@@ -102,6 +103,11 @@ def sac_gradients():
     compare(jaxrl.sac.standard("Pendulum-v1", **sizes, **DESCENT, learning_starts=0, network=toys.TINY))
 
 
+def mappo_gradients():
+    sizes = {"num_envs": 2, "rollout_length": 10, "num_epochs": 1, "num_minibatches": 1, "network": toys.TINY}
+    compare(ppo.multiagent(Shifts(), shared=False, **sizes, **DESCENT))
+
+
 def global_statistics():
     agent = drifting()
     state, rollout = jaxrl.collect(agent, jaxrl.init(agent, jax.random.key(0)))
@@ -120,7 +126,7 @@ def sweep_of_three():
 
 
 def choice_of_devices():
-    for num_envs, expected in [(4, 1), (128, 2), (129, 1)]:
+    for num_envs, expected in [(4, 1), (32, 1), (48, 2), (128, 2), (129, 1)]:
         agent = ppo.standard("CartPole-v1", num_envs=num_envs)
         assert planning.devices_for(agent, state_shapes(agent)) == expected
 

@@ -147,8 +147,8 @@ class ActorCriticSettings(OffPolicy):
             warnings.warn(f"init_from has {trained} critics, and num_critics={wanted} keeps the first.", stacklevel=2)
         elif wanted > trained:
             warnings.warn(
-                f"init_from has {trained} critics, and num_critics={wanted} adds untrained ones. Targets take the least "
-                "value, so the return may fall at first.",
+                f"init_from has {trained} critics, and num_critics={wanted} adds untrained ones. Targets take the "
+                "least value, so the return may fall at first.",
                 stacklevel=2,
             )
         return wanted
