@@ -45,8 +45,10 @@ WORKLOADS: dict[str, tuple[str, str, dict[str, Any], int]] = {
     "sac": ("sac", "Pendulum-v1", {}, 1),
     "sac-discrete": ("sac", "CartPole-v1", {}, 1),
     "td3": ("td3", "Pendulum-v1", {}, 1),
+    "mappo": ("mappo", "simple_spread", {}, 1),
+    "imitation": ("ppo", "Pendulum-v1", {}, 1),
 }
-"""The algorithm, the env, the settings and the number of seeds."""
+"""The algorithm, the env, the settings and the number of seeds. "imitation" also gets GAIL, RND and cloning."""
 
 
 class Counts(NamedTuple):
@@ -111,13 +113,16 @@ def program(name: str, card: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     import jax
     import numpy as np
 
-    import jaxrl
-    from jaxrl.core import stepping
+    from jaxrl import addons
+    from jaxrl.core import builders, stepping
     from jaxrl.training import engines
     from jaxrl.training.history import Tally
 
     algorithm, env, settings, seeds = WORKLOADS[name]
-    agent = getattr(jaxrl, algorithm).standard(env, **settings).with_horizon(10**6)
+    if name == "imitation":
+        steps = addons.Demonstrations(np.zeros((5000, 3)), np.zeros((5000, 1)))
+        settings = {"addons": {"gail": addons.GAIL(steps), "rnd": addons.RND(), "bc": addons.BehaviorCloning(steps)}}
+    agent = builders.build(builders.class_of(algorithm), env, settings).with_horizon(10**6)
     state = stepping.state_shapes(agent)
     arguments = jax.eval_shape(lambda *same: same, agent, state, Tally.empty(len(engines.metric_names(agent, state))))
     if seeds == 1:

@@ -89,12 +89,13 @@ def every_algorithm():
         "ppo-mlagents": ppo.mlagents("CartPole-v1", **sizes, batch_size=8, normalize_observations=True),
         "maddpg": maddpg.standard("simple_speaker_listener", **sizes, **replay),
         "gasil": maddpg.gasil("Miscoordination", **sizes, **replay, best_episodes=2, expert_batch_size=4),
+        "mappo": ppo.multiagent("simple_speaker_listener", **sizes, num_minibatches=1, num_epochs=1),
         "sac": sac.standard("CueRecall", **remembering, **curious, **replay, learning_starts=16, sequence_length=4),
         "td3": td3.standard("Pendulum-v1", **sizes, **replay, **normalized, learning_starts=16),
     }
 
 
-ALGORITHMS = ["ppo", "ppo-mushroom", "ppo-mlagents", "maddpg", "gasil", "sac", "td3"]
+ALGORITHMS = ["ppo", "ppo-mushroom", "ppo-mlagents", "maddpg", "gasil", "mappo", "sac", "td3"]
 
 
 def assert_identical(actual, expected):
