@@ -25,18 +25,16 @@ class Optimizer(NamedTuple):
         max_grad_norm: gradients are multiplied by min(1, max_grad_norm / (norm + 1e-6)). None never clips.
         epsilon: the default Adam's.
         custom: an optax optimiser, or a function from the learning rate to one, such as `optax.sgd`.
-        flat: false gives the default Adam the pytree too. That suits wide layers, whose copies cost more than kernels.
     """
 
     learning_rate: Coefficient
     max_grad_norm: float | None = None
     epsilon: float = 1e-8
     custom: CustomOptimizer | None = None
-    flat: bool = True
 
     def pack(self, params: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
         """`params` as `step` works on them, and the way back. A loop that carries this form saves a copy a step."""
-        return ravel_pytree(params) if self.custom is None and self.flat else (params, lambda same: same)
+        return ravel_pytree(params) if self.custom is None else (params, lambda same: same)
 
     def init(self, params: PyTree) -> optax.OptState:
         return self._transform().init(self.pack(params)[0])

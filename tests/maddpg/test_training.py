@@ -1,5 +1,7 @@
 """What a step of MADDPG and of GASIL does to the state."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -112,11 +114,14 @@ def test_rounds_go_on_past_two_to_the_31_steps():
 
 def test_an_imitation_weight_of_zero_trains_exactly_as_maddpg_does():
     gasil, state = started(maddpg.gasil)
-    plain = weights(advance(*started(), 8)[0])
-    without, metrics = advance(gasil.replace(imitation_weight=0.0), state, 8)
+    # Two programs agree bit for bit under XLA's usual code generator, but not under the older one that conftest picks.
+    is_older = "xla_cpu_use_fusion_emitters" in os.environ["XLA_FLAGS"]
+    usual = jax.jit(jaxrl.step, compiler_options={"xla_cpu_use_fusion_emitters": True} if is_older else {})
+    plain = weights(advance(*started(), 8, usual)[0])
+    without, metrics = advance(gasil.replace(imitation_weight=0.0), state, 8, usual)
     assert metrics["imitation_reward"] != 0
     np.testing.assert_array_equal(weights(without), plain)
-    assert (weights(advance(gasil, state, 8)[0]) != plain).any()
+    assert (weights(advance(gasil, state, 8, usual)[0]) != plain).any()
 
 
 def test_imitation_waits_for_the_first_episode_to_end():

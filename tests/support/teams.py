@@ -76,7 +76,7 @@ def started(builder=maddpg.standard):
     return agent, jaxrl.init(agent, jax.random.key(0))
 
 
-def advance(agent, state, updates):
+def advance(agent, state, updates, step=step):
     """The state and the metrics after that many updates."""
     for _ in range(updates):
         state, metrics = step(agent, state)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
+import optax
 from jax import Array
 
 from jaxrl import spaces
@@ -77,7 +78,8 @@ class ActorCriticSettings(OffPolicy):
 
     @property
     def actor_optimizer(self) -> Optimizer:
-        return super().actor_optimizer._replace(flat=False)
+        """Adam layer by layer. To copy wide layers into one vector costs more than the kernels that it saves."""
+        return super().actor_optimizer._replace(custom=self.optimizer or optax.adam)
 
     @property
     def q_ensemble(self) -> QEnsemble:
