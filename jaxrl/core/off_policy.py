@@ -156,7 +156,8 @@ class OffPolicy(Agent[OffPolicyState]):
         agent = schedules.evaluate(self, 0)
         state, names = agent.first_state(weight_key, **common), (*self.losses, *self.diagnostics)
         if self.addons:  # Only tracing tells what metrics they have.
-            names = tuple(jax.eval_shape(agent.train_round, state, state.learners, weight_key)[1])
+            draws = jax.eval_shape(agent.draw_round, state, weight_key)
+            names = tuple(jax.eval_shape(agent.train_round, state, state.learners, draws)[1])
         return state.replace(report={name: jnp.zeros((), jnp.float32) for name in names})
 
     def first_state(self, weight_key: Array, **common: PyTree) -> OffPolicyState:
@@ -194,16 +195,19 @@ class OffPolicy(Agent[OffPolicyState]):
         period, each = self.rhythm
         periods, backlog = jnp.divmod(state.backlog + rollout.valid.sum(dtype=jnp.int32), period)
         due = jnp.where(state.replay.size >= self.warm_up_steps, each * periods, 0)
+        whole, rest = divmod(rollout.valid.size, period)
+        usual, most = each * whole, each * (whole + bool(rest))
+        # One large draw before the loop costs far less than a small one in each round.
+        draws = jax.vmap(lambda number: agent.draw_round(state, jax.random.fold_in(key, number)))(jnp.arange(most))
 
         def run_round(number: Array, carry: tuple[TrainStates, Counter, Metrics]) -> PyTree:
-            learners, metrics = agent.train_round(state, carry[0], jax.random.fold_in(key, number))
+            learners, metrics = agent.train_round(state, carry[0], trees.take(draws, number))
             rounds, totals = carry[1].add(1), jax.tree.map(jnp.add, carry[2], metrics)
             tau = jnp.where(rounds.words[1] % self.target_period == 0, schedules.current(agent.tau), 0.0)
             return sharding.replicate((learners.with_targets_moved(tau), rounds, totals))
 
-        usual, rest = divmod(rollout.valid.size, period)
         start = state.learners, state.rounds, jax.tree.map(jnp.zeros_like, state.report)
-        learners, rounds, totals = forms.repeat(due, each * usual, each * (usual + bool(rest)), run_round, start)
+        learners, rounds, totals = forms.repeat(due, usual, most, run_round, start)
         report = {name: jnp.where(due > 0, totals[name] / jnp.maximum(due, 1), state.report[name]) for name in totals}
         state = state.replace(learners=learners, backlog=backlog, rounds=rounds, report=report)
         # A bad add-on spoils the weights, and with them the later losses, so add-ons are named first.
@@ -221,10 +225,14 @@ class OffPolicy(Agent[OffPolicyState]):
         rows, valid = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), sharding.replicate((kept, rollout.valid)))
         return state.replace(replay=sharding.replicate(state.replay.add(rows, valid)))
 
-    def train_round(self, state: OffPolicyState, learners: TrainStates, key: Array) -> tuple[TrainStates, Metrics]:
-        """The gradient steps of one round, and their mean metrics."""
+    def draw_round(self, state: OffPolicyState, key: Array) -> PyTree:
+        """The random numbers of one round, or a key for them."""
+        return key
+
+    def train_round(self, state: OffPolicyState, learners: TrainStates, draws: PyTree) -> tuple[TrainStates, Metrics]:
+        """The gradient steps of one round on the `draws` of `draw_round`, and their mean metrics."""
         if self.gradient_steps == 1:
-            return self.gradient_step(state, learners, key)
-        step_keys = jax.random.split(key, self.gradient_steps)
+            return self.gradient_step(state, learners, draws)
+        step_keys = jax.random.split(draws, self.gradient_steps)
         learners, metrics = jax.lax.scan(lambda *pair: self.gradient_step(state, *pair), learners, step_keys)
         return learners, jax.tree.map(jnp.mean, metrics)

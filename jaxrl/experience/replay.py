@@ -46,5 +46,11 @@ class Replay(struct.PyTreeNode):
 
     def sample(self, key: Array, count: int) -> PyTree:
         """`count` rows [count, ...], uniformly and with replacement. An empty buffer gives zeros."""
-        places = jax.random.randint(key, (count,), 0, jnp.maximum(self.size, 1))
+        return self.take(self.draw_places(key, count))
+
+    def draw_places(self, key: Array, count: int) -> Array:
+        """[count], the rows of a `sample`."""
+        return jax.random.randint(key, (count,), 0, jnp.maximum(self.size, 1))
+
+    def take(self, places: Array) -> PyTree:
         return jax.tree.map(lambda stored: stored.at[places].get(mode="promise_in_bounds"), self.rows)

@@ -108,7 +108,7 @@ class GASIL(MADDPG):
         best = tuple(own.add(steps, rewards[..., k], rollout) for k, own in enumerate(state.best))
         return super().store(state, rollout).replace(best=best)
 
-    def train_round(self, state: OffPolicyState, learners: TrainStates, key: Array) -> tuple[TrainStates, Metrics]:
+    def train_round(self, state: OffPolicyState, learners: TrainStates, draws: Array) -> tuple[TrainStates, Metrics]:
         """The discriminators' steps, which count only once there is a best episode, and then MADDPG's."""
 
         def step(discriminators: tuple[TrainState, ...], key: Array) -> tuple[tuple[TrainState, ...], Array]:
@@ -123,9 +123,9 @@ class GASIL(MADDPG):
             return discriminators, jnp.stack([(own["expert"] + own["replay"]).mean() for own in losses])
 
         before, is_empty = learners.discriminators, state.best[0].is_empty
-        after, losses = jax.lax.scan(step, before, jax.random.split(_own_key(key), self.discriminator_steps))
+        after, losses = jax.lax.scan(step, before, jax.random.split(_own_key(draws), self.discriminator_steps))
         after = jax.tree.map(lambda old, new: jnp.where(is_empty, old, new), before, after)
-        learners, metrics = super().train_round(state, learners._replace(discriminators=after), key)
+        learners, metrics = super().train_round(state, learners._replace(discriminators=after), draws)
         return learners, metrics | {"discriminator_loss": jnp.where(is_empty, 0.0, losses.mean())}
 
     def train_discriminators(

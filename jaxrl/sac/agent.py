@@ -68,11 +68,13 @@ class SAC(ActorCritic):
             target_entropy_share=self.target_entropy_share,
         )
 
-    def train_round(self, state: OffPolicyState, learners: TrainStates, key: Array) -> tuple[TrainStates, Metrics]:
-        batch_key, noise_key = jax.random.split(key)
-        batch, learners, reward_metrics = self.draw_batch(state, learners, batch_key)
-        noise = sharding.split(jax.random.normal(noise_key, (2, *batch.continuous.shape), jnp.float32), axis=2)
-        learners, metrics = self.minibatch_step()(learners, batch, *noise)
+    def draw_round(self, state: OffPolicyState, key: Array) -> tuple[Array, Array]:
+        return self.draw_minibatch(state, jax.random.split(key), 2)
+
+    def train_round(self, state: OffPolicyState, learners: TrainStates, draws: PyTree) -> tuple[TrainStates, Metrics]:
+        places, noise = draws
+        batch, learners, reward_metrics = self.batch_at(state, learners, places)
+        learners, metrics = self.minibatch_step()(learners, batch, *sharding.split(noise, axis=2))
         return learners, metrics | reward_metrics
 
     def as_own_actor(self, policy: Policy) -> Policy:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import schedules, spaces
-from jaxrl._base import Metrics, PyTree, UsageError
+from jaxrl._base import Metrics, PyTree, UsageError, trees
 from jaxrl._base.settings import count
 from jaxrl.backend import sharding
 from jaxrl.core import MOST_EPOCHS, OffPolicyState, TrainStates, builder, builders
@@ -51,19 +51,22 @@ class TD3(ActorCritic):
     def minibatch_step(self) -> DelayedStep:
         return DelayedStep(*self.step_parts(), *map(schedules.current, (self.target_noise, self.target_noise_clip)))
 
-    def train_round(self, state: OffPolicyState, learners: TrainStates, key: Array) -> tuple[TrainStates, Metrics]:
-        """`policy_delay` steps of the critics. The actor follows on the last one's minibatch, whose metrics count."""
-        step, step_keys = self.minibatch_step(), jax.random.split(key, (self.policy_delay, 2))
+    def draw_round(self, state: OffPolicyState, key: Array) -> tuple[Array, Array]:
+        return jax.vmap(lambda pair: self.draw_minibatch(state, pair))(jax.random.split(key, (self.policy_delay, 2)))
 
-        def step_critics(learners: TrainStates, own_keys: Array) -> tuple[TrainStates, Batch, Metrics]:
-            batch, learners, reward_metrics = self.draw_batch(state, learners, own_keys[0])
-            noise = sharding.split(jax.random.normal(own_keys[1], batch.continuous.shape, jnp.float32), axis=1)
-            learners, metrics = step.of_critics(learners, batch, noise)
+    def train_round(self, state: OffPolicyState, learners: TrainStates, draws: PyTree) -> tuple[TrainStates, Metrics]:
+        """`policy_delay` steps of the critics. The actor follows on the last one's minibatch, whose metrics count."""
+        step = self.minibatch_step()
+
+        def step_critics(learners: TrainStates, own: tuple[Array, Array]) -> tuple[TrainStates, Batch, Metrics]:
+            batch, learners, reward_metrics = self.batch_at(state, learners, own[0])
+            learners, metrics = step.of_critics(learners, batch, sharding.split(own[1], axis=1))
             return learners, batch, metrics | reward_metrics
 
         if self.policy_delay > 1:
-            learners, _ = jax.lax.scan(lambda *pair: (step_critics(*pair)[0], None), learners, step_keys[:-1])
-        learners, batch, critic_metrics = step_critics(learners, step_keys[-1])
+            earlier = trees.take(draws, slice(-1))
+            learners, _ = jax.lax.scan(lambda *pair: (step_critics(*pair)[0], None), learners, earlier)
+        learners, batch, critic_metrics = step_critics(learners, trees.take(draws, -1))
         learners, actor_metrics = step.of_actor(learners, batch)
         return learners, critic_metrics | actor_metrics
 

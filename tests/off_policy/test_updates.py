@@ -58,7 +58,7 @@ def with_biases(params, **biases):
 @jax.jit
 def stored_and_drawn(agent, state, rollout):
     state = agent.store(state, rollout)
-    return state, agent.draw_batch(state, state.learners, KEY)[0]
+    return state, agent.batch_at(state, state.learners, state.replay.draw_places(KEY, agent.batch_size))[0]
 
 
 def test_a_hybrid_target_and_the_temperatures_gradients_equal_their_closed_forms():
@@ -116,7 +116,10 @@ def test_td3_draws_a_target_noise_for_each_row_in_units_of_each_actions_range():
             return Watched(**vars(step))
 
     actions = (
-        jax.jit(lambda: (Watching(**vars(agent)).train_round(state, learners, KEY), seen[0])[1])() * WIDE.high[None]
+        jax.jit(
+            lambda: (Watching(**vars(agent)).train_round(state, learners, agent.draw_round(state, KEY)), seen[0])[1]
+        )()
+        * WIDE.high[None]
     )
     np.testing.assert_allclose(actions.std(0), [0.2, 20], rtol=0.15)
     assert len(np.unique(actions[:, 0])) > 240

@@ -27,7 +27,7 @@ from jaxrl.spaces import encoding
 
 
 class ActorCritic(ActorCriticSettings):
-    """One agent that learns from replay. An algorithm adds `rhythm`, and its losses in `train_round`."""
+    """One agent that learns from replay. An algorithm adds `rhythm`, `draw_round`, and its losses in `train_round`."""
 
     @property
     def inherited(self) -> QFunction | None:
@@ -118,11 +118,17 @@ class ActorCritic(ActorCriticSettings):
         rows = sequences.cut(rollout, memories, self.steps_per_sequence)
         return state.replace(replay=sharding.replicate(state.replay.add(rows, rows.steps.valid.any(1))))
 
-    def draw_batch(
-        self, state: OffPolicyState, learners: TrainStates, key: Array
+    def draw_minibatch(self, state: OffPolicyState, key_pair: Array, *copies: int) -> tuple[Array, Array]:
+        """The places [n] of a minibatch in replay, and standard normal noise [*copies, L, n, C] for its actions."""
+        count, size = self.rows_per_gradient_step(), self.model.continuous_size
+        noise = jax.random.normal(key_pair[1], (*copies, self.steps_per_sequence, count, size), jnp.float32)
+        return state.replay.draw_places(key_pair[0], count), noise
+
+    def batch_at(
+        self, state: OffPolicyState, learners: TrainStates, places: Array
     ) -> tuple[Batch, TrainStates, Metrics]:
-        """A minibatch from replay, the `learners` once the reward signals have learned from it, and their metrics."""
-        rows = sharding.split(state.replay.sample(key, self.rows_per_gradient_step()))
+        """The minibatch at `places` [n], the `learners` once the reward signals have learned from it, and metrics."""
+        rows = sharding.split(state.replay.take(places))
         model, policy, steps = self.model, learners.policies(self.models)[0], sequences.time_first(rows.steps)
         masks = {
             "mask": model.allowed(steps.obs, steps.mask),

@@ -108,6 +108,8 @@ class ActorCriticSettings(OffPolicy):
         observed = sum(part.size for part in jax.eval_shape(self.model.blank_features))
         widths = sum(self.network.hidden) + sum(self.network.of_critic.hidden) + 8 * self.network.memory_size
         per_row = observed * (64 if self.model.images else 4) + 4 * (1 + self.num_critics) * widths
+        minibatches = self.gradient_steps * (self.steps_per_update // self.update_period + 1)
+        per_row += minibatches * (1 + 2 * self.model.continuous_size)  # Their random numbers are drawn at once.
         return 4 * self.batch_size * (per_row + 1024 * len(self.reward_signals)) + 2 * self.rollout_bytes()
 
     def first_policy(self, key: Array) -> Policy:
