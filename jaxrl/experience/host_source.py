@@ -57,7 +57,7 @@ class HostSource(Source[HostEnv]):
         running.continues = None  # If a step raises, the envs are somewhere that no state describes.
         view = running.session.reset(int(seed)) if restarted or running.view is None else running.view
         memory = jax.tree.map(np.zeros_like if restarted else np.asarray, collector.memory)
-        explore = numpy_actor.explorer(actor, noise) or _jitted_explorer(actor, noise)
+        explore = _numpy_explorer(actor, noise) or _jitted_explorer(actor, noise)
         rows, obs, next_obs = [], self._column(shape), self._column(shape) if critic is None else []
         metrics: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(shape, np.nan, np.float32))
         attendance, allows_absence = [], presence.is_allowed(actor)
@@ -131,6 +131,19 @@ def _over_time(steps: Sequence[PyTree] | _Frames) -> PyTree:
 def _draw(actor: Actor, key: Array, shape: tuple[int, int]) -> tuple[Array, Array, Noise]:
     next_key, (noise_key, seed_key) = keys.advance(key, 2)
     return next_key, jax.random.bits(seed_key, (), jnp.uint32) >> 2, actor.draw_noise(noise_key, shape)
+
+
+def _numpy_explorer(actor: Actor, noise: Noise) -> numpy_actor.Explore | None:
+    """An actor with `as_policy` may stand for a plain policy, whose raw samples it does not keep."""
+    if not hasattr(actor, "as_policy"):
+        return numpy_actor.explorer(actor, noise)
+    if (explore := numpy_actor.explorer(actor.as_policy(), noise)) is None:
+        return None
+
+    def without_sample(*inputs: PyTree) -> PyTree:
+        return explore(*inputs)[0], None, None
+
+    return without_sample
 
 
 def _jitted_explorer(actor: Actor, noise: Noise) -> numpy_actor.Explore:

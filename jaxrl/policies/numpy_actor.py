@@ -14,6 +14,7 @@ from jaxrl import spaces
 from jaxrl._base import Action, Observation, Params, settings
 from jaxrl.distributions import Sample
 from jaxrl.networks import Model, Network
+from jaxrl.networks.spec import LOG_STD_BOUNDS
 from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Noise, Policy
 from jaxrl.spaces import encoding
@@ -74,11 +75,11 @@ def _is_supported(policy: Policy, batch: int) -> bool:
     network, observed, acted = policy.model.network, policy.model.observation_space, policy.model.action_space
     parts = policy, policy.model, network, observed, acted, *filter(None, policy.normalizers)
     vector = isinstance(observed, spaces.Box) and len(observed.shape) == 1 and observed.dtype in ("float32", "float64")
-    floats = isinstance(acted, spaces.Box) and acted.dtype in ("float32", "float64") and network.std == "free"
+    floats = isinstance(acted, spaces.Box) and acted.dtype in ("float32", "float64")
     return (
         all(type(x) in _SUPPORTED_FIELDS and not settings.changed_beyond(x, _SUPPORTED_FIELDS[type(x)]) for x in parts)
         and vector
-        and (floats or isinstance(acted, spaces.Discrete))
+        and ((floats and network.std in ("free", "state")) or isinstance(acted, spaces.Discrete))
         and network.activation in _ACTIVATE
         and batch * sum(leaf.size for leaf in jax.tree.leaves(policy.params["actor"])) <= _MOST_PRODUCTS
     )
@@ -101,12 +102,16 @@ def _categorical(policy: Policy, head: Params, gumbel: np.ndarray) -> _Draw:
 
 def _gaussian(policy: Policy, head: Params, normal: np.ndarray) -> _Draw:
     network, space = policy.model.network, cast(spaces.Box, policy.model.action_space)
-    kernel, offsets = head["mean"]["kernel"], head["mean"]["bias"] + np.exp(head["log_std"]) * normal
+    kernel, spread, is_free = head["mean"]["kernel"], head["log_std"], network.std == "free"
+    offsets = head["mean"]["bias"] + (np.exp(spread) * normal if is_free else np.zeros_like(normal))
     center, scale, low, high = encoding.action_scaling(space, network.output_range)
     nothing = np.zeros((normal.shape[1], 0), np.int32)
 
     def draw(embedding: np.ndarray, mask: np.ndarray | None, time: int) -> tuple[np.ndarray, Sample]:
         sample = embedding.dot(kernel) + offsets[time]
+        if not is_free:
+            log_std = embedding.dot(spread["kernel"]) + spread["bias"]
+            sample += np.exp(np.minimum(np.maximum(log_std, LOG_STD_BOUNDS[0]), LOG_STD_BOUNDS[1])) * normal[time]
         action = center + scale * (np.tanh(sample) if network.squash else sample)
         return np.minimum(np.maximum(action, low), high).reshape(-1, *space.shape), Sample(sample, nothing)  # type: ignore[arg-type]
 

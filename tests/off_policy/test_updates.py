@@ -223,3 +223,16 @@ def test_each_reward_stream_has_its_own_strength_discount_and_ends():
     _, batch = stored_and_drawn(agent, jaxrl.init(agent, KEY), rollout.replace(truncated=rollout.obs[..., 0] == 3))
     rows = np.unique(np.concatenate([batch.rewards[0], batch.discounts[0]], -1), axis=0)
     assert rows.tolist() == [[30, 2, 1, 0.75, 0.5, 0.25], [30, 4, 2, 0, 0.5, 0], [30, 6, 3, 0.75, 0.5, 0.25]]
+
+
+@pytest.mark.parametrize("env", ["gymnasium:Pendulum-v1", "gymnasium:CartPole-v1"])
+def test_sac_acts_on_a_host_env_in_numpy_as_it_does_in_jax(env, monkeypatch):
+    agent = sac.standard(env, network=TINY, num_envs=2, rollout_length=4, buffer_size=256, learning_starts=0)
+    state = jaxrl.init(agent, KEY)
+    with monkeypatch.context() as patched:
+        patched.setattr("jaxrl.experience.host_source._jitted_explorer", None)
+        in_numpy = jaxrl.collect(agent, state)[1]
+    monkeypatch.setattr("jaxrl.policies.numpy_actor.explorer", lambda *_: None)
+    in_jax = jaxrl.collect(agent, state)[1]
+    assert jax.tree.structure(in_numpy) == jax.tree.structure(in_jax)
+    assert_close((in_numpy.action, in_numpy.next_obs), (in_jax.action, in_jax.next_obs))

@@ -25,6 +25,10 @@ class Explorer(struct.PyTreeNode):
     is_random: Array
     noise_scale: Scalar | None = None
 
+    def as_policy(self) -> Policy | None:
+        """The policy, if its own draws are the actions at present. Outside `jit` only."""
+        return self.policy if self.noise_scale is None and not self.is_random else None
+
     def initial_memory(self, batch: int) -> Array | None:
         return self.policy.initial_memory(batch)
 
