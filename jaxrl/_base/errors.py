@@ -16,6 +16,10 @@ class NonFiniteError(FloatingPointError):
     """Training met a NaN or an infinity. The message says where."""
 
 
+class GameError(ConnectionError):
+    """A Unity game does not answer, has crashed too often, or has sent something that cannot be read."""
+
+
 class StopTraining(Exception):
     """Raise it in a callback to end training at that log point. `train` or `sweep` saves the run, and returns it."""
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxrl._base import Json, UsageError, checks, records
 from jaxrl._base.records import CustomPartError
-from jaxrl.cli import documents, layers, mlagents, scalars
-from jaxrl.cli.layers import Layer
-from jaxrl.cli.scalars import interpret
+from jaxrl.config import documents, layers, mlagents, scalars
+from jaxrl.config.layers import Layer
+from jaxrl.config.scalars import interpret
 from jaxrl.envs import Env, registry
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.training.checkpoint import FORMAT_VERSION

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl._base import NonFiniteError, UsageError, x64
-from jaxrl.cli import assembly, layers, paths, scalars, sources
-from jaxrl.cli.scalars import Scalar
+from jaxrl.config import assembly, layers, paths, scalars, sources
+from jaxrl.config.scalars import Scalar
 from jaxrl.envs import AnyEnv, EnvSpec, registry, stored_ids
 from jaxrl.experience import Scores, Trial
 from jaxrl.training import evaluation

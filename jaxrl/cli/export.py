@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxrl._base import UsageError, checks
-from jaxrl.cli import layers, paths, process, sources
-from jaxrl.cli.sources import Source
+from jaxrl.cli import process
+from jaxrl.config import layers, paths, sources
+from jaxrl.config.sources import Source
 from jaxrl.core import Agent, targets
 from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.training.folder import Folder

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jaxrl
-from jaxrl.cli import paths
+from jaxrl.config import paths
 
 
 class Request(NamedTuple):

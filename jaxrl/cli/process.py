@@ -16,8 +16,8 @@ import platformdirs
 
 from jaxrl._base import UsageError
 from jaxrl.backend import devices, trace_cache
-from jaxrl.cli import scalars
-from jaxrl.cli.scalars import Scalar
+from jaxrl.config import scalars
+from jaxrl.config.scalars import Scalar
 from jaxrl.core import Agent
 from jaxrl.envs import registry
 

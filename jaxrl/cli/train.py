@@ -11,21 +11,10 @@ import jaxrl
 from jaxrl import presets
 from jaxrl._base import UsageError, checks, records, x64
 from jaxrl.backend import devices
-from jaxrl.cli import (
-    assembly,
-    config,
-    export,
-    layers,
-    limits,
-    mlagents,
-    mlagents_start,
-    paths,
-    process,
-    scalars,
-    sources,
-)
-from jaxrl.cli.layers import Layer
-from jaxrl.cli.scalars import Scalar
+from jaxrl.cli import config, export, process
+from jaxrl.config import assembly, layers, limits, mlagents, mlagents_start, paths, scalars, sources
+from jaxrl.config.layers import Layer
+from jaxrl.config.scalars import Scalar
 from jaxrl.core import Agent, builders, stepping
 from jaxrl.envs import AnyEnv, registry, stored_ids
 from jaxrl.training.checkpoint import Checkpoint

@@ -11,7 +11,8 @@ import yaml
 
 from jaxrl import UsageError
 from jaxrl._base import settings
-from jaxrl.cli import config, documents
+from jaxrl.cli import config
+from jaxrl.config import documents
 from jaxrl.core import builders
 from tests.support.command import SETTINGS, TRAINER, read, refusal
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from jaxrl import cli
 from jaxrl._base import records
-from jaxrl.cli import assembly, config, scalars
+from jaxrl.cli import config
+from jaxrl.config import assembly, scalars
 from jaxrl.core import builders
 
 HERE = Path(__file__).parents[1] / "cli"

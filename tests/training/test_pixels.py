@@ -13,7 +13,7 @@ from benchmarks import pixels
 from jaxrl import Network, maddpg, ppo
 from jaxrl.addons import ICM, AttractionKL
 from jaxrl.backend import compiler, devices, memory
-from jaxrl.cli import limits
+from jaxrl.config import limits
 from jaxrl.core import stepping
 from jaxrl.experience import NextValues
 from jaxrl.ppo import estimation

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from jaxrl._base import UsageError, files
-from jaxrl.cli import scalars
+from jaxrl.config import scalars
 
 
 def of(name: str, text: str) -> Path:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl._base import UsageError, checks, suggest
-from jaxrl.cli import scalars
-from jaxrl.cli.layers import Layer
-from jaxrl.cli.mlagents_start import Results, Start, portable_path
-from jaxrl.cli.scalars import interpret, is_nothing
+from jaxrl.config import scalars
+from jaxrl.config.layers import Layer
+from jaxrl.config.mlagents_start import Results, Start, portable_path
+from jaxrl.config.scalars import interpret, is_nothing
 from jaxrl.ppo.mlagents_recipe import FLOORS, MLAgentsPPO
 
 ALGORITHM = MLAgentsPPO.algorithm

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from jaxrl import spaces
 from jaxrl._base import UsageError
-from jaxrl.cli import paths, scalars, sources
-from jaxrl.cli.layers import Layer
+from jaxrl.config import paths, scalars, sources
+from jaxrl.config.layers import Layer
 from jaxrl.envs import AnyEnv, registry
 from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import encoding, images

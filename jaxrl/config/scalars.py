@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from jaxrl._base import UsageError, checks
-from jaxrl.cli import limits
+from jaxrl.config import limits
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _WHOLE = re.compile(rf"[-+]?{_DIGITS}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from jaxrl._base import Json, UsageError
-from jaxrl.cli.scalars import Quoted, Scalar
+from jaxrl.config.scalars import Quoted, Scalar
 
 MOST_BYTES = 2**20
 MOST_LEVELS = 32

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import jaxrl
 from jaxrl._base import UsageError
 from jaxrl._base.records import CustomPartError
-from jaxrl.cli import paths, scalars
-from jaxrl.cli.layers import Layer
-from jaxrl.cli.scalars import Scalar, interpret
+from jaxrl.config import paths, scalars
+from jaxrl.config.layers import Layer
+from jaxrl.config.scalars import Scalar, interpret
 from jaxrl.core import Agent
 from jaxrl.policies import AnyPolicy
 from jaxrl.training.folder import Folder

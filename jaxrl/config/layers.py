@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from jaxrl import schedules
 from jaxrl._base import Json, UsageError, records
-from jaxrl.cli import documents
-from jaxrl.cli.scalars import Scalar
+from jaxrl.config import documents
+from jaxrl.config.scalars import Scalar
 from jaxrl.envs import registry
 
 Layer = dict[str, Json]

@@ -6,10 +6,10 @@ import sys
 
 from jaxrl import schedules
 from jaxrl._base import UsageError, checks, records, settings
-from jaxrl.cli import limits, scalars, sources
-from jaxrl.cli.layers import Layer
-from jaxrl.cli.mlagents_start import Start
-from jaxrl.cli.scalars import Scalar, interpret, is_nothing
+from jaxrl.config import limits, scalars, sources
+from jaxrl.config.layers import Layer
+from jaxrl.config.mlagents_start import Start
+from jaxrl.config.scalars import Scalar, interpret, is_nothing
 from jaxrl.core import Agent, builders
 from jaxrl.core.addon import Addon
 from jaxrl.envs import AnyEnv, Env, registry
