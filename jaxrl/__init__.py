@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from jaxrl.training.evaluation import evaluate
     from jaxrl.training.run import Run, Sweep, load, plot
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Env",
