@@ -186,13 +186,13 @@ def _warn_of_losses(policy: AnyPolicy, parts: TrainingParts, target: str) -> Non
                 warnings.warn(
                     f"The policy was trained with an action mask, and the {target} target takes none, so it may choose "
                     "forbidden actions; use target='torch'.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
         elif target != "torch" and member.model.mask_leaves:
             warnings.warn(
                 f"The {target} target does not read the mask in {member.model.network.action_mask}, so give it to its "
                 "own mask input as well, or use target='torch'.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
 

@@ -1,6 +1,7 @@
 """Writing a target in a format, once the file's bytes have been reloaded and verified."""
 
 import contextlib
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -84,7 +85,13 @@ def save(
         difference, output = verification.largest_difference(policy, exported, trajectories, run)
     verification.check_difference(difference, output, tolerance, path)
     companions = target.companions(exported, parts) if format == "checkpoint" else {}
-    beside = {path.with_name(path.stem + ending): content for ending, content in companions.items()}
+    beside = {}
+    for ending, content in companions.items():
+        file = path.with_name(path.stem + ending)
+        if content is not None:
+            beside[file] = content
+        elif file.exists():
+            warnings.warn(f"{file} belongs to an earlier {path.name}, and this one must run without it.", stacklevel=5)
     with contextlib.ExitStack() as stack:  # No file is replaced until all are written.
         for file, content in {path: data, **beside}.items():
             stack.enter_context(files.atomic_path(file)).write_bytes(content)

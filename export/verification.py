@@ -260,8 +260,9 @@ def _differences(
     if model.branches:
         # A choice is measured by how far its JAX logit is below the best allowed one, so a near tie passes.
         scores = expected["scores"] if mask is None else np.where(mask, expected["scores"], -np.inf)
-        branches = np.split(scores, np.cumsum(model.branches)[:-1], axis=-1)
+        branches = np.split(scores.copy(), np.cumsum(model.branches)[:-1], axis=-1)
         for branch, choice in zip(branches, actual["choices"].T, strict=True):
+            branch[np.isneginf(branch).all(-1), 0] = 0  # If the mask allows nothing, JAX takes the first choice.
             chosen = np.where(np.arange(branch.shape[1]) == choice[:, None], branch, -np.inf).max(-1)
             yield _difference("choice", chosen, branch.max(-1), max(np.abs(expected["scores"]).max(), 1.0))
     if model.continuous_size:

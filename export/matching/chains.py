@@ -45,6 +45,7 @@ class Chain:
         positions: of its layers among all that the call runs, from the first to the head.
         probe: makes a run in which every layer gives probes, with any options of `Recorder`.
         probed: the one without options.
+        probe_far: makes a run with far larger probes for the head, which shows a wide clip such as ±100.
     """
 
     def __init__(
@@ -72,6 +73,8 @@ class Chain:
         outputs = {k: probes(x.output.shape, 1e3 if k in inner else 80, random) for k, x in enumerate(recorder.layers)}
         self.probe = functools.partial(self.run, obs, outputs)
         self.probed = self.probe()
+        far = probes(outputs[self.positions[-1]].shape, 1e6, random)
+        self.probe_far = functools.partial(self.run, obs, outputs | {self.positions[-1]: far})
         self.layers = [self.probed.recorder.layers[position] for position in self.positions]
         self.head = self.layers[-1]
 
@@ -98,6 +101,10 @@ class Chain:
     def first_input(self, obs: Sequence[np.ndarray], clamps: bool = True) -> np.ndarray:
         """What reaches the first layer."""
         return self.run(obs, last=self.positions[0], clamps=clamps).recorder.layers[-1].input.astype(np.float64)
+
+    def head_output(self, run: Run) -> np.ndarray:
+        """Return the output [B, N] of the head in `run`."""
+        return run.recorder.layers[self.positions[-1]].output
 
     @property
     def parameters(self) -> set[int | str]:

@@ -56,7 +56,9 @@ def continuous(chain: Chain, space: spaces.Box, typical: Run) -> Head:
     raw, action = chain.head.output.astype(np.float64), to_numpy(chain.probed.output)
     if raw.shape[1:] != (space.size,) or action.size != raw.size:
         raise UsageError(f"{chain.head} gives {raw.shape[-1]} numbers, and {spaces.describe(space)} needs {space.size}")
-    action, (low, high) = action.reshape(raw.shape), space.bounds()
+    runs, (low, high) = (chain.probed, chain.probe_far()), space.bounds()
+    action = np.concatenate([to_numpy(run.output).reshape(raw.shape) for run in runs])
+    raws = [chain.head_output(run).astype(np.float64) for run in runs]
     center, half, _, _ = encoding.action_scaling(space, 1.0)
 
     def gives(run: Run, outputs: np.ndarray, squash: bool) -> bool:
@@ -67,9 +69,9 @@ def continuous(chain: Chain, space: spaces.Box, typical: Run) -> Head:
         return agree(*(np.clip(x, low, high) / unit for x in (theirs, ours)))
 
     squash = bool(encoding.is_bounded(low, high).all()) and gives(chain.probed, raw, squash=True)
-    scale, shift = (np.ones(space.size), np.zeros(space.size)) if squash else _line(raw, action)
+    scale, shift = (np.ones(space.size), np.zeros(space.size)) if squash else _line(np.concatenate(raws), action)
     mean = scale * raw + shift
-    if not gives(chain.probed, mean, squash):
+    if not all(gives(run, scale * outputs + shift, squash) for run, outputs in zip(runs, raws, strict=True)):
         reach = f"from {action.min(0).round(4).tolist()} to {action.max(0).round(4).tolist()}"
         raise UsageError(
             f"its actions, which run {reach}, are neither the outputs of {chain.head}, clipped, nor their tanh "
@@ -96,7 +98,9 @@ def _line(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ends = np.stack([np.where(inside, x, np.inf).argmin(0), np.where(inside, x, -np.inf).argmax(0)])
     (x0, x1), (y0, y1) = (np.take_along_axis(each.astype(np.float64), ends, 0) for each in (x, y))
     slope, middle = (y1 - y0) / folding.nonzero(x1 - x0), np.where(inside, np.abs(x), np.inf).argmin(0)[None]
-    return slope, np.take_along_axis(y - slope * x, middle, 0)[0]
+    offset = np.take_along_axis(y - slope * x, middle, 0)[0]
+    is_unknown = (x1 <= x0) & (np.ptp(y, axis=0) > 0)  # Too few points fell between narrow bounds, so try y = x.
+    return np.where(is_unknown, 1.0, slope), np.where(is_unknown, 0.0, offset)
 
 
 def _noise(chain: Chain, typical: Run, scale: np.ndarray) -> Head:

@@ -99,7 +99,7 @@ def _actor(module: nn.Module, observed: spaces.Space, acted: spaces.Space) -> tu
     policy = Policy(model, {"actor": body.params, "action": head.params}, normalizers)
 
     ours = verification.reference(policy, obs)[1]
-    theirs = run.recorder.layers[chain.positions[-1]].output
+    theirs = chain.head_output(run)
     if isinstance(acted, spaces.Discrete):
         _check("logits", ours.scores, theirs)
     elif model.network.squash:
@@ -144,7 +144,8 @@ def _critic(module: nn.Module, observed: spaces.Space, model: Model, used: set[i
 
     def last_output_of(method: Any) -> Chain:
         chain = Chain(module, lambda obs: _part(method(obs), -1), observed, "value")
-        if chain.head.parameters <= used or not agree(to_numpy(chain.probed.output), chain.head.output[:, :1]):
+        run = chain.probe_far()
+        if chain.head.parameters <= used or not agree(to_numpy(run.output), chain.head_output(run)[:, :1]):
             raise UsageError(f"its value is not the one output of {chain.head}")
         return chain
 

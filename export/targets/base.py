@@ -69,7 +69,7 @@ class Target(Generic[PolicyT, ModuleT]):
         """The checkpoint, with the description `text`."""
         return checkpoint.write(self.contents(policy, parts), text)
 
-    def companions(self, policy: PolicyT, parts: TrainingParts) -> Mapping[str, bytes]:
+    def companions(self, policy: PolicyT, parts: TrainingParts) -> Mapping[str, bytes | None]:
         """The files that the original needs beside the checkpoint, by what their names add to its stem."""
         return {}
 

@@ -93,10 +93,20 @@ def test_td3_is_squashed_over_the_bounds():
         export.from_torch(actor, VECTOR, gym.Box(-1, 1, (2,)))
 
 
-def test_wide_bounds_do_not_hide_a_clip_within_them():
-    actor = own(net=mlp(5, 6, 2), forward=lambda self, x: self.net(x).clamp(-20, 20))
-    with pytest.raises(UsageError, match=r"actions, which run from \[-20.0, -20.0\]"):
+@pytest.mark.parametrize("clip", [20, 100, 5000])
+def test_wide_bounds_do_not_hide_a_clip_within_them(clip):
+    actor = own(net=mlp(5, 6, 2), forward=lambda self, x: self.net(x).clamp(-clip, clip))
+    with pytest.raises(UsageError, match=rf"actions, which run from \[-{clip}.0, -{clip}.0\]"):
         export.from_torch(actor, VECTOR, gym.Box(-1e9, 1e9, (2,)))
+
+
+@pytest.mark.parametrize(("low", "high"), [(100, 200), (100, 101), (-100, 100)])
+def test_actions_clipped_to_bounds_far_from_zero_are_not_taken_for_constants(low, high):
+    layer = nn.Linear(1, 1)
+    layer.load_state_dict({"weight": torch.tensor([[10.0]]), "bias": torch.zeros(1)})
+    actor = own(layer=layer, forward=lambda self, x: self.layer(x).clamp(low, high))
+    policy = export.from_torch(actor, gym.Box(-np.inf, np.inf, (1,)), gym.Box(low, high, (1,)))
+    assert_close(policy.act(np.float32([[0], [10.05], [15]]))[0], np.clip([[0], [100.5], [150]], low, high))
 
 
 def sac(log_std):
@@ -246,6 +256,7 @@ def test_a_value_after_the_logits_is_a_shared_critic():
             "critic.0.weight, .* it has activation='relu', and the actor 'tanh'",
         ),
         ({"critic": mlp(7, 4, 1)}, "critic.2.bias: its critic does not fit, since it fails on a batch"),
+        ({"critic": mlp(5, 4, 1).append(nn.Hardtanh(-100, 100))}, "its value is not the one output of"),
     ],
 )
 def test_weights_that_are_left_out_are_named(other, words):

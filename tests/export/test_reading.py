@@ -97,6 +97,13 @@ def test_a_whole_number_past_32_bits_is_the_same_value_on_both_sides(name, tmp_p
         assert_close(action, saturated + params["action"]["mean"]["bias"])
 
 
+def test_an_observation_whose_mask_allows_nothing_can_be_verified_on(tmp_path):
+    policy = trained_for(gym.Dict(action_mask=gym.MultiBinary(3)), gym.Discrete(3))
+    obs = {"action_mask": np.int8([[0, 0, 0], [0, 0, 1]])}
+    action, _ = reopen(policy, export.save(policy, tmp_path / "policy.onnx", observations=obs).path)(obs)
+    assert action.tolist() == [0, 2]
+
+
 def test_an_onnx_file_requires_its_mask_or_has_none_on_request(tmp_path):
     policy, path = make_policy(action=gym.Discrete(3)), tmp_path / "policy.onnx"
     for masked, inputs, has_default in [
@@ -145,8 +152,9 @@ def test_the_mlagents_target_takes_frames_first_and_says_where_its_mask_goes(tmp
 
 
 def test_a_target_without_masks_says_that_it_drops_one():
-    with pytest.warns(UserWarning, match="trained with an action mask, and the mushroom target takes none"):
+    with pytest.warns(UserWarning, match="trained with an action mask, and the mushroom target takes none") as caught:
         export.to_torch(make_policy(action=gym.Discrete(3), action_mask="env.action_masks"), "mushroom")
+    assert caught[0].filename == __file__
 
 
 def test_fitted_actions_still_export_to_the_targets_that_act_in_the_envs_units(tmp_path):

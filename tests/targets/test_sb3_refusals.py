@@ -202,6 +202,14 @@ def test_a_mask_that_recurrent_ppo_cannot_take_is_warned_of():
         export.to_torch(policy, "sb3")
 
 
+def test_statistics_left_by_an_earlier_export_get_a_warning(folder, tmp_path):
+    (tmp_path / "a_vecnormalize.pkl").write_bytes(b"old")
+    with pytest.warns(UserWarning, match="a_vecnormalize.pkl belongs to an earlier a.zip") as caught:
+        report = export.save(export.load(folder / "model.zip", normalizer=False), tmp_path / "a.zip", "sb3")
+    assert (report.companions, caught[0].filename) == ((), __file__)
+    assert (tmp_path / "a_vecnormalize.pkl").read_bytes() == b"old"
+
+
 def test_neither_file_is_replaced_unless_both_can_be(folder, tmp_path):
     policy = export.load(folder / "model.zip", normalizer=folder / "vecnormalize.pkl")
     (tmp_path / "a.zip").write_bytes(b"old")

@@ -113,9 +113,8 @@ class StableBaselines3(Target[Policy, layers.TargetModule]):
             return off_policy.agent(policy, parts, text)
         return writing.agent(policy, parts, [key for key, _ in self.module(policy).named_parameters()], text)
 
-    def companions(self, policy: Policy, parts: TrainingParts) -> Mapping[str, bytes]:
-        data = writing.normalizer(policy, parts)
-        return {} if data is None else {"_vecnormalize.pkl": data}
+    def companions(self, policy: Policy, parts: TrainingParts) -> Mapping[str, bytes | None]:
+        return {"_vecnormalize.pkl": writing.normalizer(policy, parts)}
 
     def infer(self, contents: Contents, hints: Mapping[str, object]) -> Model:
         layout = checks.choice("image_layout", hints.get("image_layout", "chw"), ("chw", "hwc"))
