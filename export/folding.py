@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl import spaces
@@ -222,6 +223,11 @@ def nonzero(scale: np.ndarray) -> np.ndarray:
 def to_numpy(tree: _Tree) -> _Tree:
     """`tree` with NumPy copies of its arrays."""
     return jax.tree.map(np.array, tree)
+
+
+def to_jax(tree: _Tree) -> _Tree:
+    """Turn the NumPy arrays of `tree` into JAX arrays."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def scaled(layer: Params, scale: np.ndarray | float, shift: np.ndarray | float = 0.0) -> Params:

@@ -94,7 +94,7 @@ def linear(layer: Params) -> nn.Linear:
     return nn.Linear(math.prod(inputs), outputs)
 
 
-def mlp(body: Params, activation: str) -> nn.Sequential:
+def mlp(body: Params, activation: str, last: Params | None = None) -> nn.Sequential:
     """The layers that `weights.mlp` names."""
     layers: list[nn.Module] = []
     for k in range(sum(name.startswith("dense_") for name in body)):
@@ -102,7 +102,7 @@ def mlp(body: Params, activation: str) -> nn.Sequential:
         if f"norm_{k}" in body:
             layers.append(nn.LayerNorm(len(body[f"norm_{k}"]["scale"]), LAYER_NORM_EPSILON))
         layers.append(ACTIVATIONS[activation]())
-    return nn.Sequential(*layers)
+    return nn.Sequential(*layers, *([] if last is None else [linear(last)]))
 
 
 def image_encoder(kind: str, params: Params, activation: str = "leaky_relu") -> nn.Module:

@@ -7,15 +7,11 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
 from jaxrl._base import UsageError, checks
 from jaxrl.networks import Model
 from jaxrl.policies import AnyPolicy
 
-from . import description, locking, weights
+from . import description, folding, locking, weights
 from .description import Description
 from .formats import archive, checkpoint, msh, orbax, pickles, sb3_zip
 from .formats.checkpoint import Contents
@@ -34,7 +30,7 @@ def load(path: Path, source: str | None, hints: dict[str, object]) -> AnyPolicy:
             policy = _read_path(path, source, hints)
     except UsageError as error:
         raise UsageError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, policy)
+    return folding.to_jax(policy)
 
 
 def _read_path(path: Path, source: str | None, hints: dict[str, object]) -> AnyPolicy:

@@ -1,7 +1,7 @@
 """Running an export beside JAX, and measuring how far apart they are."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +13,13 @@ from numpy.typing import ArrayLike
 from jaxrl import spaces
 from jaxrl._base import Observation, UsageError
 from jaxrl.core import targets
-from jaxrl.distributions import split_branches
 from jaxrl.networks import Model
-from jaxrl.normalizer import Normalizer
 from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import encoding
 from jaxrl.spaces.encoding import Features
 
-from . import q_networks
-from .folding import nonzero, std_of
+from . import probing, q_networks
+from .folding import nonzero
 
 BATCH = 16
 STEPS = 4
@@ -77,7 +75,7 @@ def trajectories(policy: AnyPolicy, masked: bool, observations: Observation | No
     """One for each agent, with some choices forbidden if `masked`, and with any `observations` beside drawn ones."""
     team, random = targets.members(policy), np.random.default_rng(0)
     steps = STEPS if any(member.model.network.memory_size for member in team) else 1
-    pairs = zip(team, _given(policy, observations), strict=True)
+    pairs = zip(team, probing.given(policy, observations), strict=True)
     return [_trajectory(member, obs, steps, masked, random) for member, obs in pairs]
 
 
@@ -151,49 +149,6 @@ def from_actions(space: spaces.Space, actions: Sequence[np.ndarray]) -> dict[str
     return {"action": np.concatenate(continuous, -1), "choices": np.concatenate(discrete, -1)}
 
 
-def draw(leaf: spaces.Leaf, normalizer: Normalizer | None, rows: int, random: np.random.Generator) -> np.ndarray:
-    """Observations [rows, ...] like those that the normaliser has seen, or else spread over the space."""
-    shape = (rows, leaf.size)
-    if isinstance(leaf, spaces.Discrete):
-        values: np.ndarray = random.integers(0, leaf.sizes, shape) + leaf.start
-    else:
-        low, high = (bound.astype(np.float64) for bound in leaf.bounds())
-        narrow = high - low <= 1e3  # Wider bounds are no guide to typical values.
-        spread = np.where(narrow, low, 0) + np.where(narrow, high - low, 0) * random.random(shape)
-        values = np.where(narrow, spread, np.clip(0, low, high) + random.standard_normal(shape))
-        if normalizer is not None:
-            scores = random.standard_normal(shape)
-            if np.isfinite(normalizer.clip):
-                scores[-1] *= 2 * normalizer.clip
-            values = (normalizer.mean + std_of(normalizer) * scores) * (255 if leaf.is_pixels else 1)
-        values = np.clip(values if np.dtype(leaf.dtype).kind == "f" else values.round(), low, high)
-    return values.astype(leaf.dtype).reshape(rows, *leaf.shape)
-
-
-def _given(policy: AnyPolicy, observations: Observation | None) -> list[list[np.ndarray] | None]:
-    """For each agent, the user's observations as one array [B, ...] for each leaf, or None."""
-    if observations is None:
-        return [None] * len(targets.members(policy))
-    if isinstance(policy, Policy):
-        return [_checked_batch(policy.model.observation_space, observations)]
-    if not isinstance(observations, Mapping) or set(observations) != set(policy):
-        raise UsageError(f"observations must be a dict with the keys {list(policy)}.")
-    return [_checked_batch(policy[name].model.observation_space, observations[name]) for name in policy]
-
-
-def _checked_batch(space: spaces.Space, obs: Observation) -> list[np.ndarray]:
-    parts = spaces.split(space, obs)
-    try:
-        arrays = [np.asarray(part, leaf.dtype) for leaf, part in zip(spaces.leaves(space), parts, strict=True)]
-    except (TypeError, ValueError, OverflowError) as error:
-        raise UsageError(f"observations must be arrays of numbers, [B, ...], of {spaces.describe(space)}.") from error
-    if len(encoding.batch_shape(space, spaces.join(space, arrays), "observations")) != 1:
-        raise UsageError(f"observations must be one batch, [B, ...], of {spaces.describe(space)}.")
-    if not all(np.isfinite(array).all() for array in arrays):
-        raise UsageError("The observations hold a NaN or an infinity; verify on finite ones.")
-    return arrays
-
-
 def _trajectory(
     policy: Policy, given: list[np.ndarray] | None, steps: int, masked: bool, random: np.random.Generator
 ) -> Trajectory:
@@ -201,34 +156,16 @@ def _trajectory(
     rows = BATCH + (0 if given is None else len(given[0]))
     memory = np.zeros((rows, model.network.memory_size), np.float32) if model.network.memory_size else None
     for _ in range(steps):
-        pairs = zip(spaces.leaves(model.observation_space), policy.normalizers, strict=True)
-        obs = [draw(leaf, normalizer, BATCH, random) for leaf, normalizer in pairs]
-        for index, part in zip(model.mask_leaves, _observed_mask(model, random), strict=True):
+        obs = probing.draw_all(model.observation_space, policy.normalizers, BATCH, random)
+        for index, part in zip(model.mask_leaves, probing.observed_mask(model, BATCH, random), strict=True):
             obs[index] = part
         obs = obs if given is None else [np.concatenate(pair) for pair in zip(given, obs, strict=True)]
         whole = spaces.join(model.observation_space, obs)
-        mask = _draw_mask(model, rows, random, model.allowed(whole)) if masked and model.branches else None
+        mask = probing.draw_mask(model, rows, random, model.allowed(whole)) if masked and model.branches else None
         features, expected = reference(policy, obs, memory)
         trajectory.append((Inputs(obs, list(features), mask, memory), expected))
         memory = expected.memory
     return trajectory
-
-
-def _draw_mask(model: Model, rows: int, random: np.random.Generator, within: ArrayLike | None = None) -> np.ndarray:
-    """Bool [rows, N], with a choice in each branch, and only among those that `within` [rows, N] allows."""
-    within = np.ones((rows, sum(model.branches)), bool) if within is None else np.asarray(within)
-    scores = [random.random(part.shape) * part for part in split_branches(within, model.branches)]
-    return np.concatenate([(x > 0.4) | (x == x.max(-1, keepdims=True)) for x in scores], -1) & within
-
-
-def _observed_mask(model: Model, random: np.random.Generator) -> list[np.ndarray]:
-    """A drawn mask as the parts [BATCH, ...] of the observation that hold it."""
-    if not (leaves := [spaces.leaves(model.observation_space)[index] for index in model.mask_leaves]):
-        return []
-    sizes = [leaf.size for leaf in leaves]
-    frames = [_draw_mask(model, BATCH, random) for _ in range(sum(sizes) // sum(model.branches))]
-    parts = split_branches(np.concatenate(frames, -1), sizes)
-    return [part.reshape(BATCH, *leaf.shape).astype(leaf.dtype) for leaf, part in zip(leaves, parts, strict=True)]
 
 
 @jax.jit

@@ -60,17 +60,17 @@ def branches(prefix: str, layer: Params, sizes: Sequence[int]) -> StateDict:
     return merge(*(dense(f"{prefix}.{k}", layer, slice(*edge)) for k, edge in enumerate(edges)))
 
 
-def mlp(prefix: str, body: Params, start: int = 0) -> StateDict:
+def mlp(prefix: str, body: Params, last: Params | None = None) -> StateDict:
     """The MLP of `body` as a Sequential, from index `start`, of linear layers, layer norms and activations."""
     state: StateDict = {}
-    index = start
+    index = 0
     for k in range(sum(name.startswith("dense_") for name in body)):
         state |= dense(f"{prefix}.{index}", body[f"dense_{k}"])
         if norm := body.get(f"norm_{k}"):
             index += 1
             state |= {f"{prefix}.{index}.weight": norm["scale"], f"{prefix}.{index}.bias": norm["bias"]}
         index += 2
-    return state
+    return state if last is None else state | dense(f"{prefix}.{index}", last)
 
 
 def convolution(prefix: str, layer: Params) -> StateDict:
@@ -119,6 +119,17 @@ def _cell(prefix: str, cell: Params, layer: int) -> StateDict:
 def head(params: Params) -> Params:
     """The layer that gives the mean or, without one, the logits."""
     return params["action"].get("mean") or params["action"]["logits"]
+
+
+def joined_head(params: Params) -> Params:
+    """Return one layer whose outputs are the mean and then, if σ depends on the state, those for σ."""
+    halves = [layer for name in ("mean", "log_std") if isinstance(layer := params["action"].get(name), dict)]
+    return {name: np.concatenate([half[name] for half in halves], -1) for name in ("kernel", "bias")}
+
+
+def is_finite(*arrays: np.ndarray) -> bool:
+    """Whether every number is finite, and stays so in float32."""
+    return all((np.abs(array) <= np.finfo(np.float32).max).all() for array in arrays)
 
 
 def batches_tracked(normalizer: Normalizer) -> np.ndarray:
@@ -188,7 +199,7 @@ def gather(arrange: Callable[[PyTree], StateDict], template: PyTree, state: Stat
     for key, where in positions.items():
         if entry(state, key).shape != where.shape:
             raise UsageError(f"{key!r} has shape {state[key].shape}, but the other entries need {where.shape}")
-        if not (np.abs(state[key]) <= np.finfo(np.float32).max).all():
+        if not is_finite(state[key]):
             raise UsageError(f"{key!r} holds a NaN or an infinity")
         flat[where] = state[key]
     if extra := [key for key in state if key not in positions]:

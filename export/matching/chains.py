@@ -18,7 +18,7 @@ from jaxrl import spaces
 from jaxrl._base import Observation, Params, UsageError
 from jaxrl.networks.spec import CONVOLUTIONS, LAYER_NORM_EPSILON
 
-from .. import layers, verification
+from .. import layers, probing
 from .recording import OBSERVATION, Finished, Layer, Recorder, steps_in, to_numpy
 
 ROWS = 64
@@ -53,7 +53,7 @@ class Chain:
     ) -> None:
         self.module, self.call, self.space = module, call, space
         random = np.random.default_rng(0)
-        obs = [verification.draw(leaf, None, ROWS, random) for leaf in spaces.leaves(space)]
+        obs = probing.draw_all(space, None, ROWS, random)
         recorder, output = self.run(obs)
         self.positions: list[int] = []
         sources, reader = recorder.sources(output), f"its {what}"

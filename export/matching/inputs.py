@@ -10,7 +10,7 @@ from jaxrl.normalizer import Normalizer
 from jaxrl.policies.policy import Normalizers
 from jaxrl.spaces import encoding
 
-from .. import folding, verification, weights
+from .. import folding, probing, weights
 from .chains import ROWS, Chain, agree, probes
 
 COUNT = 10**6
@@ -31,7 +31,7 @@ def image_layout(chain: Chain) -> str | None:
 
 def image_gain(chain: Chain, space: spaces.Box) -> float:
     """The factor between the image that a `Network` sees and the one that the module's first convolution does."""
-    obs = [verification.draw(space, None, 2, np.random.default_rng(0))]
+    obs = [probing.draw(space, None, 2, np.random.default_rng(0))]
     ours, theirs = _features(space, obs)[0].transpose(0, 3, 1, 2), chain.first_input(obs)
     gain = float(np.abs(theirs).sum() / np.abs(ours).sum())
     if not agree(theirs, gain * ours):
@@ -51,7 +51,7 @@ def normalizers(chain: Chain, space: spaces.Space) -> Normalizers:
 
     random, obs = np.random.default_rng(0), []
     for leaf, normalizer in zip(leaves, found_ones, strict=True):
-        values = verification.draw(leaf, None, ROWS, random)
+        values = probing.draw(leaf, None, ROWS, random)
         if isinstance(leaf, spaces.Box):
             values = probes((ROWS, leaf.size), 1e4, random)
             if normalizer is not None:
@@ -74,7 +74,7 @@ def _fitted(chain: Chain, leaves: tuple[spaces.Leaf, ...], index: int, span: sli
     """The normaliser of one leaf, if what reaches the `span` of the first layer is clip((x − mean) / std)."""
     if not isinstance(leaf := leaves[index], spaces.Box):
         return None
-    obs = [verification.draw(each, None, 2, np.random.default_rng(0)) for each in leaves]
+    obs = probing.draw_all(chain.space, None, 2, np.random.default_rng(0))
 
     def seen(*rows: np.ndarray | float, clamps: bool = False) -> np.ndarray:
         obs[index] = np.array([np.broadcast_to(row, leaf.size) for row in rows]).reshape(2, *leaf.shape)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ from jaxrl.networks import EXTRINSIC, Model, Network
 from jaxrl.policies import Policy
 from jaxrl.policies.policy import Normalizers
 
-from .. import layers, locking, verification
+from .. import folding, layers, locking, probing, verification
 from . import heads, inputs
 from .chains import Body, Chain, agree, weights_of
 from .recording import to_numpy
@@ -49,7 +48,7 @@ def from_torch(module: object, observation_space: object, action_space: object) 
     if unused := [name for name, _ in own.named_parameters() if name not in used]:
         shown = ", ".join(unused[:8]) + f" and {len(unused) - 8} more" * (len(unused) > 8)
         warnings.warn(f"The policy leaves out {type(module).__name__}'s {shown}: {reason}.", stacklevel=5)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, policy)
+    return folding.to_jax(policy)
 
 
 def _private_copy(module: nn.Module) -> nn.Module:
@@ -171,9 +170,7 @@ def _body(chain: Chain, acted: spaces.Space) -> tuple[Body, Normalizers]:
 
 
 def _observations(space: spaces.Space, normalizers: Normalizers) -> list[np.ndarray]:
-    random = np.random.default_rng(1)
-    pairs = zip(spaces.leaves(space), normalizers, strict=True)
-    return [verification.draw(leaf, normalizer, verification.BATCH, random) for leaf, normalizer in pairs]
+    return probing.draw_all(space, normalizers, verification.BATCH, np.random.default_rng(1))
 
 
 def _check(name: str, ours: Any, theirs: np.ndarray, scale: float = 1.0) -> None:

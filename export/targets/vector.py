@@ -16,6 +16,9 @@ from ..description import Signature, TensorSpec
 from ..verification import Inputs
 from ..weights import StateDict
 
+NOISE_STD_TYPES = {"scalar": "linear", "log": "state"}
+"""The `Network.std` for each `noise_std_type` of rsl_rl and Brax, where σ depends on the state."""
+
 
 class Perceptron(nn.Module):
     """Any `in_fn`, then `fc1`, ReLU, `fc2`, ReLU and `fc3`, as large as in `state`, which `perceptron` made."""
@@ -49,6 +52,15 @@ def bounded_box(low: np.ndarray, high: np.ndarray, where: str) -> spaces.Box:
         sides = [side.astype(np.float32).tolist() for side in (low, high)]
     lows, highs = (tuple(side[:1] if len(set(side)) == 1 else side) for side in sides)
     return spaces.Box(low.shape, "float32", lows, highs)
+
+
+def checked_std(stored: np.ndarray, size: int) -> np.ndarray:
+    """Return a file's σ or log σ as float32 [size]."""
+    if stored.shape != (size,) or not weights.is_finite(stored):
+        raise UsageError(
+            f"its σ must be {size} finite numbers, one for each action, and is {str(stored.tolist())[:60]}"
+        )
+    return stored.astype(np.float32)
 
 
 def one_choice(size: int) -> spaces.Discrete:

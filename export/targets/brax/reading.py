@@ -19,6 +19,7 @@ from jaxrl.policies import Policy
 from ... import description, weights
 from ...weights import StateDict
 from .. import vector
+from ..vector import NOISE_STD_TYPES
 from .files import Checkpoint
 
 HINTS = ("activation", "normalize_observations", "observation_keys", "noise_std_type")
@@ -32,7 +33,6 @@ ACTIVATIONS = {
     "linear": "identity",
 }
 """Our name for each of Brax's."""
-_STD_LAYERS = {"scalar": "linear", "log": "state"}
 _FREE_STDS = ("std_param.value", "std_logparam.log_value")
 _SMALLEST_STD = 1e-6  # Of Brax's normaliser.
 
@@ -79,13 +79,11 @@ def read(checkpoint: Checkpoint, hints: Mapping[str, object]) -> Policy:
     widths = _widths(own if is_squashed else weights.unprefixed(own, "MLP_0"))
     activation = ACTIVATIONS[checks.choice("activation", settings.get("activation", "swish"), ACTIVATIONS)]
     if is_squashed:
-        actions, network = (
-            vector.unit_box(widths[-1] // 2),
-            Network(widths[1:-1], activation, std="softplus", squash=True),
-        )
+        actions = vector.unit_box(widths[-1] // 2)
+        network = Network(widths[1:-1], activation, std="softplus", squash=True)
     else:
         kind = settings.get("noise_std_type", "scalar") if "Dense_1.kernel" in own else None
-        std = "free" if kind is None else _STD_LAYERS[checks.choice("noise_std_type", kind, _STD_LAYERS)]
+        std = "free" if kind is None else NOISE_STD_TYPES[checks.choice("noise_std_type", kind, NOISE_STD_TYPES)]
         actions = spaces.Box(weights.shape_of(own, "Dense_0.kernel", 2)[1:])
         network = Network(widths[1:], activation, std=std)
     critic = _widths(value) if value else ()
@@ -176,11 +174,10 @@ def _arranged(params: Params, is_squashed: bool) -> StateDict:
         hidden = [body[f"dense_{k}"] for k in range(len(body))]
         return {f"{prefix}.hidden_{k}": layer for k, layer in enumerate([*hidden, *last])}
 
-    heads = [x for name in ("mean", "log_std") if isinstance(x := params["action"][name], dict)]
     if is_squashed:
-        joined = {name: np.concatenate([head[name] for head in heads], -1) for name in ("kernel", "bias")}
-        layers = mlp("policy", params["actor"], joined)
+        layers = mlp("policy", params["actor"], weights.joined_head(params))
     else:
+        heads = [x for name in ("mean", "log_std") if isinstance(x := params["action"][name], dict)]
         layers = mlp("policy.MLP_0", params["actor"]) | {f"policy.Dense_{k}": head for k, head in enumerate(heads)}
     layers |= mlp("value", params["critic"], params["value"]) if "value" in params else {}
     return weights.merge(*(weights.prefixed(name, layer) for name, layer in layers.items()))
@@ -188,11 +185,7 @@ def _arranged(params: Params, is_squashed: bool) -> StateDict:
 
 def _log_std(state: StateDict, size: int) -> np.ndarray:
     plain, logarithm = _FREE_STDS
-    stored = weights.entry(state, logarithm if logarithm in state else plain).astype(np.float32)
-    if stored.shape != (size,) or not np.isfinite(stored).all():
-        raise UsageError(
-            f"its σ must be {size} finite numbers, one for each action, and is {str(stored.tolist())[:60]}"
-        )
+    stored = vector.checked_std(weights.entry(state, logarithm if logarithm in state else plain), size)
     return stored if logarithm in state else np.log(np.maximum(np.abs(stored), SMALLEST_LINEAR_STD))
 
 
@@ -200,7 +193,7 @@ def _normalizer(checkpoint: Checkpoint, path: tuple[str, ...]) -> Normalizer:
     """Brax's gives (x − mean) / std, unclipped."""
     stored = checkpoint.normalizer
     mean, std = (stored[name, *path].astype(np.float64) for name in ("mean", "std"))
-    if mean.shape != std.shape or not (np.abs([mean, std**2]) <= np.finfo(np.float32).max).all() or (std <= 0).any():
+    if mean.shape != std.shape or not weights.is_finite(mean, std**2) or (std <= 0).any():
         raise UsageError("its normaliser holds a NaN, an infinity or a deviation that is not positive")
     count = (
         stored["count",] if ("count",) in stored else (int(stored["count", "hi"]) << 32) + int(stored["count", "lo"])

@@ -13,15 +13,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, distributions, nn
 
-from jaxrl._base import Params, UsageError
+from jaxrl._base import UsageError
 from jaxrl.policies import Policy
 
 from ... import layers, weights
 from ..plain.inputs import Normalize
-
-
-def mlp(body: Params, last: Params, activation: str) -> nn.Sequential:
-    return layers.mlp(body, activation).append(layers.linear(last))
 
 
 class TorchPolicy(layers.TargetModule):
@@ -34,8 +30,8 @@ class TorchPolicy(layers.TargetModule):
         super().__init__()
         params, activation = policy.params, policy.model.network.activation
         self.normalizer = None if policy.normalizers[0] is None else Normalize(policy.normalizers[0])
-        self.network = mlp(params["actor"], weights.head(params), activation)
-        self.critic = mlp(params["critic"], params["value"], activation)
+        self.network = layers.mlp(params["actor"], activation, weights.head(params))
+        self.critic = layers.mlp(params["critic"], activation, params["value"])
 
     def forward(self, state: Tensor | np.ndarray, action: np.ndarray | None = None) -> Tensor | float:
         """The density of one NumPy pair. With only states [B, O], the mean or the scaled logits [B, A]."""

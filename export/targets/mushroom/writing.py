@@ -21,19 +21,18 @@ from ...formats.msh import Serializable
 from ...formats.pickles import Global
 from ...weights import StateDict
 from .. import vector
-from . import modules
 
 _DEFAULTS = {"_n_epochs_policy": 4, "_batch_size": 64, "_eps_ppo": 0.2, "_ent_coeff": 0.0, "_lambda": 0.95}
 _LEARNING_RATE, _GAMMA, _CRITIC_EPOCHS = 3e-4, 0.99, 10
 
 
 def actor_state(params: Params) -> StateDict:
-    state = _sequential(params["actor"], weights.head(params))
+    state = weights.mlp("network", params["actor"], weights.head(params))
     return state | ({"_log_sigma": params["action"]["log_std"]} if "log_std" in params["action"] else {})
 
 
 def critic_state(params: Params) -> StateDict:
-    return _sequential(params["critic" if "critic" in params else "actor"], params["value"])
+    return weights.mlp("network", params["critic" if "critic" in params else "actor"], params["value"])
 
 
 def agent(policy: Policy, parts: TrainingParts) -> Serializable:
@@ -69,15 +68,9 @@ def agent(policy: Policy, parts: TrainingParts) -> Serializable:
     return Serializable("mushroom_rl.algorithms.actor_critic.deep_actor_critic.ppo.PPO", attributes)
 
 
-def _sequential(body: Params, last: Params) -> StateDict:
-    """The state_dict of `modules.mlp` under the name "network"."""
-    places = sum(2 if name.startswith("dense_") else 1 for name in body if name.startswith(("dense_", "norm_")))
-    return weights.mlp("network", body) | weights.dense(f"network.{places}", last)
-
-
 def _network(policy: Policy, body: Params, last: Params) -> nn.Sequential:
-    state = weights.unprefixed(_sequential(body, last), "network")
-    mlp = layers.build(lambda: modules.mlp(body, last, policy.model.network.activation), state)
+    state = weights.unprefixed(weights.mlp("network", body, last), "network")
+    mlp = layers.build(lambda: layers.mlp(body, policy.model.network.activation, last), state)
     normalizer = policy.normalizers[0]
     return mlp if normalizer is None else nn.Sequential(*_normalizer_layers(normalizer), *mlp).eval()
 

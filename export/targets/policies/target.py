@@ -4,8 +4,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from jaxrl import spaces
 from jaxrl._base import Params, UsageError, checks
 from jaxrl.core import TrainingParts
@@ -84,6 +82,4 @@ class Policies(Target[Policy, ContinuousPolicy]):
 
 
 def _state(params: Params) -> StateDict:
-    halves = [params["action"][name] for name in ("mean", "log_std") if name in params["action"]]
-    last = {name: np.concatenate([half[name] for half in halves], -1) for name in ("kernel", "bias")}
-    return weights.prefixed("network", vector.perceptron(params["actor"], last))
+    return weights.prefixed("network", vector.perceptron(params["actor"], weights.joined_head(params)))

@@ -7,8 +7,6 @@ Everything else in this package uses one set of names: `actor.mlp.0.weight`, `cr
 import collections
 from collections.abc import Iterator
 
-import numpy as np
-
 from jaxrl._base import Params
 
 from ... import weights
@@ -119,14 +117,11 @@ def networks(params: Params) -> StateDict:
     """The layers of the actor and the critic, for those that `params` has. A σ layer follows the mean's rows."""
     state: StateDict = {}
     if "actor" in params and "action" in params:
-        halves = [x for name in ("mean", "log_std") if isinstance(x := params["action"].get(name), dict)]
-        last = {name: np.concatenate([half[name] for half in halves], -1) for name in ("kernel", "bias")}
-        state |= weights.prefixed("actor", _network(params["actor"], last))
+        state |= weights.prefixed("actor", _network(params["actor"], weights.joined_head(params)))
     if "critic" in params and "value" in params:
         state |= weights.prefixed("critic", _network(params["critic"], params["value"]))
     return state
 
 
 def _network(body: Params, last: Params) -> StateDict:
-    hidden = weights.mlp("mlp", body)
-    return hidden | weights.dense(f"mlp.{len(hidden)}", last) | weights.recurrent("rnn", body)
+    return weights.mlp("mlp", body, last) | weights.recurrent("rnn", body)

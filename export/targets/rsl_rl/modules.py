@@ -26,8 +26,8 @@ class Side(nn.Module):
         mean, divisor, _ = statistics.of_policy(policy, side)
         layers.register_constants(self, mean=mean.astype(np.float32), divisor=divisor.astype(np.float32))
         self.rnn = layers.memory(network, body) if network.memory_size else None
-        self.mlp = layers.mlp(body, network.activation).append(layers.linear(last))
-        state = weights.lstm("rnn", body) | weights.mlp("mlp", body) | weights.dense(f"mlp.{len(self.mlp) - 1}", last)
+        self.mlp = layers.mlp(body, network.activation, last)
+        state = weights.lstm("rnn", body) | weights.mlp("mlp", body, last)
         self.load_state_dict({key: layers.tensor(array) for key, array in state.items()})
 
     def forward(self, obs: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:

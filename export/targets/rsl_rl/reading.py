@@ -30,7 +30,6 @@ ACTIVATIONS = {
 """Our name for each of rsl_rl's."""
 DEPLOYED = "deployed"
 """The entry of the contents that only TorchScript has: its `activation`, and whether σ follows the mean (`paired`)."""
-_STD_LAYERS = {"scalar": "linear", "log": "state"}
 
 
 class _Sizes(NamedTuple):
@@ -134,7 +133,7 @@ def _head(
 ) -> tuple[spaces.Box, dict[str, Any]]:
     """The action space, and the fields of `Network` for what the last layer's `outputs` stand for."""
     kind = hints.get("noise_std_type")
-    kind = None if kind is None else checks.choice("noise_std_type", kind, _STD_LAYERS)
+    kind = None if kind is None else checks.choice("noise_std_type", kind, vector.NOISE_STD_TYPES)
     is_plain = deployed is not None and not deployed["paired"]
     if is_plain:
         return spaces.Box((outputs,)), {"std": "free" if "initial_std" in hints else "none"}
@@ -154,7 +153,7 @@ def _head(
             "assumed; give noise_std_type='scalar' to confirm it, or 'log'.",
             stacklevel=2,
         )
-    return spaces.Box((outputs // 2,)), {"std": _STD_LAYERS[kind or "scalar"]}
+    return spaces.Box((outputs // 2,)), {"std": vector.NOISE_STD_TYPES[kind or "scalar"]}
 
 
 def _with_critic(model: Model, critic: _Sizes, keys: tuple[str, str] | None) -> Model | None:
@@ -195,12 +194,7 @@ def _dict(keys: tuple[str, ...], sizes: list[int]) -> spaces.Dict:
 def _log_std(state: StateDict, size: int, initial_std: object) -> np.ndarray:
     if initial_std is not None:
         return np.full(size, np.log(checks.number("initial_std", initial_std, above=True)), np.float32)
-    stored = state["log_std"] if "log_std" in state else weights.entry(state, "std")
-    if stored.shape != (size,) or not np.isfinite(stored).all():
-        raise UsageError(
-            f"its σ must be {size} finite numbers, one for each action, and is {str(stored.tolist())[:60]}"
-        )
-    stored = stored.astype(np.float32)
+    stored = vector.checked_std(weights.entry(state, "log_std" if "log_std" in state else "std"), size)
     return stored if "log_std" in state else np.log(np.maximum(stored, SMALLEST_LINEAR_STD))  # As rsl_rl clamps it.
 
 

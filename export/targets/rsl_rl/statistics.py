@@ -54,7 +54,7 @@ def read(state: StateDict, side: str, size: int) -> Statistics | None:
     mean, std = (weights.entry(state, f"{side}.normalizer.{key}").astype(np.float64) for key in ("_mean", "_std"))
     if not mean.shape == std.shape == (1, size):
         raise UsageError(f"its {side} takes {size} numbers, but has a normaliser of shape {mean.shape}")
-    if not (np.abs([mean, std**2]) <= np.finfo(np.float32).max).all() or (std <= -OFFSET).any():
+    if not weights.is_finite(mean, std**2) or (std <= -OFFSET).any():
         raise UsageError(f"the normaliser of its {side} holds a NaN, an infinity or a negative deviation")
     return Statistics(mean[0], std[0] + OFFSET, int(own.get("count", _LAST_COUNT)))
 

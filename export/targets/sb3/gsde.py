@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl import spaces
 from jaxrl.policies import Policy
 
-from ... import folding, verification
+from ... import folding, probing
 
 _PROBES = 256
 _EPSILON = 1e-6
@@ -22,9 +22,8 @@ def with_plain_noise(policy: Policy, uses_expln: bool) -> Policy:
     """
     model, matrix = policy.model, policy.params["action"]["log_std"].astype(np.float64)
     std = np.where(uses_expln & (matrix > 0), np.log1p(np.abs(matrix)) + 1, np.exp(matrix))
-    random, space = np.random.default_rng(0), model.observation_space
-    pairs = zip(spaces.leaves(space), policy.normalizers, strict=True)
-    obs = spaces.join(space, [verification.draw(leaf, normalizer, _PROBES, random) for leaf, normalizer in pairs])
+    space = model.observation_space
+    obs = spaces.join(space, probing.draw_all(space, policy.normalizers, _PROBES, np.random.default_rng(0)))
     variance = (np.asarray(_embedding(policy, obs), np.float64) ** 2).mean(0) @ std**2 + _EPSILON
     log_std = np.broadcast_to(np.log(variance) / 2, model.continuous_size).astype(np.float32)
     warnings.warn(

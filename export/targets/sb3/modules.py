@@ -19,7 +19,7 @@ from jaxrl.normalizer import Normalizer
 from jaxrl.policies import Policy
 from jaxrl.spaces import encoding
 
-from ... import folding, layers
+from ... import folding, layers, weights
 from .units import Units
 
 State = tuple[Tensor, Tensor]
@@ -113,7 +113,7 @@ class BasePolicy(layers.TargetModule):
         self.features_extractor = self.pi_features_extractor = extractor(space, params["actor"])
         self.vf_features_extractor = self.features_extractor if shares_extractor else extractor(space, params["critic"])
         self.mlp_extractor = MlpExtractor(params, model.network.activation)
-        self.action_net = layers.linear(params["action"].get("mean") or params["action"]["logits"])
+        self.action_net = layers.linear(weights.head(params))
         self.value_net = layers.linear(params["value"])
         self.branches, self.bernoulli = list(model.branches) or [0], in_file.bernoulli
         self.action_shape = [-1, *spaces.leaves(model.action_space)[0].shape]

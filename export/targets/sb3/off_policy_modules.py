@@ -75,9 +75,7 @@ class ContinuousCritic(Observer):
     def __init__(self, policy: Policy, in_file: Units, ensemble: Params) -> None:
         super().__init__(policy, in_file, ensemble["encoder"])
         self.q_networks = [
-            layers.mlp(member["body"], policy.model.network.activation).append(
-                layers.linear(member["values"][EXTRINSIC])
-            )
+            layers.mlp(member["body"], policy.model.network.activation, member["values"][EXTRINSIC])
             for member in q_networks.members(ensemble)
         ]
         for index, network in enumerate(self.q_networks):

@@ -100,7 +100,7 @@ def _normalizer(statistics: Record, state: dict[str, Any], key: str, leaf: Leaf)
         )
     if not isinstance(leaf, Box) or not mean.shape == variance.shape == leaf.shape:
         raise _mismatch(f"statistics of shape {mean.shape} for {name}", leaf)
-    if not (np.abs([mean, variance]) <= np.finfo(np.float32).max).all():
+    if not weights.is_finite(mean, variance):
         raise UsageError(f"its statistics of {name} hold a NaN or an infinity")
     return weights.normalizer(mean.ravel(), variance.ravel(), int(count), state["epsilon"], clip)
 
