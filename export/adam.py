@@ -1,4 +1,4 @@
-"""A run's Adam as the state_dict of `torch.optim.Adam`, which can then take the next step."""
+"""A run's Adam state as the state_dict of `torch.optim.Adam`, so that training can continue in PyTorch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,11 +18,15 @@ from .weights import StateDict
 def state_dict(
     written: StateDict, arrange: Callable[[Params], StateDict], trained: Trained | None, steps: int, default_rate: float
 ) -> dict[str, Any]:
-    """The optimiser of the parameters `written`, in their order, after `steps` env transitions.
+    """Build the optimiser's state_dict for the parameters `written`, in their order.
 
-    `arrange` puts the parameters of `trained` under the keys of `written`. A tensor that the export has changed or
-    added starts without moments, since the old ones would not fit it. So do all if the optimiser is not Adam.
-    Without `trained`, it is a new Adam with `default_rate`.
+    A tensor that the export has changed or added starts without moments, since the old ones would not fit it. If the
+    run's optimiser is not Adam, no tensor has moments.
+
+    Args:
+        arrange: maps our parameters to the keys of `written`.
+        trained: the run's parameters and optimiser. Without it, the result is a new Adam with `default_rate`.
+        steps: the env steps so far, at which the learning rate's schedule is read.
     """
     optimizer, state = trained.optimizer if trained else Optimizer(default_rate), {}
     if trained and (moments := adam_moments(trained.opt_state, trained.params)) and (count := moments[0]):
@@ -38,10 +42,10 @@ def state_dict(
 
 
 def learning_rate(rate: Coefficient, steps: int) -> float:
-    """The rate at `steps`. A schedule that has run down to zero, at which nothing more is learned, starts again."""
+    """Return the rate after `steps`. A schedule that has reached zero restarts, since nothing could be learned."""
     return value_at(rate, steps) or value_at(rate, 0)
 
 
 def value_at(coefficient: Coefficient, steps: int) -> float:
-    """A number or a schedule at `steps`, as the shortest decimal that has its float32 value."""
+    """Return a number or a schedule's value after `steps`, as the shortest decimal with the same float32 value."""
     return float(str(np.asarray(schedules.value_at(coefficient, float(steps)))))

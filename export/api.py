@@ -1,4 +1,4 @@
-"""The public functions. They check their arguments first, and import torch only then."""
+"""The public functions. They check their arguments before they import torch, which is slow."""
 
 import dataclasses
 import importlib
@@ -26,9 +26,16 @@ Source = AnyPolicy | Run
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """A file that was written, and its largest `difference` from JAX as a share of the output's scale.
+    """What `save` wrote. Print it for a summary.
 
-    `companions` are the files that the target's own library needs beside it, such as that of `VecNormalize`.
+    Attributes:
+        path: the file.
+        target: the library whose interface the file has, such as "torch" or "sb3".
+        format: "torchscript", "pt2", "onnx" or "checkpoint".
+        difference: the largest difference between the file's outputs and JAX's, relative to the size of the output.
+        tolerance: the largest difference that would have passed.
+        companions: any other files that were written because the target's library needs them, such as the
+            `VecNormalize` file of Stable-Baselines3.
     """
 
     path: Path
@@ -56,21 +63,24 @@ def save(
     observations: Observation | None = None,
     masked: bool | None = None,
 ) -> Report:
-    """Write one self-contained file, once it has been reloaded and has acted as the policy does in JAX.
+    """Export a policy to a file, as in `export.save(run, "policy.onnx")`.
 
-    A file at `path` is replaced in one step. If the export fails, it stays as it was.
+    Before the file is written, it is loaded and run beside JAX on test observations. If their outputs differ, `save`
+    raises an error. An existing file at `path` is replaced only when the export succeeds.
 
     Args:
-        source: a policy, or a run, which also brings its optimiser and add-ons where the file has room. A
-            `Function` is saved for the torch target, as torchscript, pt2 or onnx.
-        target: torch, mlagents, mlagents-legacy, mushroom, pytorchrl, policies, maddpg, sb3, rsl_rl (its releases 5
-            and 6), rsl_rl-4, rsl_rl-3 or rsl_rl-2.
-        format: torchscript, pt2, onnx or checkpoint. None goes by the suffix of `path`.
-        tolerance: the largest difference that passes, as a share of the output's scale.
-        observations: a batch of raw observations to verify on, beside those drawn from the space and the normaliser.
-        masked: whether a `.pt2` or ONNX file of the torch target requires a mask, or takes none. None gives ONNX an
-            optional mask, and `.pt2` a required one if the run's env gives masks or the policy names their source.
-            The other formats always take one. A mask that is part of the observation is obeyed in any case.
+        source: a policy, a run or a `Function`. A run also supplies its optimiser state and add-ons, if the target's
+            checkpoint stores them. A `Function` can be saved only for the torch target, and not as a checkpoint.
+        path: the file to write. For the torch target, `.pt` is TorchScript, `.pt2` is `torch.export`, `.onnx` is ONNX
+            and `.pth` is a checkpoint.
+        target: the library whose interface the file gets: torch, mlagents, mlagents-legacy, mushroom, pytorchrl,
+            policies, maddpg, sb3, rsl_rl (for its releases 5 and 6), rsl_rl-4, rsl_rl-3 or rsl_rl-2.
+        format: torchscript, pt2, onnx or checkpoint. By default, the suffix of `path` decides.
+        tolerance: the largest difference from JAX that passes, relative to the size of the output.
+        observations: a batch of your own raw observations to verify on, in addition to the random ones.
+        masked: only for `.pt2` and ONNX files of the torch target. True makes the action mask a required input, and
+            False leaves that input out. By default it is optional in ONNX, and `.pt2` requires it if the policy was
+            trained with masks. A mask that is part of the observation is always obeyed.
     """
     tolerance = checks.number("tolerance", tolerance)
     masked = None if masked is None else checks.flag("masked", masked)
@@ -84,8 +94,8 @@ def save(
     path, target, format = _checked(policy, path, target, format)
     if masked is not None and (target != "torch" or format not in ("pt2", "onnx")):
         raise UsageError(
-            f"masked={masked} is only for .pt2 and .onnx of the torch target, since {target}'s {format} has fixed "
-            "arguments or takes a mask or none; leave it out."
+            f"masked={masked} is only for .pt2 and .onnx files of the torch target, and has no effect on the {target} "
+            f"target's {format}; leave it out."
         )
     if masked is None and format == "pt2":
         sources = (member.model.network.action_mask for member in targets.members(policy))
@@ -97,15 +107,23 @@ def save(
 
 
 def check(source: Source, path: PathLike, target: str) -> None:
-    """Make the refusals of `save` that need no weights, and write nothing. The policy's arrays may be mere shapes."""
+    """Raise the errors of `save` that do not depend on the weights.
+
+    Nothing is written, and shapes may stand in for the policy's arrays.
+    """
     _checked(_policy_and_parts(source)[0], path, target, None)
 
 
 @x64.off
 def to_torch(source: Source | Function, target: str = "torch") -> "torch.nn.Module":
-    """The policy as an eager module with the interface of `target`, on the CPU and with its own copy of the weights.
+    """Convert a policy to a PyTorch module, as in `action = export.to_torch(run)(obs)`.
 
-    The module of a `Function` has `forward(*inputs)`, and a parameter for each of the function's.
+    The module is on the CPU and has its own copy of the weights. Unlike `save`, this does not compare it with JAX.
+
+    Args:
+        source: a policy, a run or a `Function`. The module of a `Function` has `forward(*inputs)`, and one parameter
+            for each of the function's parameters.
+        target: the library whose interface the module gets. The choices are those of `save`.
     """
     if isinstance(source, Function):
         _check_function_options(target)
@@ -118,15 +136,16 @@ def to_torch(source: Source | Function, target: str = "torch") -> "torch.nn.Modu
 
 @x64.off
 def from_torch(module: "torch.nn.Module", observation_space: object, action_space: object) -> Policy:
-    """The `Policy` that acts as your own PyTorch actor does, such as one of CleanRL's, with its critic if it has one.
+    """Convert your own PyTorch actor, such as a CleanRL agent, to a `Policy`. Its critic is converted too.
 
-    The module is run to find its layers, and the policy is verified against it. One that no `Network` can express is
-    refused, and a warning names any weights that are left out.
+    The module is run to find its layers, and the policy is then verified against it. If no `Network` can express the
+    module, this raises an error. A warning names any weights that are left out.
 
     Args:
-        module: linear layers and activations, perhaps after convolutions. It acts through the first that it has of
-            `get_action_and_value`, `get_action`, `forward`, `actor_mean` and `actor`. It is not changed.
-        observation_space: a Gymnasium space. The module takes a batch of its raw observations.
+        module: linear layers and activations, which may follow convolutions. The action comes from the first of these
+            that it has: `get_action_and_value`, `get_action`, `forward`, `actor_mean` and `actor`. The module is not
+            changed.
+        observation_space: a Gymnasium space. The module must take a batch of raw observations from it.
         action_space: a Box, a Discrete or a MultiDiscrete.
     """
     return _import_with_torch("matching.policy").from_torch(module, observation_space, action_space)
@@ -134,16 +153,21 @@ def from_torch(module: "torch.nn.Module", observation_space: object, action_spac
 
 @x64.off
 def load(path: PathLike, source: str | None = None, **hints: object) -> AnyPolicy:
-    """The `Policy`, or the `MultiAgentPolicy`, in a checkpoint of any target. It never runs code from the file.
+    """Import a checkpoint as a `Policy` or a `MultiAgentPolicy`. No code in the file is ever run.
+
+    For example, `export.load("model.zip", normalizer="vecnormalize.pkl")` reads a Stable-Baselines3 agent. A hint such
+    as `normalizer` supplies what the file does not record, and an error names any hint that is missing.
 
     Args:
-        source: the target whose checkpoint it is, or "brax", whose checkpoint may be a folder. None recognises it.
-        hints: what the file does not say: `activation`, `final_activation`, `action_squashing` ("tanh" or "none"),
-            `deterministic`, `observation_shapes` (as the original has them) or `reward_strength`. For
-            Stable-Baselines3: `normalizer` (the file of its `VecNormalize`, or False) and `image_layout` ("chw" or
-            "hwc"). For rsl_rl and Brax: `observation_keys` and `noise_std_type`, rsl_rl's `action_clip` and
-            `initial_std`, and Brax's `normalize_observations`. For a policy with your own flax module: `body`, that
-            module. An error asks for any that is needed.
+        path: a checkpoint that `save` or a target's own library wrote, or a Brax checkpoint, which may be a folder. The
+            TorchScript of the torch target and of rsl_rl is read too.
+        source: the name of the target that the file belongs to, or "brax". By default it is detected.
+        hints: for Stable-Baselines3, `normalizer` (the `VecNormalize` file, or False for none) and `image_layout`
+            ("chw" or "hwc"). For ML-Agents, `observation_shapes`, `action_squashing` ("tanh" or "none") and
+            `reward_strength`. For rsl_rl, `activation`, `observation_keys`, `noise_std_type`, `action_clip` and
+            `initial_std`. For Brax, the first three of those and `normalize_observations`. For mushroom, `activation`.
+            For pytorchrl, `activation` and `final_activation`. For policies, `action_squashing` and `deterministic`.
+            For a policy with your own flax module, `body`, which is that module.
     """
     source = None if source is None else checks.choice("source", source, (*targets.TARGETS, "brax"))
     path = _path(path)
@@ -168,16 +192,16 @@ def _check_writable(path: Path) -> None:
 
 def _check_function_options(target: str, **for_policies: object) -> None:
     if checks.choice("target", target, targets.TARGETS) != "torch":
-        raise UsageError(f"The {target} target holds policies, and a Function is none; leave the target out.")
+        raise UsageError(f"The {target} target holds policies, not a Function; leave the target out.")
     for name, value in for_policies.items():
         if value is not None:
             raise UsageError(
-                f"{name} is for a policy, and a Function has only the inputs of its examples; leave it out."
+                f"{name} is for a policy. A Function takes its inputs from its examples, so leave {name} out."
             )
 
 
 def _warn_of_losses(policy: AnyPolicy, parts: TrainingParts, target: str) -> None:
-    """Say what acted in training that the export will not have."""
+    """Warn about env wrappers and action masks that training used and the export will not have."""
     if "env" in parts.settings:
         registry.warn_of_wrappers(parts.settings["env"], "export")
     for member in targets.members(policy):
@@ -222,7 +246,7 @@ def _path(path: object) -> Path:
 
 
 def _import_with_torch(name: str) -> ModuleType:
-    """One of this package's modules that import torch."""
+    """Import a module of this package that needs the `export` extra."""
     for package in ("torch", "onnx", "onnxruntime"):
         extras.require(package, "export", "Exporting or importing")
     return importlib.import_module(f".{name}", __package__)

@@ -1,4 +1,4 @@
-"""The metadata in every exported file: its inputs and outputs, its spaces and its network, as JSON."""
+"""The description that every exported file carries as JSON: its inputs, outputs, spaces and network."""
 
 import collections
 import json
@@ -23,14 +23,14 @@ LIMITS = {
     "discrete branches": 1024,
     "numbers in its spaces": 2**23,
 }
-"""What a file may declare, over all its agents. Past these, merely building the network's shapes would be slow."""
+"""The most that a file may declare, summed over its agents. Past these, even working out the shapes is slow."""
 
 Models = Model | dict[str, Model]
-"""A policy without its arrays: a model, or one for each agent by name."""
+"""The architecture of a policy: one model, or a dict with a model for each agent."""
 
 
 class TensorSpec(NamedTuple):
-    """An input or an output. The axis "batch" may have any size."""
+    """An input or an output of a file. An axis named "batch" may have any size."""
 
     name: str
     dtype: str
@@ -46,7 +46,7 @@ Signature = tuple[list[TensorSpec], list[TensorSpec]]
 
 
 class Description(NamedTuple):
-    """`details` has whatever else the target needs to read its file back, such as the values of its hints."""
+    """What a file says about itself. `details` holds whatever else the target needs to read it, such as hints."""
 
     target: str
     models: Models
@@ -54,28 +54,29 @@ class Description(NamedTuple):
 
     @property
     def model(self) -> Model:
-        """For a target that holds one agent."""
+        """The model, for a target that holds only one agent."""
         if not isinstance(self.models, Model):
-            raise UsageError(f"it describes a team, and a {self.target} checkpoint holds one agent")
+            raise UsageError(f"it describes several agents, but a {self.target} checkpoint holds only one")
         return self.models
 
     @property
     def team(self) -> list[Model]:
-        """Each agent's model, or the only one."""
+        """The model of each agent. A single agent is a team of one."""
         return [self.models] if isinstance(self.models, Model) else list(self.models.values())
 
     def combine(self, policies: Sequence[Policy]) -> AnyPolicy:
-        """The file's policy, given one for each model of `team`."""
+        """Join one policy for each model of `team` into the file's policy."""
         return policies[0] if isinstance(self.models, Model) else MultiAgentPolicy(tuple(self.models), tuple(policies))
 
 
 def write(target: str, policy: AnyPolicy, signature: Signature, details: Mapping[str, object]) -> str:
+    """Return the description of a policy as JSON."""
     models = policy.model if isinstance(policy, Policy) else {name: policy[name].model for name in policy}
     return _text(target, signature, model=records.encode(models, {}, ""), details=records.encode(details, {}, ""))
 
 
 def write_function(signature: Signature) -> str:
-    """That of a traced function, which has no spaces and no network."""
+    """Return the description of a traced function, which has no spaces and no network."""
     return _text(FUNCTION, signature)
 
 
@@ -86,6 +87,7 @@ def _text(target: str, signature: Signature, **rest: Json) -> str:
 
 
 def read(text: str | bytes) -> Description:
+    """Parse a description, after checking its version and its `LIMITS`."""
     check_limits({"characters of description": len(text)})
     data = json.loads(text, object_hook=_with_stand_in)
     if data["format_version"] != FORMAT_VERSION:
@@ -93,7 +95,7 @@ def read(text: str | bytes) -> Description:
             f"it has format version {data['format_version']}, and this release reads {FORMAT_VERSION}; upgrade jaxrl"
         )
     if data["target"] == FUNCTION:
-        raise UsageError("it holds a function and no policy; open it with torch.jit.load")
+        raise UsageError("it holds a function, not a policy; open it with torch.jit.load")
     counts: collections.Counter[str] = collections.Counter()
     _count(data, 0, False, counts)
     check_limits(counts)
@@ -105,7 +107,7 @@ def read(text: str | bytes) -> Description:
 
 
 def _with_stand_in(record: Json) -> Json:
-    """A network's own body is code, of which a file has only the name and the settings."""
+    """Put a stand-in in place of a user's own flax body. The body is code, so a file has only its name and settings."""
     if record.get("type") == "network" and record.get("body") is not None:
         return record | {"body": custom.StandIn(json.dumps(record["body"]))}
     return record
@@ -118,7 +120,7 @@ def check_limits(counts: Mapping[str, int]) -> None:
 
 
 def _count(data: Json, depth: int, in_actions: bool, counts: collections.Counter[str]) -> None:
-    """Add up what `data` declares, before anything is built from it."""
+    """Add the layers, spaces and branches that `data` declares to `counts`, before anything is built from it."""
     if not isinstance(data, dict | list):
         return
     check_limits({"levels of nesting": depth})

@@ -1,6 +1,7 @@
-"""Rewriting a policy, without changing what it does, into the form that a target has.
+"""Rewriting a policy into the form that a target needs, without changing what it computes.
 
-Each function takes and returns a policy of NumPy arrays, and computes in float64.
+For example, a target without normalisers gets a policy whose first layer does the normalising. The policies here hold
+NumPy arrays, and new weights are computed in float64.
 """
 
 import dataclasses
@@ -27,20 +28,23 @@ from . import q_networks, weights
 _Tree = TypeVar("_Tree")
 
 ChangeFor = Callable[[str, Params], Callable[[Params], Params]]
-"""From "actor" or "critic", and the body that has that side's image encoders, to a function of a first layer."""
+"""Given "actor" or "critic" and that side's parameters, it returns the function that rewrites its first layer."""
 
 
 def with_network(policy: Policy, params: Params | None = None, **fields: Any) -> Policy:
-    """`policy` with other `fields` in its network, and other parts in its parameters."""
+    """Return `policy` with these `fields` of its `Network`, and these top-level `params`, replaced."""
     model = dataclasses.replace(policy.model, network=dataclasses.replace(policy.model.network, **fields))
     return policy.replace(model=model, params=policy.params | (params or {}))
 
 
 def with_critic(policy: Policy, separate: bool = False, all_streams: bool = False) -> Policy:
-    """With a critic whose first output is in the environment's reward units.
+    """Give the policy a critic whose first output is in the env's reward units.
 
-    With `separate`, a shared critic gets a copy of the actor's body. A policy without a critic gets such a copy
-    too, with a value head of zeros, and loses any Q-networks.
+    A policy without a critic gets a copy of the actor's body with a value head of zeros. Any Q-networks are dropped.
+
+    Args:
+        separate: whether a critic that shares the actor's body gets its own copy.
+        all_streams: whether to keep the value heads of the add-ons' rewards.
     """
     model, params = policy.model, dict(policy.params)
     shared = model.shared_critic and bool(model.streams) and not separate
@@ -58,7 +62,7 @@ def with_critic(policy: Policy, separate: bool = False, all_streams: bool = Fals
 
 
 def with_q_scale(policy: Policy, value_scale: float) -> Policy:
-    """With Q-networks and a temperature in the units that another `value_scale` turns into the environment's."""
+    """Change the policy's `value_scale`, and rescale its Q-networks and temperature to make up for it."""
     q_function, factor = policy.q_function, float(policy.value_scale) / value_scale
     assert q_function is not None
     if math.isclose(factor, 1, rel_tol=1e-6):
@@ -74,7 +78,7 @@ def with_q_scale(policy: Policy, value_scale: float) -> Policy:
 
 
 def in_units(policy: Policy, action_range: encoding.ActionRange) -> Policy:
-    """With unsquashed continuous outputs in the units of another `Network.action_range`."""
+    """Rescale the unsquashed continuous outputs, so that the policy acts the same with another `action_range`."""
     model = policy.model
     if not model.continuous_size or model.network.squash:
         return policy
@@ -94,13 +98,14 @@ def in_units(policy: Policy, action_range: encoding.ActionRange) -> Policy:
 
 
 def change_of_units(model: Model, action_range: encoding.ActionRange) -> tuple[np.ndarray, np.ndarray]:
-    """The ratio and the shift [C] that turn an unsquashed output of `model` into one of another `action_range`."""
+    """Return the ratio and the shift [C] that convert an unsquashed output of `model` to another `action_range`."""
     own, theirs = (encoding.action_scaling(model.action_space, x) for x in (model.network.action_range, action_range))
     unit = nonzero(theirs.scale).astype(np.float64)
     return nonzero(own.scale) / unit, (own.center.astype(np.float64) - theirs.center) / unit
 
 
 def without_temperature(policy: Policy) -> Policy:
+    """Multiply the inverse temperature into the layer that gives the logits."""
     action = dict(policy.params["action"])
     if "logits" in action:
         action["logits"] = scaled(action["logits"], policy.model.network.inverse_temperature)
@@ -108,7 +113,7 @@ def without_temperature(policy: Policy) -> Policy:
 
 
 def with_state_std(policy: Policy) -> Policy:
-    """With a free log σ as the bias of a layer that ignores its input."""
+    """Turn a free log σ into a layer with zero weights, for a target whose σ depends on the state."""
     action = policy.params["action"]
     if not policy.model.continuous_size or policy.model.network.std != "free":
         return policy
@@ -122,9 +127,10 @@ def with_state_std(policy: Policy) -> Policy:
 
 
 def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
-    """With any batch norm, and each normaliser that does not clip, folded into the first layers.
+    """Fold any batch norm, and every normaliser that does not clip, into the first layers.
 
-    Given a `clip`, the other normalisers clip there: clip(z, ±c) = (c / clip)·clip(z·clip / c, ±clip).
+    Given a `clip`, each remaining normaliser is rescaled to clip there instead of at its own c. This uses clip(z, ±c) =
+    (c / clip)·clip(z·clip / c, ±clip).
     """
     model = policy.model
     scales, shifts, normalizers = [], [], []
@@ -147,7 +153,7 @@ def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
         seen = model.seen_by_actor if name == "actor" else model.seen_by_critic
 
         def joined(parts: list[np.ndarray], of_image: float) -> np.ndarray:
-            """[D] for the first layer's inputs, with `of_image` for the features that an image encoder gives."""
+            """Join `parts` into one number for each input [D] of the first layer. Image features get `of_image`."""
             columns = []
             for index, part in enumerate(seen(tuple(parts))):
                 encoder = body.get(f"encoder_{index}")
@@ -166,7 +172,7 @@ def without_input_layers(policy: Policy, clip: float | None = None) -> Policy:
 
 
 def with_first_layers(policy: Policy, change_for: ChangeFor) -> Policy:
-    """With each layer that takes the joined features changed, also in any Q-networks and target networks."""
+    """Rewrite every layer that takes the observation's features, including those of Q-networks and target networks."""
     params, network = dict(policy.params), policy.model.network
     for name in {"actor", "critic"} & set(params):
         change, body, cell = change_for(name, params[name]), params[name], network.memory_cell
@@ -184,7 +190,7 @@ def with_first_layers(policy: Policy, change_for: ChangeFor) -> Policy:
 
 
 def _q_with_first_layers(policy: Policy, change_for: ChangeFor) -> QFunction | None:
-    """The first layer of a Q-network takes the features and then the action, whose rows stay as they are."""
+    """Rewrite the first layer of each Q-network. Its last rows take the action, and stay as they are."""
     if (q_function := policy.q_function) is None:
         return None
     assert not policy.model.network.memory_size, "No target that folds has room for Q-networks with memory."
@@ -211,17 +217,17 @@ def _q_with_first_layers(policy: Policy, change_for: ChangeFor) -> QFunction | N
 
 
 def std_of(normalizer: Normalizer) -> np.ndarray:
-    """`Normalizer.std`, without compiling anything."""
+    """Compute `Normalizer.std` in NumPy, which avoids a compilation."""
     return np.sqrt(np.maximum(np.asarray(normalizer.variance, np.float64) + normalizer.epsilon, 1e-30))
 
 
 def nonzero(scale: np.ndarray) -> np.ndarray:
-    """`scale` with 1 for 0, so that an axis whose bounds are equal can be divided by it."""
+    """Replace zeros with ones, so that it is safe to divide by the scale of an action whose bounds are equal."""
     return np.where(scale == 0, 1, scale)
 
 
 def to_numpy(tree: _Tree) -> _Tree:
-    """`tree` with NumPy copies of its arrays."""
+    """Copy the arrays of `tree` to NumPy."""
     return jax.tree.map(np.array, tree)
 
 
@@ -231,19 +237,19 @@ def to_jax(tree: _Tree) -> _Tree:
 
 
 def scaled(layer: Params, scale: np.ndarray | float, shift: np.ndarray | float = 0.0) -> Params:
-    """The layer that gives scale·output + shift."""
+    """Return the layer that computes scale·layer(x) + shift."""
     kernel, bias = (layer[name].astype(np.float64) for name in ("kernel", "bias"))
     return {"kernel": (kernel * scale).astype(np.float32), "bias": (bias * scale + shift).astype(np.float32)}
 
 
 def with_scaled_inputs(layer: Params, scale: np.ndarray, shift: np.ndarray) -> Params:
-    """The layer that gives for x what `layer` gives for scale·x + shift."""
+    """Return the layer that computes layer(scale·x + shift)."""
     kernel, bias = scale[:, None] * layer["kernel"], layer["bias"] + shift @ layer["kernel"]
     return {"kernel": kernel.astype(np.float32), "bias": bias.astype(np.float32)}
 
 
 def composed(first: Params, second: Params) -> Params:
-    """The linear layer that applies `first` and then `second`."""
+    """Return the linear layer that computes second(first(x))."""
     kernel = second["kernel"].astype(np.float64)
     joined = {"kernel": first["kernel"] @ kernel, "bias": first["bias"] @ kernel + second["bias"]}
     return {name: array.astype(np.float32) for name, array in joined.items()}

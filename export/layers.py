@@ -1,4 +1,4 @@
-"""The network's layers in PyTorch. Each takes its sizes from our parameters, and all can be scripted."""
+"""The network's layers in PyTorch. Each takes its sizes from our parameters, and TorchScript can compile them all."""
 
 import contextlib
 import math
@@ -40,23 +40,23 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 
 
 class TargetModule(nn.Module):
-    """The module of a target.
+    """The base class of every target's PyTorch module.
 
     Attributes:
-        scripted: the methods, besides `forward`, that TorchScript keeps.
-        python_only: the attributes that it leaves out.
+        scripted: the methods besides `forward` that TorchScript compiles.
+        python_only: the attributes that TorchScript leaves out.
     """
 
     scripted: ClassVar[tuple[str, ...]] = ()
     python_only: ClassVar[tuple[str, ...]] = ()
 
     def script_source(self) -> str | None:
-        """TorchScript for the methods whose types depend on the policy. They replace `forward`."""
+        """Return TorchScript source for `forward` and any other method whose types depend on the policy."""
         return None
 
 
 def tensor(array: ArrayLike) -> Tensor:
-    """A copy, since `torch.from_numpy` would share memory with JAX."""
+    """Copy an array to a tensor. `torch.from_numpy` alone would share its memory with JAX."""
     return torch.from_numpy(np.array(array, order="C"))
 
 
@@ -67,7 +67,7 @@ def register_constants(module: nn.Module, **arrays: np.ndarray) -> None:
 
 
 def cache_submodules(module: nn.Module, *names: str) -> None:
-    """Let Python find these submodules without the slow `nn.Module.__getattr__`. Assigning another one undoes it."""
+    """Let Python find these submodules without the slow `nn.Module.__getattr__`, until they are assigned again."""
     vars(module).update({name: getattr(module, name) for name in names})
 
 
@@ -80,7 +80,10 @@ def fixed_seed() -> Iterator[None]:
 
 
 def build(make: Callable[[], _Module], state: Mapping[str, np.ndarray], fresh: tuple[str, ...] = ()) -> _Module:
-    """A new module with exactly `state`, but for keys that start as in `fresh`, which keep their starting weights."""
+    """Make a module and load `state` into it.
+
+    Keys with a prefix in `fresh` may be missing, and keep their initial weights.
+    """
     with fixed_seed():
         module = make().float()
         untrained = {key: value for key, value in module.state_dict().items() if key.startswith(fresh)}
@@ -89,13 +92,13 @@ def build(make: Callable[[], _Module], state: Mapping[str, np.ndarray], fresh: t
 
 
 def linear(layer: Params) -> nn.Linear:
-    """An `nn.Linear` with the sizes of a layer whose kernel is [*inputs, outputs]."""
+    """Make an `nn.Linear` with the sizes of a layer whose kernel is [*inputs, outputs]."""
     *inputs, outputs = layer["kernel"].shape
     return nn.Linear(math.prod(inputs), outputs)
 
 
 def mlp(body: Params, activation: str, last: Params | None = None) -> nn.Sequential:
-    """The layers that `weights.mlp` names."""
+    """Make the hidden layers of `body`, followed by any `last` layer. `weights.mlp` gives their state_dict."""
     layers: list[nn.Module] = []
     for k in range(sum(name.startswith("dense_") for name in body)):
         layers.append(linear(body[f"dense_{k}"]))
@@ -106,7 +109,7 @@ def mlp(body: Params, activation: str, last: Params | None = None) -> nn.Sequent
 
 
 def image_encoder(kind: str, params: Params, activation: str = "leaky_relu") -> nn.Module:
-    """[B, C, H, W] to [B, features], with the layers that `weights.encoder` names."""
+    """Make an encoder from images [B, C, H, W] to features [B, F]. `weights.encoder` gives its state_dict."""
     return ResNet(params) if kind == "resnet" else Convolutions(kind, params, ACTIVATIONS[activation])
 
 
@@ -164,7 +167,7 @@ class _Recurrent(nn.Module):
 
 class LSTM(_Recurrent):
     def forward(self, inputs: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`inputs` [..., D] and `memory` [..., M], h and then c, to h [..., M / 2] and the next memory."""
+        """Map `inputs` [..., D] and `memory` [..., M], which is h then c, to the next h [..., M / 2] and memory."""
         hidden, cell = _checked_memory(inputs, memory, 2 * self.size).chunk(2, -1)
         gates = functional.linear(inputs, self.weight_ih_l0, self.bias_ih_l0)
         i, f, g, o = (gates + functional.linear(hidden, self.weight_hh_l0, self.bias_hh_l0)).chunk(4, -1)
@@ -175,7 +178,7 @@ class LSTM(_Recurrent):
 
 class GRU(_Recurrent):
     def forward(self, inputs: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`inputs` [..., D] and `memory` [..., M] to the next h, which is both the output and the memory."""
+        """Map `inputs` [..., D] and `memory` [..., M] to the next h, which is both the output and the memory."""
         hidden = _checked_memory(inputs, memory, self.size)
         r, z, n = functional.linear(inputs, self.weight_ih_l0, self.bias_ih_l0).chunk(3, -1)
         own_r, own_z, own_n = functional.linear(hidden, self.weight_hh_l0, self.bias_hh_l0).chunk(3, -1)
@@ -185,7 +188,7 @@ class GRU(_Recurrent):
 
 
 class Stacked(nn.Module):
-    """Recurrent layers, whose states follow each other in a memory [..., `size`]."""
+    """Several recurrent layers. Their states are concatenated in one memory [..., `size`]."""
 
     def __init__(self, layers: list[nn.Module], size: int) -> None:
         super().__init__()
@@ -201,7 +204,7 @@ class Stacked(nn.Module):
 
 
 def memory(network: spec.Network, body: Params) -> nn.Module:
-    """The recurrent layers that `weights.lstm` names."""
+    """Make the recurrent layers of `body`. `weights.lstm` gives their state_dict."""
     cells: list[nn.Module] = [{"lstm": LSTM, "gru": GRU}[network.memory_cell](body[x]) for x in network.memory_names]
     return cells[0] if len(cells) == 1 else Stacked(cells, network.memory_size)
 
@@ -216,7 +219,7 @@ def _checked_memory(inputs: Tensor, memory: Tensor | None, size: int) -> Tensor:
 
 
 class LogStd(nn.Linear):
-    """A layer that gives log σ, for a `kind` of `spec.STD_LAYERS`."""
+    """A layer that computes log σ from the state. `kind` is one of `spec.STD_LAYERS`."""
 
     __constants__ = [*nn.Linear.__constants__, "kind"]  # noqa: RUF012
 
@@ -238,27 +241,27 @@ class LogStd(nn.Linear):
 
 
 class ClampedLinear(LogStd):
-    """The layer of `std="state"`."""
+    """The log σ layer of `std="state"`, which clips its output."""
 
     def __init__(self, layer: Params) -> None:
         super().__init__(layer, "state")
 
 
 def gumbel(like: Tensor) -> Tensor:
-    """Standard Gumbel noise: added to logits, it makes their argmax a sample."""
+    """Draw standard Gumbel noise. The argmax of logits plus this noise is a sample of their distribution."""
     return -torch.log(-torch.log(torch.rand_like(like).clamp(min=1e-20)))
 
 
 def normal_log_density(standardized: Tensor, log_std: Tensor) -> Tensor:
-    """The Gaussian log-density of each dimension, given (x − μ)/σ."""
+    """Compute the Gaussian log-density of each dimension from (x − μ)/σ."""
     return -0.5 * standardized**2 - log_std - 0.5 * math.log(2 * math.pi)
 
 
 def tanh_log_det_jacobian(draw: Tensor) -> Tensor:
-    """ln(1 − tanh² u), in a form that stays exact where tanh rounds to 1."""
+    """Compute ln(1 − tanh² u) in a form that stays accurate where tanh rounds to 1."""
     return 2 * (math.log(2.0) - draw - functional.softplus(-2 * draw))
 
 
 def unsquash(action: Tensor) -> Tensor:
-    """atanh, kept finite at ±1."""
+    """Compute atanh, kept finite at ±1."""
     return torch.atanh(action.clamp(-1 + 1e-6, 1 - 1e-6))

@@ -9,9 +9,9 @@ _LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def one_at_a_time() -> Iterator[None]:
-    """A process has one tracer, one deserialiser and one default generator in PyTorch, and one list of warning filters.
+    """Hold the lock that lets only one thread export or load. It also works as a decorator.
 
-    As a decorator, it holds the lock for each call.
+    PyTorch's tracer, deserialiser and default generator are global to the process, and so are the warning filters.
     """
     with _LOCK:
         yield

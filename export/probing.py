@@ -27,7 +27,10 @@ def draw_all(
 
 
 def draw(leaf: spaces.Leaf, normalizer: Normalizer | None, rows: int, random: np.random.Generator) -> np.ndarray:
-    """Observations [rows, ...] like those that the normaliser has seen, or else spread over the space."""
+    """Draw observations [rows, ...] like those that the normaliser has seen.
+
+    Without one, spread them over the space.
+    """
     shape = (rows, leaf.size)
     if isinstance(leaf, spaces.Discrete):
         values: np.ndarray = random.integers(0, leaf.sizes, shape) + leaf.start
@@ -46,7 +49,10 @@ def draw(leaf: spaces.Leaf, normalizer: Normalizer | None, rows: int, random: np
 
 
 def given(policy: AnyPolicy, observations: Observation | None) -> list[list[np.ndarray] | None]:
-    """For each agent, the user's observations as one array [B, ...] for each leaf, or None."""
+    """Split the user's observations into one array [B, ...] for each agent and leaf.
+
+    Without any, each agent gets None.
+    """
     if observations is None:
         return [None] * len(targets.members(policy))
     if isinstance(policy, Policy):
@@ -57,14 +63,14 @@ def given(policy: AnyPolicy, observations: Observation | None) -> list[list[np.n
 
 
 def draw_mask(model: Model, rows: int, random: np.random.Generator, within: ArrayLike | None = None) -> np.ndarray:
-    """Bool [rows, N], with a choice in each branch, and only among those that `within` [rows, N] allows."""
+    """Draw a bool mask [rows, N] that allows at least one choice in each branch, among those that `within` allows."""
     within = np.ones((rows, sum(model.branches)), bool) if within is None else np.asarray(within)
     scores = [random.random(part.shape) * part for part in split_branches(within, model.branches)]
     return np.concatenate([(x > 0.4) | (x == x.max(-1, keepdims=True)) for x in scores], -1) & within
 
 
 def observed_mask(model: Model, rows: int, random: np.random.Generator) -> list[np.ndarray]:
-    """A drawn mask as the parts [rows, ...] of the observation that hold it."""
+    """Draw a mask, and return it as the leaves [rows, ...] of the observation that hold it."""
     if not (leaves := [spaces.leaves(model.observation_space)[index] for index in model.mask_leaves]):
         return []
     sizes = [leaf.size for leaf in leaves]
@@ -82,5 +88,5 @@ def _checked_batch(space: spaces.Space, obs: Observation) -> list[np.ndarray]:
     if len(encoding.batch_shape(space, spaces.join(space, arrays), "observations")) != 1:
         raise UsageError(f"observations must be one batch, [B, ...], of {spaces.describe(space)}.")
     if not all(np.isfinite(array).all() for array in arrays):
-        raise UsageError("The observations hold a NaN or an infinity; verify on finite ones.")
+        raise UsageError("The observations hold a NaN or an infinity; pass only finite ones.")
     return arrays

@@ -1,4 +1,4 @@
-"""The Q-networks that a policy of SAC or TD3 carries, laid out as `core.actor_critic.QEnsemble` has them."""
+"""Helpers for the Q-networks that a SAC or TD3 policy carries, in the layout of `core.actor_critic.QEnsemble`."""
 
 import functools
 import math
@@ -19,12 +19,12 @@ from . import description
 
 
 def members(ensemble: Params) -> list[Params]:
-    """Each network in turn, with its `body` and its `values` by stream."""
+    """Return the parameters of each Q-network: its `body`, and in `values` a last layer for each reward stream."""
     return [ensemble[f"q_{index}"] for index in range(len(ensemble) - 1)]
 
 
 def streams(ensemble: Params) -> tuple[str, ...]:
-    """The env's first."""
+    """Return the names of the reward streams, starting with the env's own."""
     return EXTRINSIC, *sorted(set(ensemble["q_0"]["values"]) - {EXTRINSIC})
 
 
@@ -33,20 +33,20 @@ def map_members(change: Callable[[Params], Params], ensemble: Params) -> Params:
 
 
 def map_ensembles(change: Callable[[Params], Params], q_function: QFunction) -> QFunction:
-    """With the same `change` to the critics and to their targets."""
+    """Apply `change` to the critics and to their target networks."""
     return q_function.replace(params=change(q_function.params), target=change(q_function.target))
 
 
 @functools.lru_cache(maxsize=16)
 def shapes(model: Model, size: int, streams: tuple[str, ...] = (EXTRINSIC,)) -> Params:
-    """Those of an ensemble of `size`, which may come from a file."""
+    """Return the parameter shapes of an ensemble of `size` networks. `size` may come from a file, so it is checked."""
     description.check_limits({"layers": size * (len(model.network.of_critic.hidden) + len(streams))})
     one = jax.eval_shape(lambda: QEnsemble(model, 1, streams).init(jax.random.key(0)))
     return one | {f"q_{index}": one["q_0"] for index in range(size)}
 
 
 def new(model: Model, size: int) -> QFunction:
-    """Untrained critics, drawn as PyTorch draws a layer, and targets that equal them."""
+    """Make `size` untrained critics with PyTorch's default initialisation, and target networks equal to them."""
     random = np.random.default_rng(0)
 
     def draw(layer: Params) -> Params:
@@ -58,7 +58,7 @@ def new(model: Model, size: int) -> QFunction:
 
 
 def of_env_rewards(q_function: QFunction, target: str) -> QFunction:
-    """Without the last layers for the add-ons' rewards, for which `target` has no room."""
+    """Drop the outputs that value the add-ons' rewards, with a warning that `target` cannot store them."""
     if others := streams(q_function.params)[1:]:
         warnings.warn(
             f"The critics of the {target} target value only the env's rewards, so their outputs for "
@@ -73,14 +73,15 @@ def of_env_rewards(q_function: QFunction, target: str) -> QFunction:
 
 
 def probe(model: Model, rows: int) -> np.ndarray:
-    """The action [rows, C], within [−1, 1], at which an export's critics are verified."""
+    """Return the action [rows, C], within [−1, 1], at which an export's critics are verified."""
     return np.tile(np.linspace(-0.7, 0.9, model.continuous_size, dtype=np.float32), (rows, 1))
 
 
 def probed(policy: Policy, obs: Observation) -> Array | None:
-    """[B, 2 × critics], what the critics and then their targets give to the `probe`, in the env's reward units.
+    """Return the Q-values [B, 2 × critics] of the `probe` action, in the env's reward units.
 
-    None unless the policy has critics of continuous actions alone, which are all that a module holds.
+    The critics come first and then their target networks. The result is None if the policy has no critics or has
+    discrete actions, since no exported module holds such critics.
     """
     if (q_function := policy.q_function) is None or policy.model.branches:
         return None

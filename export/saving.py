@@ -1,4 +1,4 @@
-"""Writing a target in a format, once the file's bytes have been reloaded and verified."""
+"""Writing a policy to a file, after its bytes have been reloaded and verified against JAX."""
 
 import contextlib
 import warnings
@@ -27,7 +27,9 @@ def choose_format(policy: AnyPolicy, path: Path, target: str, format: str | None
     suffixes = TARGETS[target].suffixes
     if format is None and path.suffix.lower() not in suffixes:
         known = ", ".join(f"{suffix} ({name})" for suffix, name in suffixes.items())
-        raise UsageError(f"{path.name!r} has no suffix of the {target} target; use {known}, or give the format.")
+        raise UsageError(
+            f"{path.name!r} has no suffix that the {target} target knows; use {known}, or give the format."
+        )
     format = suffixes[path.suffix.lower()] if format is None else checks.choice("format", format, FORMATS)
     if format == "pt2" and target != "torch":
         raise UsageError(f"Only the torch target has format='pt2'; for {target} use torchscript, onnx or checkpoint.")
@@ -56,7 +58,7 @@ def save(
 ) -> tuple[float, tuple[Path, ...]]:
     """Write the file of the target `name` if it passes verification.
 
-    Returns its largest difference from JAX, and any files that the original needs beside it.
+    Returns its largest difference from JAX, and the paths of any files that the target's library needs beside it.
     """
     target, (policy, parts) = TARGETS[name], _exported_part(policy, parts, name, format)
     trajectories = verification.trajectories(policy, masked is not False, observations)
@@ -91,7 +93,7 @@ def save(
         if content is not None:
             beside[file] = content
         elif file.exists():
-            warnings.warn(f"{file} belongs to an earlier {path.name}, and this one must run without it.", stacklevel=5)
+            warnings.warn(f"{file} belongs to an earlier {path.name}; do not use it with this one.", stacklevel=5)
     with contextlib.ExitStack() as stack:  # No file is replaced until all are written.
         for file, content in {path: data, **beside}.items():
             stack.enter_context(files.atomic_path(file)).write_bytes(content)
@@ -111,7 +113,7 @@ def _reload(data: bytes, name: str, format: str, exported: AnyPolicy) -> Runner:
 def _exported_part(
     policy: AnyPolicy, parts: TrainingParts, target: str, format: str
 ) -> tuple[AnyPolicy, TrainingParts]:
-    """What is exported, in NumPy. If the critic is left out, so are the training parts."""
+    """Return the part of the policy that is exported, in NumPy. Without the critic, the training parts go too."""
     part = targets.exported_part(policy, target if format == "checkpoint" else "torch")
     arrays = folding.to_numpy(part if format in TARGETS[target].q_formats else _without_q_function(part))
     for member in targets.members(arrays):

@@ -1,4 +1,4 @@
-"""Running an export beside JAX, and measuring how far apart they are."""
+"""Running an export and JAX on the same inputs, and measuring how far their outputs differ."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -26,13 +26,13 @@ STEPS = 4
 
 
 class Inputs(NamedTuple):
-    """One step of one agent.
+    """The inputs of one agent at one step.
 
     Attributes:
         obs: one raw array [B, ...] for each leaf of the observation space.
-        features: the same, encoded but not normalised.
-        mask: bool [B, N], if there are choices.
-        memory: [B, M], if there is one.
+        features: the same arrays encoded, for example as one-hot vectors, but not normalised.
+        mask: bool [B, N], if there are discrete actions.
+        memory: [B, M], if the policy is recurrent.
     """
 
     obs: list[np.ndarray]
@@ -42,11 +42,11 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """What an export gave for `Inputs`, as arrays or tensors. An output that it lacks is None.
+    """The outputs for some `Inputs`, as arrays or tensors. Those that the export does not give are None.
 
     Attributes:
-        action: [B, C], deterministic and in the env's units.
-        choices: [B, K], deterministic and counted from zero.
+        action: [B, C], the deterministic continuous action in the env's units.
+        choices: [B, K], the deterministic discrete action, counted from zero.
         mean, log_std: [B, C], before any squash and in the units of the exported network.
         scores: [B, N], the logits before any mask.
         value: [B].
@@ -72,7 +72,10 @@ Trajectory = list[tuple[Inputs, Outputs]]
 
 
 def trajectories(policy: AnyPolicy, masked: bool, observations: Observation | None) -> list[Trajectory]:
-    """One for each agent, with some choices forbidden if `masked`, and with any `observations` beside drawn ones."""
+    """Draw a trajectory for each agent.
+
+    `masked` forbids some choices, and `observations` are added to the drawn ones.
+    """
     team, random = targets.members(policy), np.random.default_rng(0)
     steps = STEPS if any(member.model.network.memory_size for member in team) else 1
     pairs = zip(team, probing.given(policy, observations), strict=True)
@@ -80,7 +83,7 @@ def trajectories(policy: AnyPolicy, masked: bool, observations: Observation | No
 
 
 def drawn_inputs(trajectory: Trajectory) -> Inputs:
-    """The first step of `trajectory`, without the rows that the user gave."""
+    """Return the first step of `trajectory`, without the observations that the user gave."""
     inputs, _ = trajectory[0]
     return jax.tree.map(lambda array: array[-BATCH:], inputs)
 
@@ -88,9 +91,9 @@ def drawn_inputs(trajectory: Trajectory) -> Inputs:
 def largest_difference(
     policy: AnyPolicy, exported: AnyPolicy, trajectories: list[Trajectory], run: Runner
 ) -> tuple[float, str]:
-    """The largest difference, at batch 1 and larger, as a share of its output's scale, and that output's name.
+    """Run the export at batch 1 and on the whole batch. Return its largest relative difference, and that output's name.
 
-    `exported` is `policy` as the target holds it, which gives the units of what `run` returns.
+    `exported` is `policy` after the target has adapted it. It determines the units of what `run` returns.
     """
     team = targets.members(policy)
     models = [member.model for member in targets.members(exported)]
@@ -112,7 +115,7 @@ def largest_difference(
 
 
 def reference(policy: Policy, obs: list[np.ndarray], memory: np.ndarray | None = None) -> tuple[Any, Any]:
-    """The encoded observations, and JAX's `Outputs` for them, in NumPy. `obs` has a raw array for each leaf."""
+    """Return the encoded observations and JAX's `Outputs` for them, in NumPy. `obs` has a raw array for each leaf."""
     space = policy.model.observation_space
     narrowed = spaces.split(space, encoding.without_wide_integers(space, spaces.join(space, obs)))
     with jax.default_matmul_precision("highest"):
@@ -120,7 +123,7 @@ def reference(policy: Policy, obs: list[np.ndarray], memory: np.ndarray | None =
 
 
 def check_difference(difference: float, output: str, tolerance: float, path: Path) -> None:
-    """Refuse the file for `path` if the `difference` of its `output` from JAX is past the `tolerance`."""
+    """Raise an error if the `difference` of the named `output` from JAX's is past the `tolerance`."""
     if not difference <= tolerance:
         raise UsageError(
             f"The export's {output} differs from JAX's by {difference:.1e} of its scale, past "
@@ -129,14 +132,14 @@ def check_difference(difference: float, output: str, tolerance: float, path: Pat
 
 
 def in_env_units(model: Model, output: ArrayLike, action_range: float | None) -> np.ndarray:
-    """The env's action for a continuous `output` [B, C] of a target that leaves scaling and clipping to the env."""
+    """Scale and clip a continuous `output` [B, C] to the env's action, for a target that leaves this to the env."""
     center, scale, _, _ = encoding.action_scaling(model.action_space, action_range)
     _, _, low, high = encoding.action_scaling(model.action_space, None)
     return np.clip(center + scale * np.asarray(output), low, high)
 
 
 def from_actions(space: spaces.Space, actions: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """The `action` and the `choices` in the env's actions, one array for each leaf of `space`."""
+    """Convert the env's actions, one array for each leaf of `space`, to the `action` and `choices` of `Outputs`."""
     rows = len(actions[0])
     continuous, discrete = [np.zeros((rows, 0))], [np.zeros((rows, 0), np.int64)]
     for leaf, array in zip(spaces.leaves(space), map(np.asarray, actions), strict=True):
@@ -187,7 +190,7 @@ def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None
 def _differences(
     model: Model, exported: Model, mask: ArrayLike | None, reference: Outputs, outputs: Outputs
 ) -> Iterator[tuple[float, str]]:
-    """For each output that the export gives, its difference as a share of its scale, and its name."""
+    """Yield the relative difference and the name of each output that the export gives."""
     expected, actual = (
         {name: np.asarray(x) for name, x in side._asdict().items() if x is not None} for side in (reference, outputs)
     )
@@ -227,7 +230,7 @@ def _difference(
 
 
 def _rounding(space: spaces.Space, action: np.ndarray) -> np.ndarray:
-    """How far the env's dtype may move each entry of `action` [B, C]."""
+    """Return how far rounding to the env's dtype may move each entry of `action` [B, C]."""
     dtypes = [np.dtype(x.dtype) for x in spaces.leaves(space) if isinstance(x, spaces.Box) for _ in range(x.size)]
     is_whole = np.array([dtype.kind != "f" for dtype in dtypes])
     is_half = np.array([dtype == np.float16 for dtype in dtypes])

@@ -1,6 +1,7 @@
-"""Our parameters in PyTorch's layout and back, in NumPy alone.
+"""Converting our parameters to PyTorch's state_dicts and back, in NumPy alone.
 
-A target has one function from our parameters to its state_dict. `gather` inverts that function.
+Each target defines only the way out: a function from our parameters to its state_dict. To read a file, `gather` inverts
+that function.
 """
 
 import functools
@@ -25,7 +26,7 @@ StateDict = dict[str, np.ndarray]
 """A state_dict of NumPy arrays."""
 
 Statistics = Sequence[StateDict | None]
-"""For each leaf of the observation, the state_dict of its normaliser."""
+"""For each leaf of the observation, the state_dict of its normaliser, or None."""
 
 _RESNET_CONVOLUTIONS = [
     f"sequential.{4 * stage + offset}{inner}"
@@ -35,33 +36,33 @@ _RESNET_CONVOLUTIONS = [
 
 
 def prefixed(prefix: str, state: StateDict) -> StateDict:
-    """`state` as the state_dict of the submodule `prefix`."""
+    """Put `prefix` and a dot before every key, as the state_dict of a submodule has."""
     return {f"{prefix}.{key}": array for key, array in state.items()}
 
 
 def unprefixed(state: StateDict, prefix: str) -> StateDict:
-    """The entries of the submodule `prefix`: the inverse of `prefixed`."""
+    """Select the entries of the submodule `prefix`, and take the prefix off their keys."""
     return {key[len(prefix) + 1 :]: array for key, array in state.items() if key.startswith(f"{prefix}.")}
 
 
 def without(state: StateDict, *prefixes: str) -> StateDict:
-    """`state` without the keys that start with one of `prefixes`."""
+    """Drop the keys that start with one of `prefixes`."""
     return {key: array for key, array in state.items() if not key.startswith(prefixes)}
 
 
 def dense(prefix: str, layer: Params, columns: slice = slice(None)) -> StateDict:
-    """Some `columns` of a layer whose kernel is [in, out]."""
+    """Return the state_dict of a linear layer whose kernel is [in, out], or of only some of its output `columns`."""
     return {f"{prefix}.weight": layer["kernel"].T[columns], f"{prefix}.bias": layer["bias"][columns]}
 
 
 def branches(prefix: str, layer: Params, sizes: Sequence[int]) -> StateDict:
-    """A layer of joined logits as one layer for each branch."""
+    """Split a layer of concatenated logits into one layer for each action branch."""
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return merge(*(dense(f"{prefix}.{k}", layer, slice(*edge)) for k, edge in enumerate(edges)))
 
 
 def mlp(prefix: str, body: Params, last: Params | None = None) -> StateDict:
-    """The MLP of `body` as a Sequential, from index `start`, of linear layers, layer norms and activations."""
+    """Return the state_dict of `layers.mlp`: linear layers, layer norms and activations, and then any `last` layer."""
     state: StateDict = {}
     index = 0
     for k in range(sum(name.startswith("dense_") for name in body)):
@@ -74,18 +75,18 @@ def mlp(prefix: str, body: Params, last: Params | None = None) -> StateDict:
 
 
 def convolution(prefix: str, layer: Params) -> StateDict:
-    """A layer whose kernel is [H, W, in, out], which PyTorch has as [out, in, H, W]."""
+    """Return the state_dict of a convolution. Our kernel is [H, W, in, out], and PyTorch's is [out, in, H, W]."""
     return {f"{prefix}.weight": layer["kernel"].transpose(3, 2, 0, 1), f"{prefix}.bias": layer["bias"]}
 
 
 def on_flat_image(layer: Params) -> Params:
-    """A layer whose kernel is [H, W, C, out] as one of [C·H·W, out]: PyTorch flattens an image channel by channel."""
+    """Flatten a kernel [H, W, C, out] to [C·H·W, out], since PyTorch flattens an image channel by channel."""
     kernel = layer["kernel"]
     return layer | {"kernel": kernel.transpose(2, 0, 1, 3).reshape(-1, kernel.shape[-1])}
 
 
 def encoder(prefix: str, params: Params) -> StateDict:
-    """An image encoder under ML-Agents' names."""
+    """Return the state_dict of an image encoder, with ML-Agents' names."""
     flat, count = on_flat_image(params["dense"]), len(params) - 1
     is_resnet = count == len(_RESNET_CONVOLUTIONS)
     names = _RESNET_CONVOLUTIONS if is_resnet else [f"conv_layers.{2 * k}" for k in range(count)]
@@ -95,14 +96,17 @@ def encoder(prefix: str, params: Params) -> StateDict:
 
 
 def lstm(prefix: str, body: Params) -> StateDict:
-    """Any memory of `body`, under the names of `layers.memory`. One layer has those of `torch.nn.LSTM`."""
+    """Return the state_dict of `layers.memory`, which is empty without memory.
+
+    One layer has `torch.nn.LSTM`'s names.
+    """
     if len(cells := _cells(body)) == 1:
         return _cell(prefix, cells[0], 0)
     return merge(*(_cell(f"{prefix}.layers.{k}", cell, 0) for k, cell in enumerate(cells)))
 
 
 def recurrent(prefix: str, body: Params) -> StateDict:
-    """Any memory of `body` as one `torch.nn.LSTM` or `torch.nn.GRU` with all the layers."""
+    """Return the state_dict of one `torch.nn.LSTM` or `torch.nn.GRU` that has all the recurrent layers of `body`."""
     return merge(*(_cell(prefix, cell, k) for k, cell in enumerate(_cells(body))))
 
 
@@ -117,7 +121,7 @@ def _cell(prefix: str, cell: Params, layer: int) -> StateDict:
 
 
 def head(params: Params) -> Params:
-    """The layer that gives the mean or, without one, the logits."""
+    """Return the layer that gives the mean or, if there are only discrete actions, the logits."""
     return params["action"].get("mean") or params["action"]["logits"]
 
 
@@ -133,7 +137,7 @@ def is_finite(*arrays: np.ndarray) -> bool:
 
 
 def batches_tracked(normalizer: Normalizer) -> np.ndarray:
-    """The normaliser's count as a batch norm keeps it: one int64."""
+    """Return the normaliser's count as one int64, which is how a batch norm stores it."""
     return np.array(min(int(normalizer.count), 2**63 - 1))
 
 
@@ -148,25 +152,25 @@ def entry(state: StateDict, key: str) -> np.ndarray:
 
 
 def shape_of(state: StateDict, key: str, rank: int) -> tuple[int, ...]:
-    """The shape of an entry from which a size is read."""
+    """Return the shape of an entry, after checking that it has `rank` axes and is not empty."""
     if len(shape := entry(state, key).shape) != rank or 0 in shape:
         raise UsageError(f"{key!r} has shape {shape}, but it needs {rank} axes, none of them empty")
     return shape
 
 
 def placeholder(*shape: int) -> jax.ShapeDtypeStruct:
-    """The shape of a float32 array in a template of `gather`."""
+    """Stand in for a float32 array in a template for `gather`."""
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
 def normalizer(mean: ArrayLike, variance: ArrayLike, count: int, epsilon: float, clip: float) -> Normalizer:
-    """A normaliser with a file's statistics."""
+    """Make a normaliser from the statistics in a file."""
     mean, variance = np.asarray(mean, np.float32), np.asarray(variance, np.float32)
     if not 0 <= count < 2**64 or not (variance + epsilon >= 0).all() or not clip > 0:
         raise UsageError("a normaliser has a negative variance, count or clip")
     rounding = np.zeros((2, *mean.shape), np.float32)
     fields: Any = mean, variance, Counter.of(int(count)), rounding, float(epsilon), float(clip)
-    return Normalizer(*fields)  # It declares JAX arrays, and these stay in NumPy.
+    return Normalizer(*fields)  # `fields` is Any because the class declares JAX arrays, and these are NumPy's.
 
 
 def feature_shapes(model: Model) -> list[tuple[int, ...]]:
@@ -179,16 +183,17 @@ def param_shapes(model: Model) -> Params:
 
 
 def gather(arrange: Callable[[PyTree], StateDict], template: PyTree, state: StateDict) -> PyTree:
-    """The tree, with the shapes and dtypes of `template`, that `arrange` turns into `state`.
+    """Invert `arrange`: return the tree, shaped like `template`, that `arrange` turns into `state`.
 
-    `arrange` may only move numbers, so arranging their positions says where each entry of `state` belongs. A key
-    that is missing, extra, mis-shaped, not finite or at odds with its alias is an error.
+    `arrange` may only move numbers around. So when it is run on a tree of positions 0, 1, 2 and so on, its result shows
+    where each number of `state` belongs. It is an error if a key is missing, extra, of the wrong shape or not finite,
+    or if two keys for the same parameter differ.
     """
     leaves, structure = jax.tree.flatten(template)
     edges = list(itertools.accumulate((math.prod(leaf.shape) for leaf in leaves), initial=0))
     held = sum(array.size for array in state.values())
     if edges[-1] > 4 * held + 2**22:
-        raise UsageError(f"its network needs {edges[-1]:,} numbers, and it holds {held:,}")
+        raise UsageError(f"its network needs {edges[-1]:,} numbers, but it holds {held:,}")
 
     def unravel(flat: np.ndarray) -> PyTree:
         pieces = np.split(flat, edges[1:-1])
@@ -206,5 +211,5 @@ def gather(arrange: Callable[[PyTree], StateDict], template: PyTree, state: Stat
         raise UsageError(f"the key {extra[0]!r} belongs to no layer that this network has")
     for key, where in positions.items():
         if (flat[where] != state[key]).any():
-            raise UsageError(f"{key!r} differs from another key that stands for the same numbers")
+            raise UsageError(f"{key!r} differs from another key that stands for the same parameter")
     return jax.tree.map(lambda array, leaf: array.astype(leaf.dtype), unravel(flat), template)

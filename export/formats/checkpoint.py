@@ -18,21 +18,21 @@ from ..weights import StateDict
 from . import archive
 
 Contents = Mapping[str, object]
-"""What a checkpoint holds, with NumPy arrays for tensors."""
+"""The entries of a checkpoint, with NumPy arrays in place of tensors."""
 
 _MAX_VALUES = 200_000
 _MAKES_BYTES = re.compile(rb"\nbytearray\n|_codecs\nencode\n")
-"""`weights_only` allows these calls, with which a few bytes of pickle make gigabytes."""
+"""`weights_only` allows these calls, but a few bytes of pickle can make them allocate gigabytes."""
 
 
 class Section(dict[Any, Any]):
-    """A dict in a checkpoint. That of a `state_dict()` names its `modules`, even those that have no tensors."""
+    """A dict in a checkpoint. If it is a state_dict, `modules` lists its submodules, even those without tensors."""
 
     modules: tuple[str, ...] = ()
 
 
 def write(tree: Contents, text: str) -> bytes:
-    """`tree`, with tensors for its arrays. The description is in `_metadata`, so that it adds no key."""
+    """Serialise `tree`, with tensors for its arrays. The description `text` goes in `_metadata`, so it adds no key."""
     contents: Any = collections.OrderedDict(with_tensors(tree))
     contents._metadata = {description.FILE: {"text": text}}
     return dumps(contents)
@@ -53,7 +53,7 @@ def with_tensors(tree: PyTree) -> PyTree:
 
 
 def read(data: bytes, pickled: bytes) -> tuple[Contents, str | None]:
-    """The contents, with NumPy arrays for tensors, and any description. `pickled` is the pickle within `data`."""
+    """Return the contents of the file `data`, and its description if it has one. `pickled` is the pickle within it."""
     if _MAKES_BYTES.search(pickled):
         raise UsageError("it holds raw bytes or NumPy values, which are not read; save the state_dict alone")
     try:
@@ -64,13 +64,13 @@ def read(data: bytes, pickled: bytes) -> tuple[Contents, str | None]:
             raise UsageError(f"it needs {named[1]}, and loading never runs code; save the state_dict alone") from error
         raise UsageError("it is damaged or is not a PyTorch checkpoint") from error
     if not isinstance(contents, Mapping):
-        raise UsageError(f"it holds a {type(contents).__name__}, and a checkpoint is a dict")
+        raise UsageError(f"it holds a {type(contents).__name__}, but a checkpoint must be a dict")
     text = (getattr(contents, "_metadata", None) or {}).get(description.FILE, {}).get("text")
     return _with_arrays(contents, 0, collections.Counter()), text
 
 
 def state_dict(tree: object, name: str) -> StateDict:
-    """`tree`, which is called `name` in the file, once it is known to map keys to arrays."""
+    """Check that `tree` maps strings to arrays, and return it. Errors call it `name`."""
     if not isinstance(tree, dict):
         raise UsageError(f"the entry {name!r} is missing or is not a state_dict")
     for key, value in tree.items():

@@ -17,7 +17,10 @@ ROOT = "mushroom_rl"
 
 
 class Serializable(NamedTuple):
-    """An object of the class `name`. For `write`, each attribute is a pair of its method of saving and its value."""
+    """An object of the class `name`.
+
+    For `write`, each attribute is a pair such as `("pickle", value)`, which says how to save it.
+    """
 
     name: str
     attributes: dict[str, Any]
@@ -36,7 +39,7 @@ def is_msh(file: zipfile.ZipFile) -> bool:
 
 
 def read(file: zipfile.ZipFile) -> tuple[checkpoint.Contents, bytes | None]:
-    """The objects, with stand-ins for all classes, and the description if there is one."""
+    """Return the saved objects, with stand-ins for their classes, and the description if there is one."""
     text = file.read(description.FILE) if description.FILE in file.namelist() else None
     return {ROOT: _read(file, set(file.namelist()), "", [archive.MAX_BYTES])}, text
 
@@ -68,7 +71,10 @@ def _npy(array: np.ndarray) -> bytes:
 
 
 def _from_npy(data: bytes) -> np.ndarray | None:
-    """The array, or None unless it is numeric. `np.load` would allocate whatever size the header declares."""
+    """Read a `.npy` array, or return None if it is not numeric.
+
+    `np.load` would allocate any size that the header declares.
+    """
     file = io.BytesIO(data)
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
     header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
@@ -79,7 +85,10 @@ def _from_npy(data: bytes) -> np.ndarray | None:
 
 
 def _read(file: zipfile.ZipFile, unread: set[str], folder: str, room: list[int]) -> object:
-    """An object, a list of them or None. `room` holds the bytes that inner archives may still unpack to."""
+    """Read the object or list in `folder`, if any.
+
+    `room[0]` counts down the bytes that inner archives may unpack to.
+    """
     if folder.count("/") > archive.MAX_DEPTH:
         raise UsageError(f"it is nested more than {archive.MAX_DEPTH} deep")
     if f"{folder}config" not in unread:

@@ -29,10 +29,12 @@ _IR_VERSIONS = {9: 4, 17: 8}
 
 
 class Graph:
-    """The nodes so far. `graph("Add", value, array)` adds one and returns its output.
+    """An ONNX graph under construction. `graph("Add", value, array)` adds a node and returns its output.
 
-    Some runtimes, such as Unity's Sentis, take an input that has a default for a constant. Without `defaults` none has.
-    No `initializer` gets one of the `reserved` names.
+    Args:
+        defaults: whether an optional input gets a default. Some runtimes, such as Unity's Sentis, treat such an input
+            as a constant.
+        reserved: names that `initializer` must not use.
     """
 
     def __init__(self, opset: int, defaults: bool = True, reserved: Iterable[str] = ()) -> None:
@@ -49,13 +51,13 @@ class Graph:
         return outputs
 
     def constant(self, values: ArrayLike, name: str | None = None) -> Value:
-        """Whole numbers are int64 and all others float32."""
+        """Add a constant, as int64 if it holds integers and as float32 otherwise."""
         array = np.asarray(values)
         array = np.asarray(array, np.int64 if array.dtype.kind == "i" else np.float32, order="C")
         return self._stored(array, name)
 
     def initializer(self, array: np.ndarray, name: str | None = None) -> Value:
-        """`array` in its own dtype. A `name` that is taken gets "_" at its end."""
+        """Add `array` in its own dtype. If `name` is taken, underscores are appended to it."""
         if name is not None:
             while name in self._reserved or re.fullmatch(r"((node|constant)_\d+(\.\d)?)?", name):
                 name += "_"
@@ -67,11 +69,11 @@ class Graph:
         return self._constants[-1].name
 
     def several(self, count: int, operator: str, *inputs: ArrayLike, **attributes: object) -> list[Value]:
-        """A node with `count` outputs."""
+        """Add a node with `count` outputs."""
         return self.node(operator, inputs, [f"node_{len(self._nodes)}.{k}" for k in range(count)], **attributes)
 
     def optional_input(self, name: Value, default: ArrayLike) -> Value:
-        """The input `name`. If the signature lacks it, it is always the `default`."""
+        """Refer to the input `name`, which has the value `default` if the caller or the signature leaves it out."""
         return self.constant(default, name) if self._has_defaults else name
 
     def cast(self, value: Value, dtype: str) -> Value:
@@ -92,7 +94,7 @@ class Graph:
         return self._versioned("Clip", value, {"min": float(low), "max": float(high)})
 
     def serialize(self, signature: Signature, values: Sequence[Value], text: str) -> bytes:
-        """The ONNX file, with `values` as the outputs of `signature`."""
+        """Return the ONNX file, with `values` as the outputs of `signature` and `text` as its description."""
         inputs, outputs = signature
         for spec, value in zip(outputs, values, strict=True):
             self("Identity", value, name=spec.name)
@@ -111,12 +113,12 @@ class Graph:
         return model.SerializeToString()
 
     def _versioned(self, operator: str, value: Value, settings: dict[str, Any]) -> Value:
-        """An operator whose attributes became inputs after opset 9."""
+        """Add an operator whose `settings` are attributes in opset 9 and inputs in later ones."""
         return self(operator, value, **settings) if self.opset == 9 else self(operator, value, *settings.values())
 
 
 def reload(data: bytes) -> Session:
-    """The file for verification: its heads are further outputs, and its Gaussian noise is zero."""
+    """Open the file for verification. The network's heads become extra outputs, and Gaussian noise becomes zero."""
     model = onnx.load_from_string(data)
     onnx.checker.check_model(model)
     for node in model.graph.node:
@@ -132,10 +134,13 @@ def reload(data: bytes) -> Session:
 
 
 def path_part(key: str) -> str:
-    """What a `key` adds to the name of an input or an output. A dot is escaped, so that no two paths have one name."""
+    """Return what `key` adds to the name of an input or output.
+
+    Dots are escaped, so that every path has its own name.
+    """
     return "." + key.replace("\\", "\\\\").replace(".", "\\.")
 
 
 def element_type(dtype: str) -> int:
-    """ONNX's number for a NumPy dtype."""
+    """Return ONNX's code for a NumPy dtype."""
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

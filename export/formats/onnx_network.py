@@ -1,4 +1,4 @@
-"""The one ONNX writer: a policy's network, from its description. Targets add their inputs and outputs."""
+"""A policy's network as ONNX nodes. All targets share it, and each adds its own inputs and outputs."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -28,9 +28,10 @@ from .onnx_graph import HEAD_PREFIX, Graph, Value
 
 
 class Heads(NamedTuple):
-    """`mean` [B, C], `log_std` [B, C] or [1, C], `scores` [B, N] and the next `memory` [1, B, M].
+    """The network's outputs: `mean` [B, C], `log_std` [B, C] or [1, C], `scores` [B, N] and the next `memory`
+    [1, B, M].
 
-    One that the network lacks is the empty name, which is how ONNX writes an absent tensor.
+    An output that the network lacks is the empty string, which is how ONNX names an absent tensor.
     """
 
     mean: Value = ""
@@ -47,9 +48,11 @@ def network(
     agent: int = 0,
     own_body: Callable[[Value], Value] | None = None,
 ) -> Heads:
-    """Add the actor. `features` are encoded vectors [B, D] and images [B, C, H, W]; `memory` is [B, ..., M].
+    """Add the actor's nodes.
 
-    `own_body` adds the user's module, if the policy has one, for the joined features.
+    `features` are encoded vectors [B, D] and images [B, C, H, W], and `memory` is [B, ..., M].
+
+    If the policy has a user's own flax body, `own_body` adds its nodes, given the concatenated features.
     """
     spec, body, action = policy.model.network, policy.params["actor"], policy.params["action"]
     parts = []
@@ -95,19 +98,19 @@ def network(
 
 
 def head_outputs(results: Mapping[str, np.ndarray], agent: int = 0) -> dict[str, np.ndarray]:
-    """The heads of one agent, among the results of `onnx_graph.reload`."""
+    """Pick the heads of one agent from the results of `onnx_graph.reload`."""
     prefix = f"{HEAD_PREFIX}{agent}/"
     return {name.removeprefix(prefix): array for name, array in results.items() if name.startswith(prefix)}
 
 
 def masked_branches(graph: Graph, scores: Value, mask: Value, sizes: Sequence[int], forbidden: float) -> list[Value]:
-    """Each branch of `scores` [B, N], with `forbidden` where `mask`, which holds ones and zeros, has a zero."""
+    """Split `scores` [B, N] into branches, with the value `forbidden` wherever the float `mask` is 0 and not 1."""
     masked = graph("Add", graph("Mul", scores, mask), graph("Mul", graph("Sub", 1.0, mask), forbidden))
     return graph.split(masked, sizes)
 
 
 def greedy(graph: Graph, branches: Sequence[Value]) -> Value:
-    """The best choices, int64 [B, K]."""
+    """Add the argmax of each branch, int64 [B, K]."""
     return graph.join([graph("ArgMax", branch, axis=1, keepdims=1) for branch in branches])
 
 
@@ -146,7 +149,7 @@ def _as_log_std(graph: Graph, kind: str, output: Value) -> Value:
 
 
 def _encoder(graph: Graph, kind: str, activation: str, params: Params, value: Value) -> Value:
-    """Images [B, C, H, W] to [B, features]."""
+    """Add an encoder from images [B, C, H, W] to features [B, F]."""
 
     def convolve(k: int, value: Value, stride: int = 1, padding: int = 0) -> Value:
         weight, bias = weights.convolution("conv", params[f"conv_{k}"]).values()
@@ -171,7 +174,7 @@ def _encoder(graph: Graph, kind: str, activation: str, params: Params, value: Va
 
 
 def _memory(graph: Graph, spec: Network, body: Params, value: Value, memory: Value) -> tuple[Value, Value]:
-    """The last layer's output [B, H], and the next memory [1, B, M]."""
+    """Add the recurrent layers. Return the last one's output [B, H], and the next memory [1, B, M]."""
     count = MEMORY_STATES[spec.memory_cell]
     size = spec.memory_size // (count * spec.memory_layers)
     before = graph.split(graph.reshape(memory, 1, -1, spec.memory_size), [size] * (count * spec.memory_layers), axis=2)
@@ -183,7 +186,7 @@ def _memory(graph: Graph, spec: Network, body: Params, value: Value, memory: Val
 
 
 def _cell(graph: Graph, cell: str, name: str, params: Params, value: Value, state: list[Value]) -> list[Value]:
-    """One layer's next h [1, B, H], and an LSTM's next c."""
+    """Add one recurrent layer. Return its next h [1, B, H] and, for an LSTM, its next c."""
     order = [0, 3, 1, 2] if cell == "lstm" else [1, 0, 2]  # ONNX has the gates as i, o, f, g and as z, r, n.
 
     def gates(key: str) -> np.ndarray:

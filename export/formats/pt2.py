@@ -1,4 +1,4 @@
-"""`torch.export`: one traced `forward`, with a batch of any size."""
+"""The `.pt2` files of `torch.export`, which hold one traced `forward` for a batch of any size."""
 
 import io
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from .. import description
 
 
 def check_keys(keys: Iterable[str]) -> None:
-    """When PyTorch loads a program, it pastes the keys of its inputs into Python source, unescaped."""
+    """Refuse keys with quotes or escapes. PyTorch pastes them unescaped into Python source when it loads a program."""
     for key in keys:
         if repr(key) != f"'{key}'" or '"' in key:
             raise UsageError(
@@ -24,7 +24,7 @@ def check_keys(keys: Iterable[str]) -> None:
 
 
 def write(module: nn.Module, example: tuple[PyTree, ...], text: str) -> bytes:
-    """`example` has the arguments of `forward`, with a batch of two or more."""
+    """Trace and serialise `module`. `example` has the arguments of `forward`, with a batch of two or more."""
     shapes: Any = torch.export.ShapesCollection()
     for tensor in jax.tree.leaves(example):
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
@@ -34,5 +34,5 @@ def write(module: nn.Module, example: tuple[PyTree, ...], text: str) -> bytes:
 
 
 def reload(data: bytes) -> nn.Module:
-    """Only for what `write` has just made: the archive has pickles."""
+    """Load what `write` has just made. Never use it on another file, since loading unpickles objects."""
     return torch.export.load(io.BytesIO(data)).module()

@@ -16,14 +16,17 @@ from . import archive, checkpoint, pickles
 ROOT = "stable_baselines3"
 """The key under which `read` returns what was saved."""
 VARIABLES = "pytorch_variables"
-"""The file of the tensors that belong to no module, such as SAC's temperature."""
+"""The entry for tensors that belong to no module, such as SAC's temperature."""
 
 _POLICY, _NORMALIZER, _PICKLED = "policy.pth", "vecnormalize.pkl", ":serialized:"
 _MAX_DATA_BYTES = 2**28  # It holds the last observation of every env, which may be an image.
 
 
 class Saved(NamedTuple):
-    """An agent's attributes as JSON, its policy's tensors, and the `VecNormalize` pickle that only our files hold."""
+    """The contents of a zip: the agent's attributes as JSON, and its policy's state_dict.
+
+    Only our own zips hold `normalizer`, which is the pickle of a `VecNormalize`.
+    """
 
     data: Mapping[str, Any]
     state: StateDict
@@ -31,11 +34,14 @@ class Saved(NamedTuple):
     variables: bytes | None = None
 
     def variable(self, name: str) -> object:
-        """One of the `VARIABLES`, or None. Their file is read only now, since few agents have any."""
+        """Return a tensor from `VARIABLES`, or None. That entry is read only on demand, since few agents use it."""
         return None if self.variables is None else _tensors(self.variables).get(name)
 
     def attribute(self, name: str) -> Any:
-        """The agent's attribute, with `pickles.Record` for objects, or None if it has none. Pickles are read lazily."""
+        """Return an attribute of the agent, or None.
+
+        It is unpickled on demand, and objects become `pickles.Record`s.
+        """
         value = self.data.get(name)
         if isinstance(value, dict) and _PICKLED in value:
             return pickles.loads(base64.b64decode(value[_PICKLED]))
@@ -43,12 +49,12 @@ class Saved(NamedTuple):
 
 
 def pickled(value: object) -> dict[str, str]:
-    """The entry of `data` for a `value` that `pickles.dumps` takes."""
+    """Encode a `value` that `pickles.dumps` accepts as an entry of `data`."""
     return {_PICKLED: base64.b64encode(pickles.dumps(value)).decode()}
 
 
 def write(saved: Saved, others: Mapping[str, Mapping[str, object]], text: str) -> bytes:
-    """The zip with the description `text`, and with `others` by name, such as "policy.optimizer" or `VARIABLES`."""
+    """Return the zip, with the description `text`. `others` are further state_dicts, such as "policy.optimizer"."""
     entries = {"data": json.dumps(saved.data, indent=4), description.FILE: text, _NORMALIZER: saved.normalizer}
     for name, state in {"policy": saved.state, **others}.items():
         entries[f"{name}.pth"] = checkpoint.dumps(checkpoint.with_tensors(state))
@@ -65,7 +71,7 @@ def is_sb3(file: zipfile.ZipFile) -> bool:
 
 
 def read(file: zipfile.ZipFile) -> tuple[checkpoint.Contents, bytes | None]:
-    """What was saved, and the description if there is one."""
+    """Return the contents of the zip, and its description if it has one."""
     names = file.namelist()
     if _POLICY not in names:
         raise UsageError(

@@ -1,7 +1,7 @@
-"""What the `forward` of a TorchScript file does, found by reading its source and running none of it.
+"""Finding what the `forward` of a TorchScript file computes, by reading its source without running it.
 
-Class names alone would miss a `forward` that also scales or clips. So the input is followed through the source, and
-whatever is not one chain of operations on it is refused.
+The names of the classes are not enough, since a `forward` may also scale or clip. So the input is followed through the
+source, and anything but a single chain of operations on it is refused.
 """
 
 import ast
@@ -24,14 +24,17 @@ _RECURRENT = "__torch__.torch.nn.modules.rnn."
 
 
 class Step(NamedTuple):
-    """An operation of PyTorch by `name`, with its other arguments. "rnn" has the state_dict of an LSTM or a GRU."""
+    """One PyTorch operation on the input, with its other arguments.
+
+    For "rnn", that is an LSTM's or a GRU's state_dict.
+    """
 
     name: str
     arguments: tuple[Any, ...]
 
 
 class _Flow(NamedTuple):
-    """The input after some steps."""
+    """The input tensor after some steps."""
 
     steps: tuple[Step, ...] = ()
 
@@ -44,17 +47,17 @@ class _Function(NamedTuple):
 
 
 class _NextState(NamedTuple):
-    """What a recurrent layer gives in place of the state that it took from `buffer`."""
+    """The next state of a recurrent layer that read its state from `buffer`."""
 
     buffer: np.ndarray
 
 
 def read(file: zipfile.ZipFile) -> tuple[tuple[Step, ...], list[str]]:
-    """The steps from the only input to the only output, and the names of the weights that they do not use."""
+    """Return the steps from the only input to the only output, and the names of the weights that they do not use."""
     root, reader = pickles.load_torch(file), _Reader(file)
     result = reader.method(root, "forward", [_Flow()], 0)
     if not isinstance(result, _Flow) or reader.unsaved:
-        raise refusal("does not give one tensor, or does not keep its memory")
+        raise refusal("does not return one tensor, or does not store its next memory")
     return result.steps, [name for name, array in _weights(root, "", set()) if id(array) not in reader.used]
 
 
@@ -74,7 +77,7 @@ def refusal(problem: str) -> UsageError:
 
 
 class _Reader:
-    """Gives each expression a meaning: a `_Flow`, a module, an array, a `_Function` or a plain value."""
+    """Evaluates TorchScript source symbolically, to a `_Flow`, a module, an array, a `_Function` or a plain value."""
 
     def __init__(self, file: zipfile.ZipFile) -> None:
         self.used: set[int] = set()
@@ -83,7 +86,7 @@ class _Reader:
         self._sources: dict[str, list[ast.stmt]] = {}
 
     def method(self, module: Stub, name: str, arguments: list[Any], depth: int) -> Any:
-        """What the method `name` of `module` gives."""
+        """Evaluate the method `name` of `module`."""
         if module.name.startswith(_RECURRENT) and module.name.endswith((".LSTM", ".GRU")):
             return self._recurrent(module, *arguments)
         method = next(x for x in self._class(module.name).body if isinstance(x, ast.FunctionDef) and x.name == name)
@@ -157,7 +160,7 @@ class _Reader:
         if isinstance(owner, _Function):
             return _Function(f"{owner.name}.{name}")
         if not isinstance(owner, Stub):
-            raise refusal(f"asks a tensor for {name!r}")
+            raise refusal(f"uses the attribute {name!r} of a tensor")
         if name == "training":  # A module that was saved in training mode is read as it acts after `eval()`.
             return False
         part = owner.state.get(name, _Function(name, owner))
@@ -167,7 +170,7 @@ class _Reader:
         return part
 
     def _operation(self, name: str, arguments: list[Any]) -> Any:
-        """The meaning of `torch.name(*arguments)`, or None."""
+        """Evaluate `torch.name(*arguments)`. The result is None if the operation is not understood."""
         match name, arguments:
             case ("squeeze" | "unsqueeze", [_Flow() as same, 0]) | ("slice", [same] | [same, -1]):
                 return same
@@ -178,7 +181,7 @@ class _Reader:
                 return buffer
             case "add" | "mul", [np.ndarray() | float() as other, _Flow(steps=steps)]:
                 return _Flow((*steps, Step(name, (other,))))
-            # An operation in place would also change what other names stand for.
+            # In-place operations are refused, since they would also change other variables.
             case _, [_Flow(steps=steps), *others] if not name.endswith("_") and _Flow not in map(type, others):
                 return _Flow((*steps, Step(name, tuple(others))))
         return None

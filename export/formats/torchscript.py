@@ -14,7 +14,7 @@ from ..layers import TargetModule
 
 
 def script(module: TargetModule) -> torch.jit.ScriptModule:
-    """`module` compiled, with its `scripted` methods and those of its `script_source`."""
+    """Compile `module`, with its `scripted` methods and those in its `script_source`."""
     source, kind = module.script_source(), type(module)
     hidden = ["scripted", "python_only", *kind.python_only]
     members: dict[str, object] = {name: torch.jit.export(getattr(kind, name)) for name in kind.scripted}
@@ -39,7 +39,7 @@ def write(module: TargetModule, text: str) -> bytes:
 
 
 def reload(data: bytes) -> torch.jit.ScriptModule:
-    """Only for what `write` has just made: TorchScript is code."""
+    """Load what `write` has just made. Never use it on another file, since TorchScript is code."""
     with _without_deprecation_warnings():
         return torch.jit.load(io.BytesIO(data))
 

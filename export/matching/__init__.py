@@ -1,1 +1,1 @@
-"""A user's own PyTorch actor as a `Policy`: its layers are found by running it, and matched to a `Network`."""
+"""`export.from_torch`: running a user's PyTorch actor to find its layers, and matching them to a `Network`."""

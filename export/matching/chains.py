@@ -1,7 +1,7 @@
-"""The chain of layers from the observation to one output of a module, as the body of a `Network`.
+"""Finding the chain of layers from the observation to one output of a module, and turning it into a `Network`'s body.
 
-What lies between two layers is never read from code. Each layer's output is replaced by probes of every magnitude, and
-whatever then arrives at the next layer shows the function between them.
+The module's code is never read. Instead, each layer's output is replaced by probes, which are numbers of both signs and
+of every magnitude. If relu(probes) then arrives at the next layer, for example, the activation between them is a ReLU.
 """
 
 import contextlib
@@ -25,27 +25,29 @@ ROWS = 64
 
 
 class Body(NamedTuple):
-    """`fields` are those of `Network`."""
+    """The `fields` of `Network` that describe a body, and its parameters."""
 
     fields: dict[str, Any]
     params: Params
 
 
 class Run(NamedTuple):
-    """One call of the module: what was noted on the way, and the output in question."""
+    """One call of the module: the recording of its layers, and the output that is being matched."""
 
     recorder: Recorder
     output: Tensor
 
 
 class Chain:
-    """The layers that lead to the output of `call`. An error is a clause that calls the module "it".
+    """The layers that lead from the observation to the output of `call`. The last of them is the `head`.
+
+    Errors are clauses that call the module "it". `what` is their word for the output, such as "action".
 
     Attributes:
-        positions: of its layers among all that the call runs, from the first to the head.
-        probe: makes a run in which every layer gives probes, with any options of `Recorder`.
-        probed: the one without options.
-        probe_far: makes a run with far larger probes for the head, which shows a wide clip such as ±100.
+        positions: the index of each of these layers among all that the call runs.
+        probe: runs the module with every layer's output replaced by probes. It takes the options of `Recorder`.
+        probed: the result of `probe()`.
+        probe_far: does the same with far larger probes for the head, which reveal a wide clip such as ±100.
     """
 
     def __init__(
@@ -61,8 +63,8 @@ class Chain:
             if len(steps) != 1:
                 names = ["the observation" if k == OBSERVATION else str(recorder.layers[k]) for k in steps]
                 raise UsageError(
-                    f"{reader} takes {' and '.join(names) or 'nothing from the observation'}, and in a "
-                    "Network each layer takes the one before"
+                    f"{reader} takes {' and '.join(names) or 'nothing from the observation'}, but each layer of a "
+                    "Network takes only the output of the one before"
                 )
             self.positions.insert(0, steps[0])
             sources, reader = recorder.layers[steps[0]].sources, str(recorder.layers[steps[0]])
@@ -79,7 +81,7 @@ class Chain:
         self.head = self.layers[-1]
 
     def run(self, obs: Sequence[np.ndarray], outputs: Mapping[int, np.ndarray] | None = None, **options: Any) -> Run:
-        """On one raw array for each leaf of the space. Numbers go in as float32 and choices as int64."""
+        """Run the module on one raw array for each leaf of the space. Boxes go in as float32 and choices as int64."""
         recorder, output = Recorder(outputs or {}, **options), torch.zeros(0)
         tensors = [
             layers.tensor(array.astype(np.float32 if isinstance(leaf, spaces.Box) or leaf.binary else np.int64))
@@ -99,7 +101,7 @@ class Chain:
         return Run(recorder, output)
 
     def first_input(self, obs: Sequence[np.ndarray], clamps: bool = True) -> np.ndarray:
-        """What reaches the first layer."""
+        """Return what reaches the first layer, given `obs`."""
         return self.run(obs, last=self.positions[0], clamps=clamps).recorder.layers[-1].input.astype(np.float64)
 
     def head_output(self, run: Run) -> np.ndarray:
@@ -108,7 +110,7 @@ class Chain:
 
     @property
     def parameters(self) -> set[int | str]:
-        """It has the names of all that the output depends on."""
+        """Everything that the output depends on, which includes the names of the parameters that it uses."""
         by_layer = (layer.sources | layer.parameters for layer in self.layers)
         return set(self.probed.recorder.sources(self.probed.output)).union(*by_layer)
 
@@ -121,7 +123,10 @@ class Chain:
         fields, params = _encoder(encoder) if encoder else ({}, {})
         normed = [block.norm is not None for block in mlp]
         if any(normed) and normed != [True] * (len(mlp) - 1) + [False]:
-            raise UsageError("a Network has layer norm in every hidden layer but the last, or in none, and it does not")
+            raise UsageError(
+                "a Network has layer norm in every hidden layer but the last, or in none, and this module has it "
+                "elsewhere"
+            )
         for k, block in enumerate(mlp):
             params |= {f"dense_{k}": block.params} | ({f"norm_{k}": block.norm} if block.norm else {})
         fields |= {"hidden": tuple(len(block.params["bias"]) for block in mlp), "layer_norm": any(normed)}
@@ -138,25 +143,25 @@ class _Block(NamedTuple):
 
 
 def probes(shape: tuple[int, ...], largest: float, random: np.random.Generator) -> np.ndarray:
-    """[ROWS, ...], in which each column has both signs of the magnitudes from 0.01 to the `largest`."""
+    """Make probes [ROWS, ...]. Each column has magnitudes from 0.01 to `largest`, with both signs, in random order."""
     magnitudes = np.geomspace(0.01, largest, ROWS // 2, dtype=np.float32)
     order = random.permuted(np.indices(shape, sparse=True)[0] % ROWS + np.zeros(shape, np.int8), axis=0)
     return np.concatenate([magnitudes, -magnitudes])[order]
 
 
 def agree(actual: np.ndarray, expected: np.ndarray, tolerance: float = 1e-5) -> bool:
-    """Whether each row has the same numbers, whatever its shape."""
+    """Whether both arrays have nearly the same numbers in each row, even if their rows differ in shape."""
     if actual.size != expected.size or actual.shape[:1] != expected.shape[:1]:
         return False
     return np.allclose(actual.reshape(expected.shape), expected, rtol=tolerance, atol=tolerance)
 
 
 def weights_of(layer: Layer) -> Params:
-    """A linear layer's kernel [in, out] or a convolution's [H, W, in, out], and the bias."""
+    """Return a layer's parameters in our layout: a kernel [in, out] or [H, W, in, out], and a bias."""
     weight, bias = layer.arguments["weight"], layer.arguments.get("bias")
     kernel = weight.T if layer.kind == "linear" else weight.transpose(2, 3, 1, 0)
     if layer.kind == "linear" and layer.input.ndim != 2:
-        raise UsageError(f"{layer} takes {list(layer.input.shape[1:])} for each observation, and not one vector")
+        raise UsageError(f"{layer} takes {list(layer.input.shape[1:])} for each observation, not one vector")
     return {"kernel": kernel, "bias": np.zeros(len(weight), np.float32) if bias is None else bias}
 
 
@@ -165,7 +170,9 @@ def _blocks(chain: list[Layer]) -> list[_Block]:
     while position < len(chain) - 1:
         layer, norm = chain[position], None
         if layer.kind not in ("linear", "conv2d"):
-            raise UsageError(f"{layer} does not directly follow a linear layer, which is its only place in a Network")
+            raise UsageError(
+                f"{layer} does not directly follow a linear layer, which is the only place where a Network has one"
+            )
         params = weights_of(layer)
         for kind in ("batch_norm", "layer_norm"):
             if (following := chain[position + 1]).kind == kind and agree(following.input, chain[position].output):
@@ -188,7 +195,7 @@ def _scale_and_bias(norm: Layer) -> Params:
 
 def _layer_norm(norm: Layer) -> Params:
     if norm.input.ndim != 2 or not math.isclose(norm.arguments.get("eps", 1e-5), LAYER_NORM_EPSILON):
-        raise UsageError(f"{norm} is no layer norm of a vector with eps={LAYER_NORM_EPSILON:g}, which a Network has")
+        raise UsageError(f"{norm} is not a layer norm of a vector with eps={LAYER_NORM_EPSILON:g}, as a Network needs")
     return _scale_and_bias(norm)
 
 
@@ -216,13 +223,13 @@ def _common_activation(blocks: list[_Block]) -> str:
         if block.activation != blocks[0].activation:
             raise UsageError(
                 f"it has {blocks[0].activation} after {blocks[0].layer} and {block.activation} after {block.layer}, "
-                "and a Network has one activation"
+                "but a Network has only one activation"
             )
     return blocks[0].activation
 
 
 def _encoder(blocks: list[_Block]) -> Body:
-    """Convolutions, and the linear layer after them."""
+    """Match some convolutions, and the linear layer after them, to one of `Network`'s image encoders."""
     *convolutions, dense = blocks
 
     def described(layer: Layer) -> tuple[int, ...] | None:
@@ -238,8 +245,8 @@ def _encoder(blocks: list[_Block]) -> Body:
     if kind is None or dense.norm is not None:
         known = "; ".join(f"{name} has {list(sizes)}" for name, sizes in CONVOLUTIONS.items() if sizes)
         raise UsageError(
-            f"its convolutions are no image encoder of a Network, which has no padding and no layer norm (as channels, "
-            f"size and stride, {known})"
+            "its convolutions match none of a Network's image encoders, which have no padding or layer norm (as "
+            f"channels, kernel size and stride, {known})"
         )
     params = {f"conv_{k}": block.params for k, block in enumerate(convolutions)}
     kernel = dense.params["kernel"].reshape(*convolutions[-1].layer.output.shape[1:], -1).transpose(1, 2, 0, 3)

@@ -1,4 +1,4 @@
-"""What a module does after its last layer, as the action head of a `Network`."""
+"""Matching what a module does after its last layer to the action head of a `Network`."""
 
 import re
 import warnings
@@ -20,7 +20,7 @@ from .recording import Layer, steps_in, to_numpy
 
 
 class Head(NamedTuple):
-    """`fields` are those of `Network`, and `parameters` has the names of those that only σ depends on."""
+    """The `Network` fields and the `params` of a head. `parameters` names those of the module that only σ uses."""
 
     fields: dict[str, Any]
     params: Params
@@ -28,7 +28,7 @@ class Head(NamedTuple):
 
 
 def discrete(chain: Chain, space: spaces.Discrete) -> Head:
-    """The module gives choices, logits, Q-values or probabilities."""
+    """Match a module that returns choices, logits, Q-values or probabilities."""
     scores, output, sizes = chain.head.output, to_numpy(chain.probed.output), spaces.branches(space)
     if scores.shape[1:] != (sum(sizes),):
         raise UsageError(
@@ -52,7 +52,10 @@ def discrete(chain: Chain, space: spaces.Discrete) -> Head:
 
 
 def continuous(chain: Chain, space: spaces.Box, typical: Run) -> Head:
-    """The action is the last layer's output, stretched or clipped, or its tanh stretched over the bounds."""
+    """Match a module that scales and clips its last layer's output, or stretches its tanh over the bounds.
+
+    `typical` is a run on ordinary observations, without probes.
+    """
     raw, action = chain.head.output.astype(np.float64), to_numpy(chain.probed.output)
     if raw.shape[1:] != (space.size,) or action.size != raw.size:
         raise UsageError(f"{chain.head} gives {raw.shape[-1]} numbers, and {spaces.describe(space)} needs {space.size}")
@@ -62,7 +65,7 @@ def continuous(chain: Chain, space: spaces.Box, typical: Run) -> Head:
     center, half, _, _ = encoding.action_scaling(space, 1.0)
 
     def gives(run: Run, outputs: np.ndarray, squash: bool) -> bool:
-        """Whether the module's action is the one that a Network makes of these `outputs`."""
+        """Whether the module's action in `run` equals the action that a Network makes from `outputs`."""
         ours = center + half * np.tanh(outputs) if squash else outputs
         theirs = to_numpy(run.output).reshape(raw.shape)
         unit = folding.nonzero(np.maximum(half, np.abs(center))) if squash else 1.0
@@ -77,15 +80,15 @@ def continuous(chain: Chain, space: spaces.Box, typical: Run) -> Head:
             f"its actions, which run {reach}, are neither the outputs of {chain.head}, clipped, nor their tanh "
             f"stretched over {spaces.describe(space)}"
         )
-    gain = np.ones(space.size)  # On σ, if the noise is added before the outputs are scaled.
+    gain = np.ones(space.size)  # The factor on σ, if the module scales its outputs after adding the noise.
     if chain.probed.recorder.stds:
         noisy, std = chain.probe(noise=1.0), np.exp(_log_std(chain.probed, space.size))
         if gives(noisy, mean + scale * std, squash):
             gain = np.abs(scale)
         elif not gives(noisy, mean + std, squash):
             warnings.warn(
-                "The policy adds its noise before any tanh or clip, and the module does otherwise. Their deterministic "
-                "actions are the same, but the drawn ones differ.",
+                "The policy adds its noise before any tanh or clip, and the module does not. Their deterministic "
+                "actions are the same, but their samples differ.",
                 stacklevel=7,
             )
     noise, params = _noise(chain, typical, gain), {"mean": folding.scaled(weights_of(chain.head), scale, shift)}
@@ -93,7 +96,7 @@ def continuous(chain: Chain, space: spaces.Box, typical: Run) -> Head:
 
 
 def _line(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each column, the slope and the offset through the furthest two points at which `y` is not cut off."""
+    """Fit y = slope·x + offset for each column, through the two outermost points at which `y` is not clipped."""
     inside = (y > y.min(0)) & (y < y.max(0))
     ends = np.stack([np.where(inside, x, np.inf).argmin(0), np.where(inside, x, -np.inf).argmax(0)])
     (x0, x1), (y0, y1) = (np.take_along_axis(each.astype(np.float64), ends, 0) for each in (x, y))
@@ -104,7 +107,7 @@ def _line(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _noise(chain: Chain, typical: Run, scale: np.ndarray) -> Head:
-    """σ as the module draws with it. If it draws nothing, a parameter such as `actor_logstd` still counts."""
+    """Match the σ that the module samples with. If it does not sample, use a parameter such as `actor_logstd`."""
     recorder, size = chain.probed.recorder, len(scale)
     if not recorder.stds:
         for name, parameter in chain.module.named_parameters():
@@ -123,14 +126,16 @@ def _noise(chain: Chain, typical: Run, scale: np.ndarray) -> Head:
                 return Head({"std": kind}, params, parameters)
         if agree(_log_std(typical, size), _log_stds(typical.recorder.layers[position].output)["state"]):
             warnings.warn(
-                f"The policy clips log σ to {list(LOG_STD_BOUNDS)}, and the module does not do quite that. Their noise "
-                "is the same on the observations that were tried, and their deterministic actions are on all.",
+                f"The policy clips log σ to {list(LOG_STD_BOUNDS)}, and the module does not use those limits. Their "
+                "noise was the same on the observations that were tried, and their deterministic actions are always "
+                "the same.",
                 stacklevel=8,
             )
             return Head({"std": "state"}, params, parameters)
     raise UsageError(
-        "its σ is none that a Network has: a vector, or a layer beside the mean's with a clipped log σ, or with a tanh "
-        f"stretched over {list(TANH_LOG_STD_BOUNDS)}; to import the mean alone, wrap it in a module that returns that"
+        "its σ is not of a kind that a Network has: a vector, or a layer beside the mean's whose log σ is clipped, "
+        f"or is a tanh stretched over {list(TANH_LOG_STD_BOUNDS)}; to import only the mean, wrap the module in one "
+        "that returns the mean"
     )
 
 
@@ -139,7 +144,7 @@ def _free(log_std: np.ndarray, parameters: frozenset[int | str]) -> Head:
 
 
 def _log_std(run: Run, size: int) -> np.ndarray:
-    """[B, size]."""
+    """Return the log σ [B, size] of the first Gaussian sample in `run`."""
     std = to_numpy(
         run.recorder.stds[0].expand(run.output.shape) if run.recorder.stds[0].numel() > 1 else run.recorder.stds[0]
     )
@@ -147,7 +152,7 @@ def _log_std(run: Run, size: int) -> np.ndarray:
 
 
 def _log_stds(output: np.ndarray) -> dict[str, np.ndarray]:
-    """What each `Network.std` makes of a layer's `output`."""
+    """Return the log σ that each kind of `Network.std` would compute from a layer's `output`."""
     return {kind: np.asarray(as_log_std(kind, jnp.asarray(output))) for kind in STD_LAYERS}
 
 

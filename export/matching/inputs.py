@@ -1,4 +1,4 @@
-"""What a module does to an observation before its first layer, as an image's layout or as normalisers."""
+"""Matching what a module does to an observation before its first layer to an image layout or to normalisers."""
 
 import math
 
@@ -14,13 +14,13 @@ from .. import folding, probing, weights
 from .chains import ROWS, Chain, agree, probes
 
 COUNT = 10**6
-"""How many observations a module's statistics are taken to stand for, which matters only to further training."""
+"""The number of observations that a module's statistics count as. It matters only for further training."""
 
 _FAR = 2.0**16
 
 
 def image_layout(chain: Chain) -> str | None:
-    """`Network.image_layout`."""
+    """Work out `Network.image_layout` from what the first layer receives."""
     first, space = chain.layers[0], chain.space
     if first.kind != "conv2d":
         return spaces.FLAT if any(isinstance(x, spaces.Box) and x.is_image for x in spaces.leaves(space)) else None
@@ -30,7 +30,7 @@ def image_layout(chain: Chain) -> str | None:
 
 
 def image_gain(chain: Chain, space: spaces.Box) -> float:
-    """The factor between the image that a `Network` sees and the one that the module's first convolution does."""
+    """Return the factor by which the module's first convolution sees a brighter image than a `Network` does."""
     obs = [probing.draw(space, None, 2, np.random.default_rng(0))]
     ours, theirs = _features(space, obs)[0].transpose(0, 3, 1, 2), chain.first_input(obs)
     gain = float(np.abs(theirs).sum() / np.abs(ours).sum())
@@ -40,7 +40,7 @@ def image_gain(chain: Chain, space: spaces.Box) -> float:
 
 
 def normalizers(chain: Chain, space: spaces.Space) -> Normalizers:
-    """For each vector, the normaliser that does what the module does to it. The vectors are joined in order."""
+    """Find the normaliser, if any, that the module applies to each vector before it concatenates them in order."""
     leaves = spaces.leaves(space)
     sizes = [encoding.feature_shape(leaf)[0] for leaf in leaves]
     if chain.layers[0].input.shape[1:] != (sum(sizes),):
@@ -71,7 +71,7 @@ def normalizers(chain: Chain, space: spaces.Space) -> Normalizers:
 
 
 def _fitted(chain: Chain, leaves: tuple[spaces.Leaf, ...], index: int, span: slice) -> Normalizer | None:
-    """The normaliser of one leaf, if what reaches the `span` of the first layer is clip((x − mean) / std)."""
+    """Fit clip((x − mean) / std) to the `span` of the first layer's input that comes from the leaf `index`."""
     if not isinstance(leaf := leaves[index], spaces.Box):
         return None
     obs = probing.draw_all(chain.space, None, 2, np.random.default_rng(0))
@@ -99,5 +99,5 @@ def _features(space: spaces.Space, obs: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _unit(leaf: spaces.Box) -> int:
-    """What a `Network` divides the leaf by before it normalises."""
+    """Return what a `Network` divides the leaf by before it normalises."""
     return 255 if leaf.is_pixels else 1

@@ -1,4 +1,4 @@
-"""Putting the policy together from a module's actor and critic, and verifying it against them."""
+"""Building a policy from a module's actor and critic, and verifying it against them."""
 
 import contextlib
 import copy
@@ -52,7 +52,7 @@ def from_torch(module: object, observation_space: object, action_space: object) 
 
 
 def _private_copy(module: nn.Module) -> nn.Module:
-    """On the CPU, in float32 and in evaluation mode."""
+    """Copy the module to the CPU, in float32 and in evaluation mode."""
     for name, part in module.named_modules():
         if isinstance(part, torch.jit.ScriptModule | nn.RNNBase | nn.RNNCellBase):
             raise UsageError(
@@ -75,20 +75,20 @@ def _method(module: nn.Module, names: tuple[str, ...]) -> Callable[..., Any] | N
 
 
 def _part(result: object, index: int) -> Tensor:
-    """One of the things that a method returns. A distribution stands for a draw from it."""
+    """Pick a tensor from what a method returned. A distribution is replaced by a sample from it."""
     result = result[index] if isinstance(result, tuple | list) else result
     result = result.sample() if isinstance(result, torch.distributions.Distribution) else result
     if not isinstance(result, Tensor):
-        raise UsageError(f"it returns a {type(result).__name__}, and no tensor or distribution")
+        raise UsageError(f"it returns a {type(result).__name__}, not a tensor or a distribution")
     return result
 
 
 def _actor(module: nn.Module, observed: spaces.Space, acted: spaces.Space) -> tuple[Policy, set[int | str]]:
-    """The verified policy, without a critic, and the names of the parameters that it has."""
+    """Return the verified policy without a critic, and the names of the module's parameters that it uses."""
     if (method := _method(module, _ACTORS)) is None:
         raise UsageError(f"it has none of {', '.join(_ACTORS)}")
     if not isinstance(acted, spaces.Leaf) or getattr(acted, "binary", False):
-        raise UsageError(f"the actions are {spaces.describe(acted)}, and not a Box, a Discrete or a MultiDiscrete")
+        raise UsageError(f"the actions are {spaces.describe(acted)}, not a Box, a Discrete or a MultiDiscrete")
     chain = Chain(module, lambda obs: _part(method(obs), 0), observed, "action")
     body, normalizers = _body(chain, acted)
     obs = _observations(observed, normalizers)
@@ -110,7 +110,7 @@ def _actor(module: nn.Module, observed: spaces.Space, acted: spaces.Space) -> tu
 
 
 def _with_critic(module: nn.Module, observed: spaces.Space, policy: Policy, used: set[int | str]) -> Policy:
-    """`policy` with the module's critic, if it has one. The critic's parameters are added to `used`."""
+    """Add the module's critic to `policy`, if there is one, and add the names of its parameters to `used`."""
     model = policy.model
     if all(name in used for name, _ in module.named_parameters()) or not (
         chain := _critic(module, observed, model, used)
@@ -139,7 +139,7 @@ def _with_critic(module: nn.Module, observed: spaces.Space, policy: Policy, used
 
 
 def _critic(module: nn.Module, observed: spaces.Space, model: Model, used: set[int | str]) -> Chain | None:
-    """That of `get_value`, or else of a number that is returned after the action, or else of `critic`."""
+    """Find the critic: `get_value`, or else a number that the actor returns last, or else `critic`."""
 
     def last_output_of(method: Any) -> Chain:
         chain = Chain(module, lambda obs: _part(method(obs), -1), observed, "value")
@@ -151,7 +151,7 @@ def _critic(module: nn.Module, observed: spaces.Space, model: Model, used: set[i
     if not hasattr(module, "get_value"):
         with contextlib.suppress(UsageError):
             chain = last_output_of(_method(module, _ACTORS))
-            # After a single action, one number could also be its σ.
+            # If the action is one number, a second output could be its σ and not a value.
             if model.continuous_size != 1 or hasattr(module, _ACTORS[0]) or re.search("critic|value", str(chain.head)):
                 return chain
     method = _method(module, _CRITICS)
@@ -176,4 +176,4 @@ def _observations(space: spaces.Space, normalizers: Normalizers) -> list[np.ndar
 def _check(name: str, ours: Any, theirs: np.ndarray, scale: float = 1.0) -> None:
     difference = np.abs(ours - theirs).max() / max(np.abs(theirs).max(), scale, 1.0)
     if not difference <= _TOLERANCE:
-        raise UsageError(f"the {name} of the nearest one differs from its own by {difference:.1e} of its scale")
+        raise UsageError(f"the closest Network differs from it in the {name}, by {difference:.1e} of their scale")

@@ -1,4 +1,4 @@
-"""Running a module while noting its layers and its noise, and what each tensor was computed from."""
+"""Running a module while recording its layers, its random draws, and what each tensor was computed from."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,12 +23,12 @@ _CLAMPS = ("clamp", "clamp_", "clip", "clip_", "hardtanh")
 
 
 class Layer(NamedTuple):
-    """One call of a function in `torch.nn.functional`.
+    """One recorded call of a layer's function in `torch.nn.functional`.
 
     Attributes:
-        arguments: by name, with NumPy copies of the tensors.
-        sources: those of its input.
-        parameters: the names of those that its other arguments come from.
+        arguments: the call's arguments by name, with NumPy copies of the tensors.
+        sources: what its input was computed from.
+        parameters: the names of the parameters that its other arguments were computed from.
     """
 
     kind: str
@@ -47,20 +47,20 @@ class Layer(NamedTuple):
 
 
 class Finished(Exception):
-    """The run has reached the layer that was asked for."""
+    """Raised to stop a run that has reached its `last` layer."""
 
 
 class Recorder(TorchFunctionMode):
-    """While it is active, a Gaussian draws μ + `noise`·σ and a categorical distribution its likeliest choice.
+    """Records the PyTorch calls made under it. A Gaussian then samples μ + `noise`·σ, and a categorical its mode.
 
     Args:
-        outputs: what some layers give, by position, in place of their own results.
+        outputs: replacements for the outputs of some layers, by position.
         last: the position of the layer after which `Finished` is raised.
-        clamps: whether clamping the observation has any effect.
+        clamps: if False, any clamp of the observation is skipped.
 
     Attributes:
-        stds: the σ of each Gaussian draw.
-        probabilities: those of each categorical draw.
+        stds: the σ of each Gaussian sample.
+        probabilities: the probabilities of each categorical sample.
     """
 
     def __init__(
@@ -128,7 +128,7 @@ class Recorder(TorchFunctionMode):
 
 
 def steps_in(sources: Sources) -> list[int]:
-    """The layers, or `OBSERVATION`, among `sources`."""
+    """Return the positions of the layers among `sources`, and `OBSERVATION` if it is there."""
     return sorted(source for source in sources if isinstance(source, int) and source != _NOISE)
 
 

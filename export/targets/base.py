@@ -1,4 +1,4 @@
-"""What a target consists of."""
+"""The base class of the export targets."""
 
 from collections.abc import Mapping
 from typing import ClassVar, Generic, TypeVar
@@ -20,16 +20,17 @@ ModuleT = TypeVar("ModuleT", bound=TargetModule)
 
 
 class Target(Generic[PolicyT, ModuleT]):
-    """Another library's form of a policy: a PyTorch module, a writer of its files and a reader of its checkpoints.
+    """A policy in another library's form: a PyTorch module, a writer of its files and a reader of its checkpoints.
 
-    The module and the writer take a policy that `adapt` has returned.
+    In this package, "the original" means that library. The module and the writer take a policy that `adapt` has
+    returned.
 
     Attributes:
         suffixes: the format that each file suffix stands for.
-        key_prefixes: how the keys start that only this target's checkpoints have.
-        hints: the names of the settings that its checkpoints may lack, which the user then gives.
-        q_formats: those in which it has room for a policy's `q_function`, with "module" for `to_torch`. For any other
-            the policy comes without one.
+        key_prefixes: the beginnings of keys that occur only in this target's checkpoints.
+        hints: the settings that its checkpoints may not record, which the user then passes to `export.load`.
+        q_formats: the formats that store a policy's `q_function`, where "module" means `to_torch`. For any other
+            format, `adapt` gets the policy without it.
     """
 
     suffixes: ClassVar[Mapping[str, str]] = {".pt": "checkpoint", ".pth": "checkpoint", ".onnx": "onnx"}
@@ -39,7 +40,7 @@ class Target(Generic[PolicyT, ModuleT]):
     q_formats: ClassVar[tuple[str, ...]] = ()
 
     def adapt(self, policy: PolicyT, parts: TrainingParts) -> PolicyT:
-        """The same behaviour in the form that the target has."""
+        """Rewrite the policy into the form that the target needs, without changing how it acts."""
         return policy
 
     # The module.
@@ -48,7 +49,7 @@ class Target(Generic[PolicyT, ModuleT]):
         raise NotImplementedError
 
     def signature(self, policy: PolicyT) -> Signature:
-        """The inputs and outputs of the module's `forward`."""
+        """Return the inputs and outputs of the module's `forward`."""
         return self.onnx_signature(policy)
 
     def run(self, module: ModuleT, policy: PolicyT, team: list[Inputs]) -> list[Outputs]:
@@ -56,25 +57,28 @@ class Target(Generic[PolicyT, ModuleT]):
         return [self.run_one(module, policy, *team)]
 
     def run_one(self, module: ModuleT, policy: PolicyT, inputs: Inputs) -> Outputs:
-        """`run` for a target of one agent."""
+        """Do the work of `run` for a target that holds one agent."""
         raise NotImplementedError
 
     # The writer. Unless the original has an ONNX graph, the graph is that of the torch target.
 
     def details(self, policy: PolicyT) -> Mapping[str, object]:
-        """What the description keeps beside the model. An entry with the name of a hint makes that hint needless."""
+        """Return what the description stores beside the model. An entry named like a hint replaces that hint."""
         return {}
 
     def write(self, policy: PolicyT, parts: TrainingParts, text: str) -> bytes:
-        """The checkpoint, with the description `text`."""
+        """Return the bytes of the checkpoint, with the description `text`."""
         return checkpoint.write(self.contents(policy, parts), text)
 
     def companions(self, policy: PolicyT, parts: TrainingParts) -> Mapping[str, bytes | None]:
-        """The files that the original needs beside the checkpoint, by what their names add to its stem."""
+        """Return the files that the original needs beside the checkpoint, by what their names add to its stem.
+
+        A file that this policy does not need is None.
+        """
         return {}
 
     def contents(self, policy: PolicyT, parts: TrainingParts) -> Contents:
-        """What `write` gives to `torch.save`. By default it is the module's state_dict."""
+        """Return what `write` passes to `torch.save`. By default it is the module's state_dict."""
         return {key: tensor.numpy() for key, tensor in self.module(policy).state_dict().items()}
 
     def onnx_signature(self, policy: PolicyT) -> Signature:
@@ -85,7 +89,7 @@ class Target(Generic[PolicyT, ModuleT]):
         return plain_graph.build(graph, policy)
 
     def run_onnx(self, session: Session, policy: PolicyT, team: list[Inputs]) -> list[Outputs]:
-        """As `run`, for the ONNX file."""
+        """Run the ONNX file on one step of every agent, for verification."""
         return plain_graph.run(session, policy, team)
 
     # The reader.
@@ -94,11 +98,11 @@ class Target(Generic[PolicyT, ModuleT]):
         return any(str(key).startswith(self.key_prefixes) for key in contents)
 
     def infer(self, contents: Contents, hints: Mapping[str, object]) -> Models:
-        """The spaces and the network of a checkpoint that has no description."""
+        """Work out the spaces and the network of a checkpoint that has no description."""
         raise UsageError("it has lost the description that export.save gave it")
 
     def read(self, contents: Contents, description: Description) -> PolicyT:
-        """The policy in a checkpoint."""
+        """Read the policy in a checkpoint."""
         raise NotImplementedError
 
 

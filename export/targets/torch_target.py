@@ -1,4 +1,4 @@
-"""The `torch` target's state_dict and checkpoint."""
+"""The `torch` target, and the layout of its checkpoint. Its modules and its ONNX graph are in `plain`."""
 
 import dataclasses
 import math
@@ -83,7 +83,7 @@ class Torch(Target[AnyPolicy, StructuredPolicy]):
 
 
 def arguments(policy: AnyPolicy, team: list[Inputs]) -> tuple[PyTree, ...]:
-    """One step as the module's `forward` takes it."""
+    """Convert one step of every agent to the arguments of the module's `forward`."""
     pairs = zip(targets.members(policy), team, strict=True)
     obs = [spaces.join(member.model.observation_space, map(layers.tensor, inputs.obs)) for member, inputs in pairs]
     if isinstance(policy, Policy):
@@ -93,7 +93,7 @@ def arguments(policy: AnyPolicy, team: list[Inputs]) -> tuple[PyTree, ...]:
 
 
 def body_hint(policy: AnyPolicy) -> dict[str, object]:
-    """What `export.load` has to be given for a file of `policy`."""
+    """Return the hint `body` that `export.load` needs if `policy` has a user's own flax module."""
     if isinstance(policy, Policy):
         return {} if policy.model.network.body is None else {"body": policy.model.network.body}
     bodies = {name: body for name in policy if (body := policy[name].model.network.body) is not None}
@@ -101,7 +101,7 @@ def body_hint(policy: AnyPolicy) -> dict[str, object]:
 
 
 def _with_bodies(models: Models, given: object) -> Models:
-    """`models` with the user's module, or with each agent's from a dict, wherever the file has only its name."""
+    """Put the user's flax module into `models`, where the file has only its name. `given` may be a dict by agent."""
 
     def completed(model: Model, body: PyTree) -> Model:
         if not isinstance(stand_in := model.network.body, custom.StandIn):
@@ -109,7 +109,7 @@ def _with_bodies(models: Models, given: object) -> Models:
         if body is None:
             raise missing_hint(f"what your own module {stand_in.stored_name} computes", "body=, with that module")
         if (module := custom.as_linen(body)) is None:
-            raise UsageError(f"body={body!r} is no flax module; pass what Network(body=...) was given")
+            raise UsageError(f"body={body!r} is not a flax module; pass the module that Network(body=...) was given")
         return dataclasses.replace(model, network=dataclasses.replace(model.network, body=stand_in.replaced_by(module)))
 
     team = [models] if isinstance(models, Model) else models.values()

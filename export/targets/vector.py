@@ -1,4 +1,4 @@
-"""Helpers for the targets whose observation is one vector: their MLP, their spaces and their unmasked choices."""
+"""Helpers for the targets whose observation is one vector."""
 
 import warnings
 
@@ -21,7 +21,10 @@ NOISE_STD_TYPES = {"scalar": "linear", "log": "state"}
 
 
 class Perceptron(nn.Module):
-    """Any `in_fn`, then `fc1`, ReLU, `fc2`, ReLU and `fc3`, as large as in `state`, which `perceptron` made."""
+    """An MLP of an optional `in_fn` and the layers `fc1`, `fc2` and `fc3`, with ReLUs between.
+
+    `state` gives its sizes.
+    """
 
     def __init__(self, state: StateDict, in_fn: nn.Module | None = None, squash: bool = False) -> None:
         super().__init__()
@@ -36,7 +39,7 @@ class Perceptron(nn.Module):
 
 
 def perceptron(body: Params, last: Params) -> StateDict:
-    """Two hidden layers and the `last` one, under the names of `Perceptron`."""
+    """Return the state_dict of a `Perceptron`, from two hidden layers and the `last` one."""
     return weights.merge(*map(weights.dense, ("fc1", "fc2", "fc3"), (body["dense_0"], body["dense_1"], last)))
 
 
@@ -45,9 +48,11 @@ def unit_box(size: int) -> spaces.Box:
 
 
 def bounded_box(low: np.ndarray, high: np.ndarray, where: str) -> spaces.Box:
-    """The float32 Box with the bounds [A] that a file has `where`."""
+    """Make a float32 Box from a file's bounds [A]. `where` names their place in the file, for the error."""
     if low.ndim != 1 or low.shape != high.shape or not low.size or not (low <= high).all():
-        raise UsageError(f"the bounds {where}, {str(low.tolist())[:60]} to {str(high.tolist())[:60]}, make no Box")
+        raise UsageError(
+            f"the bounds {where}, {str(low.tolist())[:60]} to {str(high.tolist())[:60]}, are not those of a Box"
+        )
     with np.errstate(over="ignore"):
         sides = [side.astype(np.float32).tolist() for side in (low, high)]
     lows, highs = (tuple(side[:1] if len(set(side)) == 1 else side) for side in sides)
@@ -76,7 +81,7 @@ def output_size(model: Model) -> int:
 
 
 def signature(model: Model, observation: str, output: str, size: int, dtype: str = "float32") -> Signature:
-    """One vector in and one of `size` out, under these names."""
+    """Describe a module with one vector as its input and one vector of `size` as its output."""
     return [TensorSpec.batch(observation, observation_size(model))], [TensorSpec.batch(output, size, dtype=dtype)]
 
 
@@ -85,26 +90,27 @@ def observed(inputs: Inputs) -> Tensor:
 
 
 def choices(scores: Tensor, chosen: Tensor, mask: np.ndarray | None) -> np.ndarray:
-    """`chosen` [B] as [B, 1], or the best allowed choice where `mask` forbids it: these modules take no mask."""
+    """Return `chosen` [B] as [B, 1]. These modules take no mask, so a forbidden choice becomes the best allowed one."""
     allowed = np.ones(scores.shape, bool) if mask is None else mask
     best, own = np.where(allowed, scores.numpy(), -np.inf).argmax(-1), chosen.numpy()
     return np.where(allowed[np.arange(len(own)), own], own, best)[:, None]
 
 
 def own_critics(policy: Policy, target: str, room: int) -> list[tuple[Params, Params]]:
-    """Up to `room` of the policy's Q-networks, each with its target network, if they are as wide as its actor.
+    """Return up to `room` of the policy's Q-networks, each with its target network, if they have the actor's widths.
 
-    They are laid out as `QNetwork`'s, take the observation without a normaliser, and value in the env's reward units.
+    They have the layout of `QNetwork`, take observations that are not normalised, and give values in the env's reward
+    units.
     """
     if policy.q_function is None:
         return []
     network, size = policy.model.network, len(q_networks.members(policy.q_function.params))
     if policy.model.branches or network.of_critic.hidden != network.hidden:
         kind = "of discrete SAC" if policy.model.branches else f"with critic_hidden={network.critic_hidden}"
-        warnings.warn(f"The {target} target has no room for critics {kind}, so it gets new ones.", stacklevel=2)
+        warnings.warn(f"The {target} target cannot store critics {kind}, so it gets new ones.", stacklevel=2)
         return []
     if size > room:
-        warnings.warn(f"The {target} target has room for only {room} of the {size} critics.", stacklevel=2)
+        warnings.warn(f"The {target} target can store only {room} of the {size} critics.", stacklevel=2)
     policy = policy.replace(q_function=q_networks.of_env_rewards(policy.q_function, target))
     q_function = folding.with_q_scale(folding.without_input_layers(policy), 1.0).q_function
     assert q_function is not None
@@ -116,12 +122,15 @@ def own_critics(policy: Policy, target: str, room: int) -> list[tuple[Params, Pa
 
 
 def with_fitting_critics(parts: TrainingParts, target: str, batch_norm: bool) -> TrainingParts:
-    """`parts` without Q-networks and discriminators, unless `target`, which may have `batch_norm`, can hold them."""
+    """Drop a run's Q-networks and discriminators if `target` cannot store them.
+
+    `batch_norm` says whether it has those.
+    """
     if not parts.q_networks:
         return parts
     network = parts.settings["network"]
     if network.critic_hidden in (None, network.hidden) and (batch_norm or not network.batch_norm):
         return parts
     setting = "batch_norm=True" if network.batch_norm and not batch_norm else f"critic_hidden={network.critic_hidden}"
-    warnings.warn(f"The {target} target has no room for critics with {setting}, so it gets new ones.", stacklevel=2)
+    warnings.warn(f"The {target} target cannot store critics with {setting}, so it gets new ones.", stacklevel=2)
     return parts._replace(q_networks=(), discriminators=())

@@ -1,4 +1,4 @@
-"""Any JAX function as a PyTorch module or an ONNX graph, by way of a `Program` of a few simple operations.
+"""Exporting any JAX function to PyTorch or ONNX. Its jaxpr is first translated to a `Program` of simple operations.
 
 Only `torch_module`, `onnx_nodes`, `own_body` and `saving` need PyTorch or ONNX.
 """

@@ -17,22 +17,23 @@ _DRAWN_BATCHES = (1, 7)
 
 
 class Function:
-    """Any JAX function with its parameters, as a source for `save` and `to_torch`.
+    """Wrap any JAX function and its parameters, so that `save` and `to_torch` can export it.
 
     >>> Function(lambda params, x: jnp.tanh(x @ params["kernel"]), {"kernel": jnp.ones((3, 2))}, jnp.zeros((1, 3)))
     Function(<lambda>, float32[batch, 3])
 
     Args:
-        apply: a pure function `apply(params, *inputs)` that returns an array or a pytree of them.
+        apply: a pure function `apply(params, *inputs)` that returns an array or a pytree of arrays.
         params: a pytree. Each array or float in it becomes a parameter, named by its path. Other leaves, such as
-            functions, flags, random keys and the floats of an Equinox module, stay fixed.
-        examples: one for each input: an array [B, ...] or a pytree of them. The export takes any batch size B.
+            functions, flags, random keys and the floats of an Equinox module, become constants.
+        examples: one example for each input, as an array [B, ...] or a pytree of such arrays. The export accepts any
+            batch size B.
     """
 
     def __init__(self, apply: Callable[..., PyTree], params: PyTree, *examples: PyTree) -> None:
         if not callable(apply):
             hint = "pass its apply method" if hasattr(apply, "apply") else "pass apply(params, *inputs)"
-            raise UsageError(f"apply is a {type(apply).__name__}, which is no function; {hint}.")
+            raise UsageError(f"apply is a {type(apply).__name__}, not a function; {hint}.")
         if hasattr(apply, "init_with_output"):
             raise UsageError(f"apply is the flax module {type(apply).__name__}; pass its apply method.")
         self._apply, self._params, self._examples = apply, params, examples
@@ -44,11 +45,11 @@ class Function:
             if not _is_array(leaf) or not leaf.ndim:
                 found = f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else f"a {type(leaf).__name__}"
                 raise UsageError(
-                    f"{name} is {found}, and an input is a NumPy or JAX array [B, ...] of numbers; let apply close "
-                    "over anything else."
+                    f"{name} is {found}, but an input must be a NumPy or JAX array [B, ...] of numbers; let apply "
+                    "close over anything else."
                 )
             if leaf.dtype not in (*DTYPES, np.float16, np.float64):
-                raise UsageError(f"{name} is {leaf.dtype}, which no file takes; use float32, int32 or uint8.")
+                raise UsageError(f"{name} is {leaf.dtype}, which cannot be exported; use float32, int32 or uint8.")
             if not len(leaf) or len(leaf) != len(leaves[0][1]):
                 raise UsageError(
                     f"{name} has shape {leaf.shape}, but the first axis of every input is the batch, which has "
@@ -61,7 +62,10 @@ class Function:
 
 
 class Case(NamedTuple):
-    """The leaves of some inputs, and of what JAX gives for them. `drawn` ones may be outside the function's domain."""
+    """Some inputs and JAX's outputs for them, as flat lists.
+
+    Inputs that are `drawn` at random may lie outside the function's domain.
+    """
 
     inputs: list[np.ndarray]
     outputs: list[np.ndarray]
@@ -69,6 +73,7 @@ class Case(NamedTuple):
 
 
 def trace(function: Function) -> Program:
+    """Trace the function for a symbolic batch size, and translate it into a `Program`."""
     examples = jax.tree.leaves(function._examples)
     results: list[PyTree] = []
     flat, weights = _flat(function, results.append)
@@ -94,7 +99,7 @@ def trace(function: Function) -> Program:
     stored = [np.array(x, stored_dtype(x.dtype)) for x in weights]
     parameters = [Node("parameter", (), x.shape, x.dtype, {"index": k}) for k, x in enumerate(stored)]
     inputs = [Node("input", (), (batch, *x.shape[1:]), np.dtype(x.dtype)) for x in examples]
-    # Whoever calls a torch module has int64 at hand, whatever the example is. So each input is cast, and not trusted.
+    # PyTorch users pass int64 even where the example is int32, so every input but float32 is cast.
     taken = [x if x.dtype == np.float32 else Node("cast", (x,), x.shape, _in_jax(x.dtype)) for x in inputs]
     nodes, outputs, custom = translation.translate(jaxpr, [*parameters, *taken])
     for node in inputs:
@@ -107,7 +112,7 @@ def trace(function: Function) -> Program:
 
 
 def cases(function: Function) -> list[Case]:
-    """The examples, and batches of other sizes that are drawn around them: an example of zeros would prove little."""
+    """Run the function on the examples, and on random batches of other sizes, since zeros alone would prove little."""
     examples, random = list(map(np.array, jax.tree.leaves(function._examples))), np.random.default_rng(0)
     flat, weights = _flat(function, lambda _: None)
     run, found = jax.jit(flat), []
@@ -118,7 +123,10 @@ def cases(function: Function) -> list[Case]:
 
 
 def _flat(function: Function, note_tree: Callable[[PyTree], None]) -> tuple[Callable[..., Any], list[np.ndarray]]:
-    """The function from a list of parameters and a list of inputs to a list of outputs, and that of the parameters."""
+    """Return the function as `flat(weights, inputs)` on lists of arrays, and its list of weights.
+
+    Each call of `flat` passes the structure of the result to `note_tree`.
+    """
     (leaves, structure), chosen = jax.tree.flatten(function._params), _are_parameters(function._params)
 
     def flat(weights: Sequence[jax.Array], inputs: Sequence[jax.Array]) -> list[jax.Array]:
@@ -135,7 +143,7 @@ def _flat(function: Function, note_tree: Callable[[PyTree], None]) -> tuple[Call
 
 
 def _drawn(example: np.ndarray, rows: int, random: np.random.Generator) -> np.ndarray:
-    """Rows of `example`, with noise on floats. Whole numbers are drawn from its range, and bytes from all of theirs."""
+    """Draw `rows` inputs like `example`: its floats plus noise, integers from its range, or any bytes or bools."""
     shape = (rows, *example.shape[1:])
     if example.dtype.kind in "iu":
         low, high = (0, 255) if example.dtype == np.uint8 else (example.min(initial=0), example.max(initial=1))
@@ -152,7 +160,7 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _are_parameters(params: PyTree) -> list[bool]:
-    """For each leaf. In an Equinox module a float is a setting, such as dropout's rate, as in its own filters."""
+    """Say for each leaf whether it is a parameter. A float in an Equinox module, such as a dropout rate, is not."""
 
     def is_equinox(part: object) -> bool:
         return any(kind.__module__.startswith("equinox.") for kind in type(part).__mro__)
@@ -166,9 +174,11 @@ def _in_jax(dtype: np.dtype) -> np.dtype:
 
 
 def stored_dtype(dtype: np.dtype) -> np.dtype:
-    """A dtype that every format holds, and that loses nothing of `dtype`."""
+    """Return a dtype that every file format supports and that can hold every value of `dtype`."""
     if jnp.issubdtype(dtype, jnp.complexfloating):
-        raise UsageError(f"A parameter is {dtype}, which no file holds; keep its real and imaginary parts apart.")
+        raise UsageError(
+            f"A parameter is {dtype}, which cannot be exported; store its real and imaginary parts separately."
+        )
     return dtype if dtype in DTYPES else np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int64)
 
 

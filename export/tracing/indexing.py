@@ -1,4 +1,7 @@
-"""Reading and writing at indices. Out of range, JAX clamps, fills or drops, where PyTorch and ONNX raise an error."""
+"""Rules for gathers, scatters and sorts.
+
+JAX clamps, fills or drops an index out of range, and PyTorch and ONNX raise.
+"""
 
 import functools
 import math
@@ -45,7 +48,10 @@ def dynamic_update_slice(x: Node, update: Node, *starts: Node, **_: Any) -> Node
 def scatter(
     how: str, x: Node, indices: Node, updates: Node, *, dimension_numbers: Any, mode: Any, **params: Any
 ) -> Node:
-    """`how` is "set" or "add". The matching gather says where each update goes."""
+    """Translate a scatter, where `how` is "set" or "add".
+
+    Gathering each entry's position shows where its update goes.
+    """
     if how == "set" and params["update_jaxpr"] is not None:
         raise Unsupported("with a function to apply")
     dims = dimension_numbers
@@ -71,7 +77,7 @@ def top_k(x: Node, *, k: int, axis: int, **_: Any) -> list[Node]:
 
 
 def _order(x: Node, axis: int, descending: bool) -> Node:
-    """A stable argsort."""
+    """Return a stable argsort."""
     return Node("argsort", (x,), x.shape, np.dtype(np.int64), {"axis": int(axis), "descending": descending})
 
 
@@ -80,12 +86,15 @@ def _along(x: Node, indices: Node, axis: int) -> Node:
 
 
 def _positions(x: Node) -> Node:
-    """Each entry's place in the flattened array."""
+    """Return each entry's index in the flattened array."""
     return ops.reshape(ops.iota((math.prod(x.shape),), 0), x.shape)
 
 
 def _written(x: Node, places: Node, updates: Node, how: str) -> Node:
-    """`x` with `updates` at their flat `places`. Those at −1 go to a spare entry in front, which is then cut off."""
+    """Write `updates` at the flat indices `places`.
+
+    An update at −1 goes to a spare first entry, which is then dropped.
+    """
     flat = ops.concatenate([ops.full((1,), 0, x.dtype), ops.flatten(x)], 0)
     inputs = (flat, ops.flatten(apply("add", places, 1)), ops.flatten(updates))
     written = Node("scatter", inputs, flat.shape, x.dtype, {"how": how})
@@ -97,7 +106,7 @@ def _clamped(start: Node, x: Node, axis: int, sizes: Shape) -> Node:
 
 
 def _windows(x: Node, starts: Mapping[int, Node], sizes: Shape, batch: Shape) -> Node:
-    """Windows [*batch, *sizes] of `x`. `starts` [*batch] are moved so that they fit, and an axis without any has 0."""
+    """Read windows [*batch, *sizes] of `x`. `starts` [*batch] are clamped to fit, and are 0 on any axis without one."""
     moving: dict[int, Node] = {}
     for axis, size in enumerate(sizes):
         start = ops.number(0) if axis not in starts or size == x.shape[axis] else starts[axis]

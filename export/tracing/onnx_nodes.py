@@ -27,7 +27,7 @@ _TAKE_ANY_DTYPE = ("cast", "concatenate", "detach", "expand", "reshape", "slice"
 
 
 def add(graph: Graph, program: Program, inputs: Sequence[Value], prefix: str = "") -> list[Value]:
-    """Add the nodes, and return the outputs. An initializer has its parameter's path as its name, after `prefix`."""
+    """Add the program's nodes, and return its outputs. Each parameter is named by `prefix` and its path."""
     writer = _Writer(graph, inputs[0])
     values = dict(zip(program.inputs, inputs, strict=True))
     for node in program.nodes:
@@ -45,7 +45,7 @@ class _Writer:
         self.sizes: dict[str, Value] = {}
 
     def widened(self, node: Node, inputs: list[Value]) -> Value:
-        """Runtimes move bools and small whole numbers about, but seldom compute with them."""
+        """Write a node, computing in int32 if it has bool or small integer inputs, which few runtimes compute with."""
         first = int(node.op == "where")
         narrow = [k for k in range(first, len(inputs)) if node.inputs[k].dtype.name in _NARROW]
         if not narrow or node.op.startswith(_TAKE_ANY_DTYPE):
@@ -99,7 +99,7 @@ class _Writer:
         return graph(_OPERATORS[node.op], *inputs) if node.op in _OPERATORS else _composed(graph, node.op, *inputs)
 
     def without_nan(self, node: Node, x: Value, replacement: float) -> Value:
-        """JAX picks a NaN as both the largest and the smallest, and sorts it last. ONNX leaves that open."""
+        """Replace NaNs, whose order ONNX leaves undefined. In JAX a NaN wins both argmax and argmin, and sorts last."""
         return self.graph("Where", self.graph("IsNaN", x), replacement, x) if node.inputs[0].dtype.kind == "f" else x
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
@@ -108,13 +108,13 @@ class _Writer:
         return self.graph("Reshape", x, self.vector(*shape), allowzero=int(0 in shape))
 
     def vector(self, *sizes: Size) -> Value:
-        """Int64 [len(sizes)]."""
+        """Return the sizes as an int64 vector."""
         if not any(isinstance(size, str) for size in sizes):
             return self.graph.constant(np.array(sizes, np.int64))
         return self.graph.join([self.size(str(size)) for size in sizes], axis=0)
 
     def size(self, text: str) -> Value:
-        """Int64 [1], for a polynomial in the batch size."""
+        """Compute a polynomial in the batch size, such as "2*batch", as int64 [1]."""
         if text not in self.sizes:
             match ast.parse(text, mode="eval").body:
                 case ast.BinOp(left, operator, right):
@@ -130,7 +130,7 @@ class _Writer:
 
 
 def _composed(graph: Graph, op: str, x: Value, y: Value = "") -> Value:
-    """The elementwise operations that ONNX lacks."""
+    """Build an elementwise operation that ONNX lacks from those that it has."""
     match op:
         case "not_equal":
             return graph("Not", graph("Equal", x, y))

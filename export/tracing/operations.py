@@ -1,6 +1,7 @@
-"""The operations of a `Program`. Each function works out the result's shape, and folds whatever is constant.
+"""The operations of a `Program`. Each function works out its result's shape, and folds constants.
 
-They mean the same in NumPy, PyTorch and ONNX. Wherever JAX differs, `primitives` makes up for it with more of them.
+The operations mean the same in NumPy, PyTorch and ONNX. Where JAX behaves differently, the rules in `primitives` add
+operations to match it.
 """
 
 import math
@@ -16,7 +17,7 @@ _GIVE_BOOL = ("equal", "not_equal", "less", "less_equal", "greater", "greater_eq
 
 
 class Unsupported(Exception):
-    """A primitive is used in a way that has no translation. The message is a phrase, such as "on whole numbers"."""
+    """A primitive is used in a way that cannot be translated. The message is a phrase, such as "on bools"."""
 
 
 def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
@@ -25,14 +26,14 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
 
 
 def value_of(x: Node) -> np.ndarray | None:
-    """The array, if it is known without running the program."""
+    """Return the node's array if it is a constant, and otherwise None."""
     if x.op == "expand" and is_static(*x.shape) and x.inputs[0].op == "constant":
         return np.broadcast_to(x.inputs[0].settings["value"], x.shape)
     return x.settings["value"] if x.op == "constant" else None
 
 
 def scalar_of(x: Node) -> Any:
-    """The number that every entry is known to be, or None."""
+    """Return the number that every entry is known to equal, or None."""
     value = value_of(_core(x))
     return None if value is None or not value.size or (value != value.flat[0]).any() else value.flat[0]
 
@@ -42,19 +43,19 @@ def full(shape: Shape, value: Any, dtype: DTypeLike) -> Node:
 
 
 def number(size: Size) -> Node:
-    """A size as an int64 scalar."""
+    """Return a size as an int64 scalar."""
     return constant(size, np.int64) if is_static(size) else Node("size", (), (), np.dtype(np.int64), {"size": size})
 
 
 def iota(shape: Shape, axis: int) -> Node:
-    """Int64 of `shape` that counts along `axis`."""
+    """Return an int64 array of `shape` that counts up along `axis`."""
     size = shape[axis]
     counted = constant(np.arange(size), np.int64) if is_static(size) else Node("arange", (), (size,), np.dtype("int64"))
     return expand(reshape(counted, (size,) + (1,) * (len(shape) - axis - 1)), shape)
 
 
 def apply(op: str, *operands: Node | float) -> Node:
-    """An elementwise operation, which broadcasts as NumPy does. Python numbers take the dtype of the last array."""
+    """Apply an elementwise operation with NumPy's broadcasting. Python numbers take the dtype of the last array."""
     dtype = [x.dtype for x in operands if isinstance(x, Node)][-1]
     nodes = [x if isinstance(x, Node) else constant(x, dtype) for x in operands]
     return _elementwise(op, nodes, np.dtype(bool) if op in _GIVE_BOOL else dtype)
@@ -65,7 +66,7 @@ def cast(x: Node, dtype: DTypeLike) -> Node:
 
 
 def _elementwise(op: str, nodes: list[Node], dtype: np.dtype) -> Node:
-    """It runs before any broadcast of its operands, so a bias stays a vector and a number stays a scalar."""
+    """Apply `op` to the operands as they were before any broadcast, so a bias stays a vector and a number a scalar."""
     cores = tuple(map(_core, nodes))
     values = list(map(value_of, cores))
     fold: Any = np.asarray if op == "cast" else getattr(np, op, None)
@@ -78,7 +79,7 @@ def _elementwise(op: str, nodes: list[Node], dtype: np.dtype) -> Node:
 
 
 def add(x: Node, y: Node) -> Node:
-    """A vector that is added to a product of matrices makes one operation with it, as in `torch.nn.Linear`."""
+    """Add two arrays. A matrix product plus a bias becomes one "affine" operation, as in `torch.nn.Linear`."""
     for product, bias in ((x, _core(y)), (y, _core(x))):
         is_layer = product.op == "matmul" and product.ndim == 2 and bias.shape == product.shape[1:]
         if is_layer and product.shape == _broadcast_shape([x, y]) and product.dtype == np.float32:
@@ -87,12 +88,12 @@ def add(x: Node, y: Node) -> Node:
 
 
 def matmul(x: Node, y: Node) -> Node:
-    """`x` [..., M, K] times `y`, which is [K, N] or has the same leading axes."""
+    """Multiply `x` [..., M, K] by `y`, which is [K, N] or has the same leading axes."""
     return Node("matmul", (x, y), (*x.shape[:-1], y.shape[-1]), x.dtype)
 
 
 def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
-    """The "sum", "prod", "max" or "min" over `axes`, which may be none."""
+    """Take the "sum", "prod", "max" or "min" over `axes`, which may be empty."""
     shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     return Node(op, (x,), shape, x.dtype, {"axes": sorted(map(int, axes))}) if len(axes) else x
 
@@ -127,7 +128,7 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
 
 
 def narrow(x: Node, axis: int, start: Size, size: Size, step: int = 1) -> Node:
-    """`size` entries along `axis`, every `step` from `start` on."""
+    """Take `size` entries along `axis`, beginning at `start` and `step` apart."""
     shape, stop = resized(x.shape, axis, size), start + (size - 1) * step + 1
     if size == x.shape[axis]:
         return x
@@ -154,12 +155,12 @@ def stack(parts: Sequence[Node], axis: int) -> Node:
 
 
 def select(x: Node, axis: int, index: int) -> Node:
-    """One entry along `axis`, without that axis."""
+    """Take one entry along `axis`, and drop that axis."""
     return reshape(narrow(x, axis, index, 1), resized(x.shape, axis))
 
 
 def take(x: Node, indices: Node, axis: int) -> Node:
-    """The entries at int64 `indices`, all within range, whose axes take the place of `axis`."""
+    """Take the entries at int64 `indices`, which must be in range. Their axes replace `axis`."""
     value, positions, count = value_of(x), value_of(indices), math.prod(indices.shape)
     if value is not None and positions is not None:
         return constant(value.take(positions, axis))
@@ -176,12 +177,12 @@ def flatten(x: Node) -> Node:
 
 
 def resized(shape: Shape, axis: int, *sizes: Size) -> Shape:
-    """`shape` with `sizes` in place of `axis`."""
+    """Replace one `axis` of `shape` with any number of `sizes`."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def _core(x: Node) -> Node:
-    """The smallest node at hand that broadcasts to `x`."""
+    """Undo any broadcast: return the smallest existing node that broadcasts to `x`."""
     x = x.inputs[0] if x.op == "expand" else x
     leading = next((axis for axis, size in enumerate(x.shape) if size != 1), x.ndim)
     if x.op == "reshape" and x.inputs[0].shape == x.shape[leading:]:

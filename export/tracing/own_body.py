@@ -1,4 +1,4 @@
-"""A user's own flax body, traced into the place that the MLP has in the torch target."""
+"""Tracing a user's own flax body, which takes the place of the MLP in the torch target."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from .program import Program
 
 
 def program(policy: Policy) -> Program:
-    """From the joined features [B, D], in which each image is flattened channel by channel, to the embedding [B, E]."""
+    """Trace the body from concatenated features [B, D] to the embedding [B, E]. Images are flattened channels first."""
     space, module = policy.model.observation_space, policy.model.network.body
     shapes = list(map(encoding.feature_shape, spaces.leaves(space)))
     edges = np.cumsum(list(map(math.prod, shapes)))
@@ -47,7 +47,7 @@ def add_to_graph(graph: Graph, policy: Policy, joined: Value) -> Value:
 
 
 def state_dict(params: Mapping[str, Params]) -> dict[str, np.ndarray]:
-    """That of `module`, for the parameters of an actor's or a critic's body. It is empty for a built-in one."""
+    """Return the state_dict of `module` for an actor's or a critic's parameters. A built-in body gives an empty one."""
     own = params.get("custom", {})
     keys = torch_module.parameter_keys(list(trees.paths(own)))
     return {

@@ -1,7 +1,7 @@
-"""A rule for each of JAX's primitives that can be exported, but for those that hold other functions.
+"""The translation rule of each JAX primitive. `translation` handles those that contain other functions.
 
-A rule takes the operands as nodes, and the primitive's parameters by keyword. It ignores those, such as a sharding or
-a precision, that do not change the result.
+A rule takes the operands as nodes, and the primitive's parameters by keyword. It ignores parameters that do not change
+the result, such as a sharding or a precision.
 """
 
 import itertools
@@ -28,7 +28,7 @@ _RENAMED = {
     "is_finite": "isfinite",
 }
 _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-"""Each with the operation that it repeats."""
+"""Each reduction, with the elementwise operation that it repeats."""
 
 
 def _plain(op: str, *operands: Node, **_: Any) -> Node:
@@ -37,7 +37,7 @@ def _plain(op: str, *operands: Node, **_: Any) -> Node:
 
 def _logical(op: str, *operands: Node, **_: Any) -> Node:
     if operands[0].dtype != bool:
-        raise Unsupported("on the bits of whole numbers")
+        raise Unsupported("on the bits of integers")
     return apply(f"logical_{op}", *operands)
 
 
@@ -46,7 +46,10 @@ def _multiply(x: Node, y: Node, *, out_dtype: Any = None, **_: Any) -> Node:
 
 
 def _divide(op: str, x: Node, y: Node, **_: Any) -> Node:
-    """Whole numbers round towards zero. Divided by zero they give −1 and leave themselves, where others would raise."""
+    """Divide as JAX does.
+
+    Integers round towards zero, x // 0 is −1 and x % 0 is x, where PyTorch would raise an error.
+    """
     if x.dtype.kind == "f":
         return apply(op, x, y)
     by_zero = apply("equal", y, 0)
@@ -73,7 +76,7 @@ def _round(x: Node, *, rounding_method: Any, **_: Any) -> Node:
 
 
 def _convert(x: Node, *, new_dtype: np.dtype, **_: Any) -> Node:
-    """JAX turns NaN into the whole number 0, and a float that is too large into the largest one."""
+    """Cast as JAX does. NaN becomes the integer 0, and a float out of range becomes the nearest integer in range."""
     if x.dtype.kind != "f" or new_dtype.kind not in "iu":
         return ops.cast(x, new_dtype)
     limits, x = np.iinfo(new_dtype), ops.cast(x, np.float32)
@@ -82,7 +85,7 @@ def _convert(x: Node, *, new_dtype: np.dtype, **_: Any) -> Node:
 
 
 def select(which: Node, *cases: Node, **_: Any) -> Node:
-    """The case at `which`, a bool or a whole number."""
+    """Pick the case at `which`, a bool or an integer."""
     result = cases[0]
     for index, case in enumerate(cases[1:], 1):
         result = apply("where", which if which.dtype == bool else apply("greater_equal", which, index), case, result)
@@ -119,7 +122,7 @@ def _reduce(op: str, x: Node, *, axes: Sequence[int], **_: Any) -> Node:
 
 def _reduce_bools(op: str, x: Node, **params: Any) -> Node:
     if x.dtype != bool:
-        raise Unsupported("on the bits of whole numbers")
+        raise Unsupported("on the bits of integers")
     return _reduce(op, x, **params)
 
 

@@ -1,4 +1,4 @@
-"""A traced function as plain data: what the torch module and the ONNX graph are both made from."""
+"""A traced function as plain data. The torch module and the ONNX graph are both made from it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,10 +10,13 @@ from jaxrl._base import PyTree
 
 BATCH = "batch"
 DTYPES = tuple(map(np.dtype, ("bool", "uint8", "int8", "int16", "int32", "int64", "float32")))
-"""Those that an operation may give."""
+"""The dtypes that an operation may return."""
 
 Size = Any
-"""An int, or a polynomial in the batch size: JAX's own while translating, and text such as "2*batch" in a `Program`."""
+"""An int, or a polynomial in the batch size.
+
+That is JAX's object during translation, and then text such as "2*batch".
+"""
 
 Shape = tuple[Size, ...]
 Path = tuple[str, ...]
@@ -22,11 +25,11 @@ Path = tuple[str, ...]
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """One operation, and the array that it gives. `operations` has a function for each kind.
+    """One operation and the array that it returns. `operations` has a function that makes each kind.
 
     Attributes:
-        op: its name, which is NumPy's wherever NumPy has the operation.
-        settings: its arguments that are no arrays, such as an `axis`.
+        op: the operation's name, which is NumPy's if NumPy has it.
+        settings: its arguments that are not arrays, such as an `axis`.
     """
 
     op: str
@@ -41,14 +44,15 @@ class Node:
 
 
 class Program(NamedTuple):
-    """Operations in the order that they run, without any whose result goes unused.
+    """The operations in the order in which they run. Those whose results are unused are left out.
 
     Attributes:
         inputs: an "input" node for each leaf of the arguments, whether it is used or not.
-        input_tree: the arguments as tuples, lists, dicts and None, with positions in `inputs` for leaves.
-        output_tree: likewise for the result.
-        parameters: the path and the value of every parameter. A "parameter" node has its position here.
-        custom_gradients: the user's functions with a derivative rule of their own, which is not translated.
+        input_tree: the structure of the arguments, in tuples, lists, dicts and None. Its leaves are indices into
+            `inputs`.
+        output_tree: the same for the result and `outputs`.
+        parameters: the path and the value of every parameter. A "parameter" node holds an index into this list.
+        custom_gradients: the user's functions that have a custom derivative rule, which is not translated.
     """
 
     nodes: list[Node]
@@ -61,7 +65,7 @@ class Program(NamedTuple):
 
 
 def in_order(outputs: Sequence[Node]) -> list[Node]:
-    """The nodes that `outputs` need, each after its inputs. An unrolled loop is too deep for recursion."""
+    """List the nodes that `outputs` need, each after its inputs. It does not recurse, since unrolled loops are deep."""
     ordered: dict[Node, None] = {}
     pending = list(reversed(outputs))
     while pending:

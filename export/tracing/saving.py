@@ -1,4 +1,4 @@
-"""Writing a traced function in a format, once the file's bytes have been reloaded and verified."""
+"""Writing a traced function to a file, after its bytes have been reloaded and verified against JAX."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -73,7 +73,7 @@ def write(program: Program, format: str) -> bytes:
 
 
 def signature(program: Program) -> Signature:
-    """Leaves are named by their path, as in `input_0.position` or `output.1`."""
+    """Return the inputs and outputs. Leaves are named by their path, as in `input_0.position` or `output.1`."""
 
     def names(name: str, tree: PyTree) -> Iterator[str]:
         if isinstance(tree, int):
@@ -110,7 +110,7 @@ def reload(data: bytes, program: Program, format: str) -> Runner:
 
 
 def largest_difference(program: Program, cases: Sequence[Case], run: Runner) -> tuple[float, str]:
-    """The largest difference as a share of its output's scale, and that output's name."""
+    """Return the largest difference from JAX, relative to its output's scale, and that output's name."""
     found, specs = [], signature(program)[1]
     for case in cases:
         for spec, actual, expected in zip(specs, run(case.inputs), case.outputs, strict=True):
@@ -124,7 +124,10 @@ def largest_difference(program: Program, cases: Sequence[Case], run: Runner) -> 
 
 
 def _difference(actual: np.ndarray, expected: np.ndarray, drawn: bool) -> float:
-    """Whole numbers count in full. Where drawn inputs make JAX give NaN, anything passes."""
+    """Return the relative difference of floats, or the absolute one of integers.
+
+    If drawn inputs give NaN, anything passes.
+    """
     is_float, actual, expected = expected.dtype.kind == "f", actual.astype(np.float64), expected.astype(np.float64)
     size = np.abs(expected)
     scale = np.maximum(size, size.max(where=size < _SENTINEL, initial=1.0)) if is_float else 1.0

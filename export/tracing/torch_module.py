@@ -48,6 +48,7 @@ _TEMPLATES = {
 }
 _VIEWS = ("cast", "detach", "expand", "reshape", "slice", "transpose")
 _TAKEN = {*dir(nn.Module()), *dir(torch.fx.GraphModule), "code_with_constants", "inlined_graph", "graph_for", "save"}
+"""Names that a parameter cannot have: the attributes of scripted or exported modules, and TorchScript's keywords."""
 _TAKEN |= {"define", "original_name", "meta", "range_constraints", "example_inputs", "Ellipsis", "NoneType"}
 """What a module has, once it is scripted or exported, or what TorchScript reads as a keyword."""
 
@@ -79,10 +80,11 @@ def build(program: Program) -> TracedModule:
 
 
 def parameter_keys(paths: Sequence[Path]) -> list[str]:
-    """The key of each parameter in the state_dict: its path, joined by dots.
+    """Return each parameter's key in the state_dict, which is its path joined by dots.
 
-    A character that no identifier has becomes "_". A keyword, such as the layer `if` of flax's LSTM cell, and a name
-    that every module already has, such as `training`, get "_" at their end. So no user's text becomes code.
+    The keys appear in generated code, so each part is made a safe name. `a-b` becomes `a_b`. A keyword, such as the
+    layer `if` of flax's LSTM cell, becomes `if_`, and an attribute of every module, such as `training`, becomes
+    `training_`.
     """
     given: dict[Path | int, str] = {}
     used: set[str] = set()
@@ -121,7 +123,7 @@ def _class_with(source: str) -> type[TracedModule]:
 
 
 def _source(program: Program, keys: Sequence[str]) -> tuple[str, dict[str, np.ndarray]]:
-    """The code of `forward`, and the constants that it reads."""
+    """Return the source of `forward`, and the constants that it reads."""
     names: dict[Node, str] = {}
     lines = [line for k, tree in enumerate(program.input_tree) for line in _unpack(tree, f"input_{k}", program, names)]
     first = names[program.inputs[0]]
@@ -174,14 +176,14 @@ def _attribute(owner: str, name: str) -> str:
 
 
 def _is_shared(node: Node) -> bool:
-    """Whether a caller who changes this output in place would change an input, the module or other entries too."""
+    """Whether this output shares memory with an input, the module or itself, so that it must be cloned."""
     while node.op in _VIEWS and node.op != "expand":
         node = node.inputs[0]
     return node.op in ("expand", "input", "parameter", "constant")
 
 
 def _unpack(tree: PyTree, name: str, program: Program, names: dict[Node, str]) -> Iterator[str]:
-    """Lines that give each leaf of the argument `name` a variable, which is noted in `names`."""
+    """Yield lines that assign each leaf of the argument `name` to a variable, and record the variables in `names`."""
     if isinstance(tree, int):
         names[program.inputs[tree]] = name
         return
@@ -195,7 +197,7 @@ def _unpack(tree: PyTree, name: str, program: Program, names: dict[Node, str]) -
 
 
 def _pack(tree: PyTree, name: str, outputs: Sequence[str], add_line: Callable[[str], None]) -> str:
-    """An expression for the result. TorchScript needs a dict's type to be declared, so each gets a line."""
+    """Return an expression for the result. TorchScript needs each dict's type declared, so each dict gets a line."""
     if tree is None or isinstance(tree, int):
         return "None" if tree is None else outputs[tree]
     parts = {key: _pack(part, f"{name}_{k}", outputs, add_line) for k, (key, part) in enumerate(trees.items(tree))}
@@ -207,7 +209,7 @@ def _pack(tree: PyTree, name: str, outputs: Sequence[str], add_line: Callable[[s
 
 
 def _type(tree: PyTree) -> str:
-    """TorchScript's. Its lists hold one type, so a mixed one is a tuple."""
+    """Return the TorchScript type of `tree`. A list of mixed types becomes a tuple."""
     if tree is None or isinstance(tree, int):
         return "None" if tree is None else "Tensor"
     parts = [_type(part) for _, part in trees.items(tree)]

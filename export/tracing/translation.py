@@ -1,4 +1,7 @@
-"""Reading a jaxpr: calls are inlined, loops are unrolled, and each other equation goes to its rule."""
+"""Translating a jaxpr.
+
+Calls are inlined, loops are unrolled, and every other equation goes to its rule in `primitives`.
+"""
 
 import re
 import sysconfig
@@ -18,7 +21,7 @@ from .primitives import RULES, select
 from .program import BATCH, DTYPES, Node, Size, in_order, is_static
 
 MAX_EQUATIONS = 50_000
-"""After unrolling. PyTorch would take many minutes to compile more."""
+"""The most equations after unrolling. PyTorch would take many minutes to compile more."""
 
 _CALLS = ("jit", "closed_call", "call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
 _JAX, _HERE = (str(Path(file).parent) for file in (jax.__file__, __file__))
@@ -29,7 +32,7 @@ Jaxpr = Any
 
 
 def translate(jaxpr: Jaxpr, arguments: Sequence[Node]) -> tuple[list[Node], list[Node], list[str]]:
-    """The nodes in order, with sizes as ints or text; the outputs; and the user's functions with custom derivatives."""
+    """Return the nodes in order, the output nodes, and the names of the user's functions with custom derivatives."""
     reader = _Reader()
     outputs = reader.call(jaxpr, arguments, None)
     nodes = in_order(outputs)
@@ -47,21 +50,27 @@ def translate(jaxpr: Jaxpr, arguments: Sequence[Node]) -> tuple[list[Node], list
 
 
 def known(value: Any) -> Node:
-    """A constant. One that no file can hold, such as a random key, is "opaque": only JAX computes with it."""
+    """Make a constant node.
+
+    A value that no file can hold, such as a random key, is "opaque": only JAX computes with it.
+    """
     if jax.typeof(value).dtype in DTYPES:
         return ops.constant(value, jax.typeof(value).dtype)
     return Node("opaque", (), np.shape(value), jax.typeof(value).dtype, {"value": value})
 
 
 class _Reader:
-    """What cannot be translated becomes a "refused" node, which is an error only if an output needs it."""
+    """Translates equations.
+
+    One that it cannot translate becomes a "refused" node, an error only if an output needs it.
+    """
 
     def __init__(self) -> None:
         self.count = 0
         self.custom_gradients: dict[str, None] = {}
 
     def call(self, jaxpr: Jaxpr, arguments: Sequence[Node], caller: Equation | None) -> list[Node]:
-        """`caller` is the equation to blame, if `jaxpr` is one of JAX's own functions."""
+        """Translate `jaxpr`. If it is one of JAX's own functions, errors point at the equation `caller` instead."""
         constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(known, constants), *arguments], strict=True))
 
@@ -147,7 +156,7 @@ def _by_rule(equation: Equation, operands: list[Node]) -> list[Node]:
 
 
 def _folded(equation: Equation, operands: list[Node], results: list[Node]) -> list[Node]:
-    """JAX computes whatever depends on constants alone, so any primitive may be used on them."""
+    """Let JAX evaluate an equation whose operands are all constants, so that any primitive may be used on constants."""
     values = [x.settings["value"] if x.op == "opaque" else ops.value_of(x) for x in operands]
     is_free = not is_static(equation.params.get("dim", 0), *(size for x in results for size in x.shape))
     if (
@@ -162,7 +171,7 @@ def _folded(equation: Equation, operands: list[Node], results: list[Node]) -> li
 
 
 def _plain_size(size: Size) -> int | str:
-    """Powers are written out, since TorchScript makes floats of them."""
+    """Convert a size to an int or to text. Powers are written as products, since TorchScript would make them floats."""
     if not _is_polynomial(size):
         raise UsageError(f"Cannot export the size {size}; only add and multiply the batch size in shapes and slices.")
     text = re.sub(rf"{BATCH}\^(\d+)", lambda power: "*".join([BATCH] * int(power[1])), str(size))
@@ -186,7 +195,7 @@ def _refusal(name: str, use: str, equation: Equation) -> str:
 
 
 def _line(equation: Equation) -> str:
-    """The innermost line that is the user's own, or else the innermost that is not JAX's."""
+    """Return the innermost source line that is the user's own, or else the innermost that is not JAX's."""
     traceback = equation.source_info.traceback
     for frame in traceback.frames if traceback else ():
         if frame.file_name.startswith(_HERE):

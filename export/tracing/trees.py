@@ -1,4 +1,4 @@
-"""JAX's pytrees as the containers that PyTorch has: tuples, lists, dicts and None."""
+"""Converting JAX's pytrees to the containers that PyTorch has: tuples, lists, dicts and None."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,10 @@ from .program import Path
 
 
 def numbered(tree: PyTree) -> PyTree:
-    """`tree` with each leaf's position in its place. A named tuple becomes a tuple, and any other class a dict."""
+    """Replace each leaf with its index, as in {"a": 0, "b": (1, 2)}.
+
+    Named tuples become tuples, and other classes dicts.
+    """
     positions = itertools.count()
 
     def convert(part: PyTree) -> PyTree:
@@ -26,7 +29,7 @@ def numbered(tree: PyTree) -> PyTree:
 
 
 def filled(tree: PyTree, leaves: Sequence[Any]) -> PyTree:
-    """The result of `numbered`, with `leaves`."""
+    """Replace each index in a `numbered` tree with that entry of `leaves`."""
     if isinstance(tree, dict):
         return {key: filled(part, leaves) for key, part in tree.items()}
     if isinstance(tree, tuple | list):
@@ -35,19 +38,19 @@ def filled(tree: PyTree, leaves: Sequence[Any]) -> PyTree:
 
 
 def items(tree: PyTree) -> list[tuple[Any, PyTree]]:
-    """The keys or positions of a plain container, with its parts."""
+    """Return the (key, part) pairs of a dict, or the (index, part) pairs of a tuple or a list."""
     return list(tree.items() if isinstance(tree, dict) else enumerate(tree))
 
 
 def leaves_like(tree: PyTree, value: PyTree) -> list[Any]:
-    """The inverse of `filled`."""
+    """List the leaves of `value`, which has the structure of the `numbered` `tree`."""
     if isinstance(tree, int):
         return [value]
     return [leaf for key, part in items(tree or ()) for leaf in leaves_like(part, value[key])]
 
 
 def paths(tree: PyTree) -> Iterator[Path]:
-    """The path of each leaf. That of an NNX variable ends at the variable, without its `value`."""
+    """Yield the path of each leaf. The path of an NNX variable ends at the variable, without `value`."""
     if (children := _children(tree)) is None:
         yield ()
         return
@@ -57,7 +60,7 @@ def paths(tree: PyTree) -> Iterator[Path]:
 
 
 def _children(tree: PyTree) -> list[tuple[int | str, PyTree]] | None:
-    """None for a leaf."""
+    """Return the (key, child) pairs of a pytree node, or None for a leaf."""
     children = jax.tree.leaves_with_path(tree, is_leaf=lambda part: part is not tree)
     if children and not children[0][0]:
         return None

@@ -1,4 +1,4 @@
-"""Padding, and what slides over an array: convolutions, pooling and running totals."""
+"""Rules for padding, convolutions, pooling and cumulative operations."""
 
 import functools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from .program import Node, Shape, Size, is_static
 
 
 def pad(x: Node, value: Node, *, padding_config: Sequence[tuple[Size, Size, int]], **_: Any) -> Node:
-    """For each axis, how many entries to put before, after and between. A negative number cuts entries off."""
+    """Pad each axis by (before, after, between) entries. A negative number cuts entries off."""
     for axis, (low, high, between) in enumerate(padding_config):
         if not is_static(low, high):
             raise Unsupported("by an amount that depends on the batch size")
@@ -41,10 +41,10 @@ def convolution(
     batch_group_count: int,
     **_: Any,
 ) -> Node:
-    """PyTorch and ONNX have channels first, and PyTorch pads both sides alike."""
+    """Translate a convolution to channels first, with any uneven padding done beforehand, as PyTorch needs."""
     x, kernel = ops.transpose(x, dimension_numbers.lhs_spec), ops.transpose(kernel, dimension_numbers.rhs_spec)
     if batch_group_count != 1 or x.dtype != np.float32 or not 3 <= x.ndim <= 5:
-        raise Unsupported("with batch groups, on whole numbers, or over other than one to three axes")
+        raise Unsupported("with batch groups, on integers, or over fewer than one or more than three axes")
     if not is_static(*x.shape[1:], *kernel.shape):
         raise Unsupported("over the batch axis")
     even = [max(min(map(int, pair)), 0) for pair in padding]
@@ -82,7 +82,10 @@ def pool(
 
 
 def running(op: str, x: Node, *, axis: int, reverse: bool, **_: Any) -> Node:
-    """A running total by `op`. Only the sum is built in; the others take log₂ n steps (Hillis and Steele 1986)."""
+    """Accumulate along `axis` with `op`.
+
+    Only the sum is built in; others take log₂ n steps (Hillis and Steele 1986).
+    """
     size, x = x.shape[axis], ops.flip(x, axis) if reverse else x
     if op == "add":
         x = Node("cumsum", (x,), x.shape, x.dtype, {"axis": int(axis)})
@@ -96,7 +99,7 @@ def running(op: str, x: Node, *, axis: int, reverse: bool, **_: Any) -> Node:
 
 
 def neutral(op: str, dtype: np.dtype) -> np.ndarray:
-    """The value that `op` leaves others unchanged with."""
+    """Return the identity element of `op`, such as 0 for "add"."""
     if op in ("add", "multiply"):
         return np.array(op == "multiply", dtype)
     if dtype.kind in "iu":
@@ -105,5 +108,5 @@ def neutral(op: str, dtype: np.dtype) -> np.ndarray:
 
 
 def _count(size: Size, width: int, stride: int, dilation: int) -> Size:
-    """How many windows fit."""
+    """Return how many windows fit along an axis."""
     return (size - int((width - 1) * dilation) - 1) // int(stride) + 1

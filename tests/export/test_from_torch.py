@@ -136,7 +136,7 @@ def test_noise_that_no_network_has_gets_a_warning_or_is_refused():
     with pytest.warns(UserWarning, match=r"clips log σ to \[-20.0, 2.0\], and the module does not") as caught:
         export.from_torch(sac(lambda x: x.clamp(-5, 2)), VECTOR, LOPSIDED)
     assert caught[0].filename == __file__
-    with pytest.raises(UsageError, match="its σ is none that a Network has"):
+    with pytest.raises(UsageError, match="its σ is not of a kind that a Network has"):
         export.from_torch(sac(torch.sin), VECTOR, LOPSIDED)
 
 
@@ -305,5 +305,5 @@ def test_what_no_network_can_express_is_refused(module, words):
 def test_the_policy_is_verified_against_the_module():
     """Only on a small batch does it change its layer's result, which no probe shows."""
     module = around(lambda s, x: s.head(s.a(x).tanh() * (1 if len(x) > 32 else 2)))
-    with pytest.raises(UsageError, match="the logits of the nearest one differs from its own by"):
+    with pytest.raises(UsageError, match="the closest Network differs from it in the logits, by"):
         export.from_torch(module, VECTOR, CHOICES)

@@ -306,7 +306,7 @@ REFUSED = {
     r"'while'.*fixed number of steps": lambda w, x: lax.while_loop(lambda x: x.sum() < 9, lambda x: x + 1, x),
     r"'random_bits'.*take the noise as an input": lambda w, x: x + jax.random.normal(jax.random.key(0), x.shape),
     r"'convert_element_type' in bfloat16.*float32": lambda w, x: x.astype(jnp.bfloat16).astype(jnp.float32),
-    r"'and' on the bits of whole numbers": lambda w, x: x.astype(int) & 1,
+    r"'and' on the bits of integers": lambda w, x: x.astype(int) & 1,
     r"'scan' over the batch axis": lambda w, x: lax.map(jnp.sin, x),
     r"'sort' with several keys": lambda w, x: lax.sort((x, x), num_keys=2),
     r"'scatter' with a function": lambda w, x: x.at[:, 0].apply(jnp.sin),
@@ -357,14 +357,14 @@ def test_a_loop_that_unrolls_too_far_is_refused(monkeypatch):
     ("arguments", "words"),
     [
         ((nn.Dense(2), {}, X), "the flax module Dense; pass its apply method"),
-        (({}, jnp.dot, X), "apply is a dict, which is no function"),
+        (({}, jnp.dot, X), "apply is a dict, not a function"),
         ((jnp.dot, W), "needs an example"),
         ((jnp.dot, W, X, True), r"examples\[1\] is a bool"),
         ((jnp.dot, W, {"key": jax.random.key(0)}), r"examples\[0\]\['key'\] is key<fry>\[\]"),
-        ((jnp.dot, W, torch.zeros(7, 4)), "an input is a NumPy or JAX array"),
+        ((jnp.dot, W, torch.zeros(7, 4)), "an input must be a NumPy or JAX array"),
         ((jnp.dot, W, X, X.T), r"examples\[1\] has shape \(4, 7\), but the first axis of every input is the batch"),
         ((jnp.dot, W, X[:0]), "one or more rows"),
-        ((jnp.dot, W, X.astype(np.complex64)), "is complex64, which no file takes"),
+        ((jnp.dot, W, X.astype(np.complex64)), "is complex64, which cannot be exported"),
         (
             (lambda w, x: x.reshape(len(x), 2, 2), W, X),
             r"runs on the examples, but not on a batch of any size.*x.shape\[0\]",
@@ -419,5 +419,5 @@ def test_a_file_describes_itself_and_is_no_policy(tmp_path):
         described = json.loads(archive.read("archive/extra/jaxrl.json"))
     assert (described["format_version"], described["target"]) == (1, "function")
     assert described["outputs"] == [{"name": "output", "dtype": "float32", "shape": ["4*batch"]}]
-    with pytest.raises(UsageError, match="it holds a function and no policy; open it with torch.jit.load"):
+    with pytest.raises(UsageError, match="it holds a function, not a policy; open it with torch.jit.load"):
         export.load(path)

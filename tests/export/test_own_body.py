@@ -71,7 +71,7 @@ def test_a_file_loads_once_it_is_given_the_module(tmp_path):
         (None, "does not say what your own module Residual computes; give the hint body="),
         (Fusion(), "its body was 'Residual' and is now 'Fusion'"),
         (Residual(5), "its body.width was 4 and is now 5"),
-        ("Residual", "body='Residual' is no flax module"),
+        ("Residual", "body='Residual' is not a flax module"),
     ]:
         with pytest.raises(UsageError, match=words):
             export.load(checkpoint, body=body)

@@ -81,14 +81,14 @@ def test_pytorchrl_gets_the_critics_on_raw_observations_and_the_envs_actions(siz
 
 
 def test_critics_that_do_not_fit_are_warned_of():
-    with pytest.warns(UserWarning, match=r"no room for critics with critic_hidden=\(3,\)"):
+    with pytest.warns(UserWarning, match=r"cannot store critics with critic_hidden=\(3,\)"):
         export.to_torch(with_q_function(critic_hidden=(3,)), "pytorchrl")
 
 
 @heavy
 def test_maddpg_gets_the_first_critic_and_both_target_networks(tmp_path):
     policy = with_q_function(VECTOR, UNIT, std="none", clip=np.inf, value_scale=3.0)
-    with pytest.warns(UserWarning, match="room for only 1 of the 2 critics"):
+    with pytest.warns(UserWarning, match="can store only 1 of the 2 critics"):
         (agent,) = torch.load(export.save(policy, tmp_path / "a.pt", "maddpg").path)["agent_params"]
 
     def outputs(state, values):

@@ -104,7 +104,7 @@ def test_verification_catches_a_module_that_differs_and_leaves_no_file(target, t
         (4, {"action_squashing": "sigmoid"}, "Unknown action_squashing 'sigmoid'"),
         (4, {"action_squashing": "tanh", "deterministic": True}, "has no tanh"),
         (4, {"deterministic": "yes"}, "must be true or false"),
-        (3, {"action_squashing": "none"}, "3 outputs are no pairs"),
+        (3, {"action_squashing": "none"}, "3 outputs cannot be pairs"),
         (3, {"activation": "relu"}, "takes no hint activation"),
         (3, {"source": "maddpg"}, "is a policies checkpoint"),
     ],

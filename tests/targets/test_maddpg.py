@@ -101,7 +101,7 @@ def test_a_shared_gasil_run_gives_every_agent_the_trained_networks_and_keeps_the
 def test_each_critic_is_as_wide_as_what_it_sees_and_one_that_does_not_fit_is_new_with_a_warning(tmp_path):
     network = Network(hidden=(8, 8), critic_hidden=(4,))
     agent = maddpg.standard("simple_speaker_listener", critics=["ddpg", "maddpg"], network=network, buffer_size=256)
-    with pytest.warns(UserWarning, match=r"no room for critics with critic_hidden=\(4,\)"):
+    with pytest.warns(UserWarning, match=r"cannot store critics with critic_hidden=\(4,\)"):
         file, _ = load_strictly(jaxrl.Run(agent, jaxrl.init(agent, jax.random.key(0))), tmp_path)
     assert file["init_dict"]["alg_types"] == ["DDPG", "MADDPG"]
     assert [sizes["num_in_critic"] for sizes in file["init_dict"]["agent_init_params"]] == [3 + 3, 3 + 3 + 11 + 5]

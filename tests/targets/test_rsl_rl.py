@@ -151,7 +151,7 @@ def test_what_is_assumed_or_left_out_is_said(saved):
     with pytest.warns(UserWarning) as caught:
         policy = export.load(path)
     room, activation, critic = (str(warning.message) for warning in caught)
-    assert "no room for the file's rnd_state_dict, which" in room
+    assert "cannot hold the file's rnd_state_dict, which" in room
     assert "activation='elu'" in activation and "action_clip" in activation
     assert "critic takes 7 numbers and the actor 5" in critic and "observation_keys" in critic
     assert_same_episode(policy, saved[1], values=False)
@@ -304,7 +304,7 @@ def test_the_files_of_other_exporters_are_read_by_what_their_forward_does(tmp_pa
         (Scaling, "computes linear, elu, linear, mul"),
         (InPlace, "mul_"),
         (hooked, "has hooks"),
-        (lambda: Remembering(keeps=False), "does not keep its memory"),
+        (lambda: Remembering(keeps=False), "does not store its next memory"),
         (lambda: mlp(activation=lambda: nn.ELU(0.5)), r"elu with the arguments \(0.5,\)"),
         (lambda: mlp(activation=nn.Softsign), "computes linear, softsign, linear"),
         (lambda: mlp().append(nn.Tanh()), "computes linear, elu, linear, tanh"),

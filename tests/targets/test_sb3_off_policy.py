@@ -151,7 +151,11 @@ def test_a_fixed_temperature_is_read_also_under_the_older_name(fixed, tmp_path):
         ("policy.pth", lambda state: state.pop("critic_target.qf1.2.bias"), "'critic_target.qf1.2.bias' is missing"),
         ("policy.pth", lambda state: state.update({"critic.qf3.0.bias": torch.ones(5)}), "belongs to no layer"),
         ("policy.pth", lambda state: state["critic.qf1.0.bias"].fill_(np.inf), "'critic.qf1.0.bias' holds a NaN"),
-        ("pytorch_variables.pth", lambda state: state["ent_coef_tensor"].fill_(-1), "-1.0, which is no temperature"),
+        (
+            "pytorch_variables.pth",
+            lambda state: state["ent_coef_tensor"].fill_(-1),
+            "-1.0, which is not a valid temperature",
+        ),
     ],
 )
 def test_no_weight_of_a_critic_is_dropped_or_made_up(entry, change, words, fixed, tmp_path):

@@ -1,4 +1,4 @@
-"""Brax's two kinds of file, as flat arrays: an Orbax folder with its settings, and a pickle without any."""
+"""Reading Brax's two kinds of checkpoint: an Orbax folder, which has settings, and a pickle, which has none."""
 
 import collections
 import json
@@ -18,9 +18,12 @@ _PARTS = ("normalizer", "policy", "value")
 
 
 class Checkpoint(NamedTuple):
-    """`normalizer` has the statistics by path, such as ("mean", "state"), and the networks have `hidden_0.kernel`.
+    """The arrays and settings of a checkpoint.
 
-    `settings` are the arguments of the network's factory with `normalize_observations`, and are empty for a pickle.
+    Attributes:
+        normalizer: the statistics by path, such as ("mean", "state").
+        policy, value: the networks' parameters by name, such as `hidden_0.kernel`.
+        settings: the arguments of the network factory, and `normalize_observations`. A pickle has none.
     """
 
     normalizer: dict[tuple[str, ...], np.ndarray]
@@ -55,7 +58,10 @@ def _checkpoint(tree: PyTree, settings: dict[str, Any]) -> Checkpoint:
         path = path[1:] if path[:1] == ("1",) and path[1:2] in (("policy",), ("value",)) else path
         name = dict(zip("012", _PARTS, strict=True)).get(path[0], path[0].removesuffix("_params")) if path else ""
         if name not in parts:
-            raise UsageError(f"it holds {'/'.join(path)[:60]!r}, and Brax's has a normaliser, a policy and a value")
+            raise UsageError(
+                f"it holds {'/'.join(path)[:60]!r}, but a Brax checkpoint has only a normaliser, a policy and a value "
+                "network"
+            )
         parts[name][path[1:]] = array
     policy, value = ({".".join(path).removeprefix("params."): x for path, x in parts[k].items()} for k in _PARTS[1:])
     return Checkpoint(parts["normalizer"], policy, value, settings)
@@ -79,4 +85,4 @@ def _arrays(
             raise UsageError(f"it declares arrays of more than {archive.MAX_BYTES:,} bytes, which is the limit")
         yield path, np.asarray(tree)
     elif tree is not None:
-        raise UsageError(f"its {'/'.join(path)[:60]!r} is no array")
+        raise UsageError(f"its {'/'.join(path)[:60]!r} is not an array")

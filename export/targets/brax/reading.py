@@ -1,4 +1,4 @@
-"""From the parameters of Brax's PPO or SAC to a policy."""
+"""Building a policy from the parameters of Brax's PPO or SAC."""
 
 import dataclasses
 import itertools
@@ -32,13 +32,13 @@ ACTIVATIONS = {
     "gelu": "gelu_tanh",  # flax's default.
     "linear": "identity",
 }
-"""Our name for each of Brax's."""
+"""Our name for each of Brax's activations."""
 _FREE_STDS = ("std_param.value", "std_logparam.log_value")
 _SMALLEST_STD = 1e-6  # Of Brax's normaliser.
 
 
 class _Settings:
-    """What the folder says, or else the user, or else an assumption, of which `warn` tells."""
+    """Looks a setting up in the checkpoint, then in the hints, and otherwise assumes a default, which `warn` reports."""
 
     def __init__(self, stored: Mapping[str, Any], hints: Mapping[str, object]) -> None:
         self._stored, self._hints = dict(stored), hints
@@ -65,7 +65,8 @@ class _Settings:
         if assumed := ", ".join(f"{name}={value!r}" for name, value in self._assumed.items()):
             warnings.warn(
                 f"The file does not hold its settings, so {assumed} is assumed, as is usual for PPO in MuJoCo "
-                "Playground; give these hints to confirm them, or those that you trained with. Brax's SAC has 'relu'.",
+                "Playground. Give these hints to confirm them, or give the values that you trained with. Brax's SAC "
+                "uses activation='relu'.",
                 stacklevel=2,
             )
 
@@ -118,13 +119,13 @@ def _check_is_mlp(checkpoint: Checkpoint) -> None:
             )
     if (scale := checkpoint.settings.get("mean_clip_scale")) is not None and "Dense_0.kernel" in checkpoint.policy:
         raise UsageError(
-            f"it has mean_clip_scale={scale}, which no Network has; load it with Brax, and export its network with "
-            "export.Function"
+            f"it has mean_clip_scale={scale}, which a Network cannot express; load it with Brax, and export its "
+            "network with export.Function"
         )
 
 
 def _widths(mlp: StateDict) -> tuple[int, ...]:
-    """That of the input, and then each layer's."""
+    """Return the width of the input, and then of each layer."""
     inputs = weights.shape_of(mlp, "hidden_0.kernel", 2)[0]
     keys = list(itertools.takewhile(mlp.__contains__, (f"hidden_{k}.kernel" for k in itertools.count())))
     description.check_limits({"layers": len(keys)})
@@ -132,7 +133,7 @@ def _widths(mlp: StateDict) -> tuple[int, ...]:
 
 
 def _expected_value(value: StateDict) -> StateDict:
-    """A distributional critic's value is the mean of its quantiles, which is one linear layer too."""
+    """Replace a distributional critic's last layer with the linear layer that gives the mean of its quantiles."""
     if not (quantiles := weights.unprefixed(value, "MLP_0")) or len(quantiles) < len(value):
         return value
     last = f"hidden_{len(_widths(quantiles)) - 2}."
@@ -142,7 +143,10 @@ def _expected_value(value: StateDict) -> StateDict:
 def _observations(
     checkpoint: Checkpoint, settings: _Settings, inputs: list[int]
 ) -> tuple[spaces.Space, dict[str, Any]]:
-    """The space, and the fields that say who sees which key. `inputs` are the widths of the actor and any critic."""
+    """Return the observation space, and the `Network` fields that say which key the actor and the critic see.
+
+    `inputs` has the input width of the actor, and of the critic if there is one.
+    """
     shapes = {path[1:]: array.shape for path, array in sorted(checkpoint.normalizer.items()) if path[:1] == ("mean",)}
     if not shapes or any(len(path) > 1 or not math.prod(shape) for path, shape in shapes.items()):
         raise UsageError("its first part is not Brax's normaliser of a vector, or of a dict of them")
@@ -168,7 +172,7 @@ def _observations(
 
 
 def _arranged(params: Params, is_squashed: bool) -> StateDict:
-    """Our parameters under Brax's names. A squashed policy's last layer gives the mean, and then σ."""
+    """Put our parameters under Brax's names. The last layer of a squashed policy gives the mean and then σ."""
 
     def mlp(prefix: str, body: Params, *last: Params) -> dict[str, Params]:
         hidden = [body[f"dense_{k}"] for k in range(len(body))]
@@ -190,7 +194,7 @@ def _log_std(state: StateDict, size: int) -> np.ndarray:
 
 
 def _normalizer(checkpoint: Checkpoint, path: tuple[str, ...]) -> Normalizer:
-    """Brax's gives (x − mean) / std, unclipped."""
+    """Read Brax's normaliser, which computes (x − mean) / std and does not clip."""
     stored = checkpoint.normalizer
     mean, std = (stored[name, *path].astype(np.float64) for name in ("mean", "std"))
     if mean.shape != std.shape or not weights.is_finite(mean, std**2) or (std <= 0).any():

@@ -1,4 +1,4 @@
-"""The acting half of the original's `MADDPG` class."""
+"""The part of the original's `MADDPG` class that acts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +34,7 @@ class InputNorm(nn.BatchNorm1d):
 
 
 class Agent(nn.Module):
-    """One agent's `policy`, its `target_policy` and its Ornstein-Uhlenbeck `noise` [A], which serves a whole batch."""
+    """One agent's `policy` and `target_policy`. A whole batch shares its Ornstein-Uhlenbeck `noise` [A]."""
 
     noise: Tensor
 
@@ -50,7 +50,7 @@ class Agent(nn.Module):
         return self.step(obs, explore)
 
     def step(self, obs: Tensor, explore: bool = False) -> Tensor:
-        """Actions [B, A]: numbers in [−1, 1], or one-hot rows. Of tied logits the first wins."""
+        """Return actions [B, A], as numbers in [−1, 1] or as one-hot rows. If logits tie, the first wins."""
         output = self.policy(obs)
         if self.discrete_action:
             scores = output + layers.gumbel(output) if explore else output
@@ -68,7 +68,7 @@ class Agent(nn.Module):
 
 
 class MADDPG(layers.TargetModule):
-    """All `agents`. It is made ready to act, as after `prep_rollouts`."""
+    """All the `agents`. A new module is ready to act, as it is after `prep_rollouts`."""
 
     scripted = ("step", "scale_noise", "reset_noise")
     python_only = ("policies", "target_policies")
@@ -90,7 +90,7 @@ class MADDPG(layers.TargetModule):
         return self.step(observations, explore)
 
     def step(self, observations: list[Tensor], explore: bool = False) -> list[Tensor]:
-        """Each agent's actions [B, A] for its observations [B, O]."""
+        """Return each agent's actions [B, A] for its observations [B, O]."""
         if len(observations) != self.nagents:
             raise ValueError(f"Got {len(observations)} observations; pass one for each of the {self.nagents} agents.")
         actions: list[Tensor] = []

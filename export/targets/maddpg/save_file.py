@@ -21,7 +21,7 @@ _GAMMA, _TAU, _LEARNING_RATE = 0.95, 0.01, 0.01
 
 
 def identity_norm(size: int) -> StateDict:
-    """A batch norm that changes nothing. The original's loader needs one in every network."""
+    """Return a batch norm that changes nothing. The original's loader needs one in every network."""
     ones, zeros = np.ones(size, np.float32), np.zeros(size, np.float32)
     variance = np.full(size, 1 - BATCH_NORM_EPSILON, np.float32)
     statistics = dict(zip(STATISTICS, (zeros, variance, np.array(0)), strict=True))
@@ -37,7 +37,7 @@ def critic_parameters(params: Params) -> StateDict:
 
 
 def actor_state(policy: Policy, target: bool = False) -> StateDict:
-    """Of the policy or of its target network, which has the same statistics."""
+    """Return the state_dict of the actor, or of its `target` network. Both have the same statistics."""
     state = _with_norm(actor_parameters(policy.params.get("target", policy.params) if target else policy.params))
     if (normalizer := policy.normalizers[0]) is None:
         return state
@@ -46,7 +46,7 @@ def actor_state(policy: Policy, target: bool = False) -> StateDict:
 
 
 def contents(team: Sequence[Policy], parts: TrainingParts) -> Contents:
-    """Critics and optimisers that `team` and `parts` lack are new, and target networks that they lack are copies."""
+    """Build the save file. Missing critics and optimisers are new, and missing target networks are copies."""
     settings, parts = _settings(team, parts), vector.with_fitting_critics(parts, "maddpg", batch_norm=True)
 
     def optimizer(state: StateDict, arrange: Callable[[Params], StateDict], trained: Trained | None) -> Contents:
@@ -82,7 +82,7 @@ def contents(team: Sequence[Policy], parts: TrainingParts) -> Contents:
 
 
 def _settings(team: Sequence[Policy], parts: TrainingParts) -> dict[str, Any]:
-    """The variant's own keywords appear only where they matter, since maddpg-pytorch refuses them."""
+    """Return `init_dict`. The GASIL variant's keywords appear only when needed, since maddpg-pytorch refuses them."""
     sizes = [(vector.observation_size(each.model), vector.output_size(each.model)) for each in team]
     ours, steps = parts.settings, parts.steps
     centralized = [kind == "maddpg" for kind in ours.get("critics", ["maddpg"] * len(team))]

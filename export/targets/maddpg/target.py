@@ -1,4 +1,4 @@
-"""A team, or one agent, as networks that each start with a batch norm."""
+"""The `maddpg` target. It holds one or more agents, whose networks each start with a batch norm."""
 
 import dataclasses
 import math
@@ -96,7 +96,7 @@ class Maddpg(Target[AnyPolicy, modules.MADDPG]):
 
 
 def _adapted(policy: Policy) -> Policy:
-    """With any normaliser as a batch norm, whose scale corrects for the difference between their epsilons."""
+    """Turn any normaliser into a batch norm. Its scale corrects for the difference between their epsilons."""
     policy = folding.without_temperature(policy.actor_only())
     if (normalizer := policy.normalizers[0]) is None:
         return policy
@@ -108,7 +108,7 @@ def _adapted(policy: Policy) -> Policy:
 
 
 def _of_q_function(policy: Policy) -> Params:
-    """The target actor that a policy of TD3 carries, and its first critic with that one's target."""
+    """Return the target actor of a TD3 policy, and its first critic with that critic's target network."""
     pairs = vector.own_critics(policy, "maddpg", room=1)
     params: Params = {"critics": pairs[0]} if pairs else {}
     if policy.q_function is not None and policy.q_function.actor_target is not None:
@@ -133,7 +133,7 @@ def _states(contents: Contents) -> list[StateDict]:
 
 
 def _is_unnormalized(state: StateDict) -> bool:
-    """Whether it has no batch norm, or `identity_norm`."""
+    """Whether the network has no batch norm, or only `identity_norm`."""
     norm = {key: array for key, array in state.items() if key.startswith("in_fn.")}
     identity = save_file.identity_norm(norm.get("in_fn.weight", np.zeros(0)).size)
     return not norm or (norm.keys() == identity.keys() and all(np.array_equal(norm[k], identity[k]) for k in norm))

@@ -1,6 +1,6 @@
-"""`GaussianTorchPolicy` and `BoltzmannTorchPolicy`, as modules. Methods that end in `_t` take and give tensors.
+"""`GaussianTorchPolicy` and `BoltzmannTorchPolicy`, as modules. Methods that end in `_t` take and return tensors.
 
-TorchScript keeps those of them that return no distribution, and there `forward` takes only the states.
+TorchScript keeps those methods, except any that return a distribution. Its `forward` takes only the states.
 """
 
 import math
@@ -21,7 +21,7 @@ from ..plain.inputs import Normalize
 
 
 class TorchPolicy(layers.TargetModule):
-    """`network` gives the mean or the logits, and `critic` the value. Both take what any `normalizer` gives."""
+    """`network` gives the mean or the logits, and `critic` the value. Any `normalizer` runs before both."""
 
     scripted: ClassVar[tuple[str, ...]] = ("draw_action_t", "log_prob_t", "entropy_t", "value_t", "_output")
     python_only = ("use_cuda", "_mu", "_logits")
@@ -34,7 +34,7 @@ class TorchPolicy(layers.TargetModule):
         self.critic = layers.mlp(params["critic"], activation, params["value"])
 
     def forward(self, state: Tensor | np.ndarray, action: np.ndarray | None = None) -> Tensor | float:
-        """The density of one NumPy pair. With only states [B, O], the mean or the scaled logits [B, A]."""
+        """Return the density of one NumPy state and action. Given only states [B, O], return the mean or the logits."""
         if action is None:
             return self._output(state if isinstance(state, Tensor) else self._tensor(state))
         return math.exp(self.log_prob_t(*(self._tensor(np.atleast_2d(each)) for each in (state, action))).item())
@@ -43,7 +43,7 @@ class TorchPolicy(layers.TargetModule):
         return "def forward(self, state: Tensor):\n    return self._output(state)\n"
 
     def draw_action(self, state: np.ndarray) -> np.ndarray:
-        """A sample for one state [O]: float32 [A], or int64 [1]."""
+        """Sample an action for one state [O], as float32 [A] or int64 [1]."""
         return self.draw_action_t(self._tensor(np.atleast_2d(state))).squeeze(0).cpu().numpy()
 
     def distribution(self, state: np.ndarray) -> distributions.Distribution:
@@ -59,24 +59,24 @@ class TorchPolicy(layers.TargetModule):
         raise NotImplementedError
 
     def log_prob_t(self, state: Tensor, action: Tensor) -> Tensor:
-        """[B, 1], for actions [B, A] or choices [B, 1]."""
+        """Return the log-probability [B, 1] of actions [B, A] or choices [B, 1]."""
         raise NotImplementedError
 
     def entropy_t(self, state: Tensor | None) -> Tensor:
         raise NotImplementedError
 
     def value_t(self, state: Tensor) -> Tensor:
-        """[B, 1], as the agent's critic gives it."""
+        """Return the critic's value [B, 1]."""
         return self.critic(self._normalized(state))
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        """Those of the network, and then any log σ. The critic is no part of the original's policy."""
+        """Yield the network's parameters and then any log σ. As in the original, the critic's are not included."""
         if recurse:
             yield from self.network.parameters()
         yield from super().parameters(recurse=False)
 
     def get_weights(self) -> np.ndarray:
-        """All `parameters` as one float32 vector."""
+        """Return all `parameters` as one float32 vector."""
         return nn.utils.parameters_to_vector(self.parameters()).numpy(force=True)
 
     def set_weights(self, weights: np.ndarray) -> None:
@@ -96,7 +96,7 @@ class TorchPolicy(layers.TargetModule):
 
     @property
     def _mu(self) -> SimpleNamespace:
-        """The path by which code that was written for the original finds the network."""
+        """Lets code that was written for the original find the network at `_mu.model.network`."""
         return SimpleNamespace(model=SimpleNamespace(network=self.network))
 
     _logits = _mu
@@ -121,7 +121,7 @@ class GaussianTorchPolicy(TorchPolicy):
         self._log_sigma = nn.Parameter(torch.zeros(policy.model.continuous_size))
 
     def get_mean_and_chol(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        """[B, A] and [A, A]."""
+        """Return the mean [B, A] and the Cholesky factor [A, A] of the covariance."""
         return self._output(state), torch.diag(self._log_sigma.exp())
 
     def distribution_t(self, state: Tensor) -> distributions.Distribution:
@@ -154,7 +154,7 @@ class BoltzmannTorchPolicy(TorchPolicy):
         return ColumnCategorical(logits=self._output(state))
 
     def draw_action_t(self, state: Tensor) -> Tensor:
-        """int64 [B, 1], where the original gives [1, B]."""
+        """Sample choices as int64 [B, 1]. The original returns [1, B]."""
         return torch.multinomial(self._output(state).softmax(-1), 1, True)
 
     def log_prob_t(self, state: Tensor, action: Tensor) -> Tensor:
@@ -171,7 +171,7 @@ class BoltzmannTorchPolicy(TorchPolicy):
 
 
 class ColumnCategorical(distributions.Categorical):
-    """It also scores choices [B, 1], as MushroomRL stores them."""
+    """A categorical distribution that also scores choices of shape [B, 1], as MushroomRL stores them."""
 
     def log_prob(self, value: Tensor) -> Tensor:
         return super().log_prob(value.squeeze(-1) if value.shape == (*self.batch_shape, 1) else value)

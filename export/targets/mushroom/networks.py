@@ -22,12 +22,12 @@ _NO_OPS = ("Identity", "Dropout", "Flatten")
 
 
 class Mlp(NamedTuple):
-    """A network as `writing` would lay it out.
+    """A network that was read from a file, with the keys that `writing` would give it.
 
     Attributes:
-        sizes: of its input, its hidden layers and its output.
-        activations: the kinds that it has as layers.
-        in_sequence: whether it is a Sequential. Any other class has a `forward` that the file does not hold.
+        sizes: the widths of its input, its hidden layers and its output.
+        activations: the activations that it has as submodules.
+        in_sequence: whether it is a Sequential. For any other class, the file does not say what `forward` does.
     """
 
     state: StateDict
@@ -51,7 +51,7 @@ class _Layer(NamedTuple):
 
 
 def read(module: object, name: str) -> Mlp:
-    """A class of the user's own is taken to run its linear layers in the order in which it made them."""
+    """Read an MLP. A user's own class is assumed to run its linear layers in the order in which it created them."""
     if not isinstance(module, Stub):
         raise UsageError(f"its {name} has no network")
     found = []
@@ -77,7 +77,9 @@ def read(module: object, name: str) -> Mlp:
     wanted.append("Linear")
     kinds = ["" if layer.kind in _ACTIVATIONS else layer.kind for layer in found]
     if [kind for kind in kinds if kind or ordered] != [kind for kind in wanted if kind or ordered]:
-        raise UsageError(f"its {name} has the layers {', '.join(x.kind for x in found)[:200]}, as no jaxrl.Network has")
+        raise UsageError(
+            f"its {name} has the layers {', '.join(x.kind for x in found)[:200]}, which a jaxrl.Network cannot express"
+        )
 
     state: StateDict = {}
     sizes: list[int] = []
@@ -96,7 +98,7 @@ def read(module: object, name: str) -> Mlp:
 
 
 def _kind(module: Stub) -> str:
-    """The short name of a stock layer, and the whole name of any other."""
+    """Return the short name of a stock layer's class, or the full name of any other class."""
     return module.name.rpartition(".")[2] if module.name.startswith("torch.nn.modules.") else module.name
 
 
@@ -123,7 +125,7 @@ def _check_layer(layer: _Layer) -> None:
 
 
 def _normalizer(found: list[_Layer]) -> Normalizer | None:
-    """Take the layers that `writing` makes of a normaliser off the front of `found`, if they are there."""
+    """If `found` starts with the layers that `writing` uses for a normaliser, remove them and return the normaliser."""
     pair = [x for x in found[:2] if x.kind == "BatchNorm1d" and not (x.state["affine"] or x.state["training"])]
     if len(pair) < 2:
         return None

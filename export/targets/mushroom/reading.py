@@ -1,4 +1,4 @@
-"""The policy, the critic, the spaces and the statistics in a saved agent or policy."""
+"""Reading the policy, the critic, the spaces and the observation statistics of a saved agent or policy."""
 
 import dataclasses
 import warnings
@@ -42,7 +42,7 @@ def infer(root: Serializable, hint: object) -> Model:
     try:
         return _with_critic(model, actor, _network(root.attributes["_V"], "critic"), hint)
     except UsageError as error:
-        warnings.warn(f"The policy is loaded without its critic, as {error}.", stacklevel=2)
+        warnings.warn(f"The policy is loaded without its critic, since {error}.", stacklevel=2)
         return model
 
 
@@ -61,7 +61,7 @@ def read(root: Serializable, model: Model) -> Policy:
 
     normalizers = [each for each in (*map(_preprocessor, _preprocessors(root)), actor.normalizer) if each is not None]
     if len(normalizers) > 1:
-        raise UsageError(f"it normalises its observations {len(normalizers)} times over, and a policy does so once")
+        raise UsageError(f"it normalises its observations {len(normalizers)} times, but a policy can do so only once")
     size = vector.observation_size(model)
     for each in normalizers:
         if not (each.mean.shape == each.variance.shape == (size,) and np.isfinite([each.mean, each.variance]).all()):
@@ -71,7 +71,7 @@ def read(root: Serializable, model: Model) -> Policy:
 
 
 def _kind(saved: object) -> str:
-    """The short name of one of MushroomRL's own classes, and the whole name of any other."""
+    """Return the short name of one of MushroomRL's own classes, or the full name of any other."""
     if not isinstance(saved, Serializable):
         raise UsageError("one of its objects is missing")
     return saved.name.rpartition(".")[2] if saved.name.startswith("mushroom_rl.") else saved.name
@@ -113,11 +113,11 @@ def _activation(mlp: Mlp, given: object) -> str:
 def _with_critic(model: Model, actor: Mlp, critic: Mlp, hint: object) -> Model:
     network, hidden = model.network, tuple(critic.sizes[1:-1])
     if (critic.sizes[0], critic.sizes[-1]) != (actor.sizes[0], 1):
-        raise UsageError(f"that maps {critic.sizes[0]} numbers to {critic.sizes[-1]}")
+        raise UsageError(f"the critic maps {critic.sizes[0]} numbers to {critic.sizes[-1]}")
     # An actor with few layers shows no activation or layer norm, so the critic's are taken.
     activation = _activation(critic, hint) if hidden else network.activation
     if network.hidden and activation != network.activation:
-        raise UsageError(f"that has {activation} layers, and the actor has {network.activation}")
+        raise UsageError(f"the critic has {activation} layers, and the actor has {network.activation}")
     layer_norm = actor.layer_norm if len(network.hidden) > 1 else critic.layer_norm
     if len(hidden) > 1 and critic.layer_norm != layer_norm:
         raise UsageError("only one of the two has layer norms")
@@ -134,7 +134,7 @@ def _statistics(mlp: Mlp) -> object:
 
 
 def _bounds(root: Serializable, size: int) -> spaces.Box:
-    """The action space. It is unbounded for a policy that was saved without its agent."""
+    """Return the action space. It is unbounded if the policy was saved without its agent."""
     if "mdp_info" not in root.attributes:
         return spaces.Box((size,))
     if (info := root.attributes["mdp_info"]) is None:
@@ -147,7 +147,7 @@ def _bounds(root: Serializable, size: int) -> spaces.Box:
 
 
 def _current_value(parameter: Serializable) -> float:
-    """The value of a constant, or that of a schedule at its present step."""
+    """Return the value of a constant, or of a schedule at its current step."""
     kind, own = _kind(parameter), parameter.attributes
     counts = own["_n_updates"].attributes["table"]
     is_one_schedule = kind in ("LinearParameter", "ExponentialParameter") and counts.size == 1
@@ -167,7 +167,7 @@ def _preprocessors(root: Serializable) -> list[Serializable]:
 
 
 def _preprocessor(saved: Serializable) -> Normalizer:
-    """The stored statistics, frozen. The original would go on updating them."""
+    """Read a preprocessor's statistics. They are then fixed, whereas the original keeps updating them."""
     kind, own = _kind(saved), saved.attributes
     if kind not in ("StandardizationPreprocessor", "MinMaxPreprocessor"):
         raise UsageError(f"its agent has the preprocessor {kind}, which is code")

@@ -1,4 +1,4 @@
-"""A policy as a MushroomRL policy, and a run as its PPO agent."""
+"""The `mushroom` target. Its module is a MushroomRL policy, and its checkpoint is a PPO agent."""
 
 from collections.abc import Mapping
 from typing import ClassVar

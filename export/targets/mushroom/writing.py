@@ -36,7 +36,7 @@ def critic_state(params: Params) -> StateDict:
 
 
 def agent(policy: Policy, parts: TrainingParts) -> Serializable:
-    """Without an on-policy run, the optimisers are new and the settings are the defaults of `ppo.mushroom`."""
+    """Build the agent. Without an on-policy run, it gets new optimisers and the defaults of `ppo.mushroom`."""
     model, params = policy.model, policy.params
     actor = _network(policy, params["actor"], weights.head(params))
     critic = _network(policy, params["critic"], params["value"])
@@ -76,9 +76,11 @@ def _network(policy: Policy, body: Params, last: Params) -> nn.Sequential:
 
 
 def _normalizer_layers(normalizer: Normalizer) -> list[nn.Module]:
-    """The normaliser as layers, since MushroomRL's preprocessors never stop learning and only its run loop calls them.
+    """Express the normaliser as PyTorch layers.
 
-    One batch norm would compute x/σ − μ/σ, which is inexact where σ is tiny. So the first only subtracts.
+    MushroomRL's preprocessors would not do: they never stop learning, and only its run loop calls them. There are two
+    batch norms, of which the first only subtracts the mean. A single one would compute x/σ − μ/σ, which is inaccurate
+    where σ is tiny.
     """
 
     def batch_norm(mean: AnyArray | float, variance: AnyArray | float, epsilon: float) -> nn.Module:
@@ -120,7 +122,10 @@ def _optimizer(
     params: Params,
     parameters: list[nn.Parameter],
 ) -> torch.optim.Adam:
-    """The Adam that trains `head`. It is put together as unpickling does, since PyTorch's constructor takes seconds."""
+    """Build the Adam that trains `head`.
+
+    It bypasses PyTorch's constructor, as unpickling does, since that takes seconds.
+    """
     trained = next((group for group in parts.policy_groups if head in group.params), None)
     stored = checkpoint.with_tensors(adam.state_dict(arrange(params), arrange, trained, parts.steps, _LEARNING_RATE))
     defaults = {name: value for name, value in stored["param_groups"][0].items() if name != "params"}
@@ -131,7 +136,10 @@ def _optimizer(
 
 
 def _settings(parts: TrainingParts) -> dict[str, Serializable]:
-    """A schedule that counts as the original's does is written as a schedule, and any other as its present value."""
+    """Return PPO's settings.
+
+    A schedule that counts steps as the original does stays one, and others become constants.
+    """
     if not parts.policy_groups:
         return {name: _parameter(value) for name, value in _DEFAULTS.items()}
 
@@ -158,7 +166,7 @@ def _batch_size(parts: TrainingParts) -> int:
 
 
 def _critic_settings(parts: TrainingParts) -> tuple[dict[str, float], int]:
-    """The arguments of the critic's `fit`, and its batch size, where 0 is all at once."""
+    """Return the arguments of the critic's `fit`, and its batch size. A size of 0 means the whole rollout."""
     settings = parts.settings
     if not parts.policy_groups:
         return {"n_epochs": _CRITIC_EPOCHS}, 0
@@ -171,7 +179,7 @@ def _critic_settings(parts: TrainingParts) -> tuple[dict[str, float], int]:
 
 
 def _parameter(value: schedules.Coefficient, reads: int = 0) -> Serializable:
-    """A number or a schedule. MushroomRL advances a schedule each time it is read, so `reads` is its step."""
+    """Convert a number or a schedule. MushroomRL advances a schedule each time it is read, so `reads` is its step."""
     kind = "Parameter"
     own: dict[str, float | None] = {"_min_value": None, "_max_value": None}
     if isinstance(value, schedules.Schedule):

@@ -1,1 +1,1 @@
-"""The `torch` target: a module that acts as `Policy.act` does."""
+"""The modules and the ONNX graph of the `torch` target, which act as `Policy.act` does."""

@@ -1,4 +1,4 @@
-"""One policy in PyTorch, on a list of observations and a list of actions: one tensor for each leaf of a space."""
+"""One policy in PyTorch. Observations and actions are lists, with one tensor for each leaf of their space."""
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +73,7 @@ class Actor(nn.Module):
     def act(
         self, obs: list[Tensor], memory: Tensor | None, mask: Tensor | None, draw: bool
     ) -> tuple[list[Tensor], Tensor | None]:
-        """The env's actions and the next memory."""
+        """Return the env's actions and the next memory. With `draw` the actions are sampled."""
         if mask is not None and self.logits_size == 0:
             raise ValueError("A mask was given, but this policy has no discrete actions; leave it out.")
         embedding, memory = self.embed(obs, memory)
@@ -90,7 +90,7 @@ class Actor(nn.Module):
         return actions, memory
 
     def heads(self, obs: list[Tensor], memory: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean and log σ [B, C], before any squash or scaling, and the logits [B, N], before any mask."""
+        """Return the mean and log σ [B, C] before any squash or scaling, and the logits [B, N] before any mask."""
         embedding, _ = self.embed(obs, memory)
         mean = log_std = logits = embedding[..., :0]
         if self.continuous is not None:

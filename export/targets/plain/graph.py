@@ -22,7 +22,7 @@ from .inputs import channels_first, one_hot_table
 
 
 class _AgentSpecs(NamedTuple):
-    """One agent's tensors. `memory` and `mask` have at most one entry; the memory's output is `next_memory`."""
+    """The inputs and outputs of one agent. `memory` and `mask` have one entry or none."""
 
     obs: list[TensorSpec]
     action: list[TensorSpec]
@@ -31,7 +31,7 @@ class _AgentSpecs(NamedTuple):
 
 
 def signature(policy: AnyPolicy) -> Signature:
-    """Parts of a space are named by their path, as in `obs.position` or `action.0`."""
+    """Return the inputs and outputs. Parts of a space are named by their path, as in `obs.position` or `action.0`."""
     inputs, outputs = [], []
     for own in _agent_specs(policy):
         inputs += own.obs + own.memory + own.mask
@@ -55,7 +55,7 @@ def build(graph: Graph, policy: AnyPolicy) -> list[Value]:
 
 
 def _choose(graph: Graph, model: Model, own: _AgentSpecs, scores: Value) -> Value:
-    """The best allowed choices [B, K]. As in JAX, a score that is NaN counts as the best."""
+    """Add the best allowed choices [B, K]. As in JAX, a logit that is NaN counts as the best."""
     allowed = graph.cast(graph.optional_input(own.mask[0].name, np.ones((1, sum(model.branches)))), "bool")
     if model.mask_leaves:
         leaves, width = spaces.leaves(model.observation_space), sum(model.branches)

@@ -1,4 +1,4 @@
-"""From each leaf of a raw observation to the features that the MLP takes."""
+"""Modules that turn each leaf of a raw observation into the features that the MLP takes."""
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from ... import layers
 
 
 class VectorInput(nn.Module):
-    """A Box that is no image, or choices, to features [..., D]."""
+    """Turns a discrete observation, or a Box that is not an image, into features [..., D]."""
 
     __constants__ = ("rank", "size", "pixels")
 
@@ -43,7 +43,7 @@ class VectorInput(nn.Module):
 
 
 class ImageInput(nn.Module):
-    """An image [..., *shape] in any layout to features [..., D]."""
+    """Turns an image [..., *shape] of any layout into features [..., D]."""
 
     def __init__(self, leaf: spaces.Box, encoder: nn.Module) -> None:
         super().__init__()
@@ -60,13 +60,13 @@ class ImageInput(nn.Module):
 
 
 def channels_first(leaf: spaces.Box) -> tuple[list[int], list[int]]:
-    """The order of axes, and then the shape, that turn a batch of images into [B, C, H, W]."""
+    """Return the permutation, and then the reshape, that turn a batch of images into [B, C, H, W]."""
     (rows, columns, *others), (height, width, channels) = leaf.image_order, leaf.image_shape
     return [0, *(1 + axis for axis in (*others, rows, columns))], [-1, channels, height, width]
 
 
 class ObservedMask(nn.Module):
-    """The choices [..., N] that the mask in the observation, and any other `mask`, allow."""
+    """Reads the action mask [..., N] in the observation, and combines it with any `mask` argument."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -99,13 +99,13 @@ class OneHot(nn.Module):
 
 
 def one_hot_table(leaf: spaces.Discrete) -> tuple[np.ndarray, np.ndarray]:
-    """For each one-hot feature, the choice that it looks at and the value that it stands for."""
+    """Return, for each one-hot feature, the column of the observation and the value for which it is 1."""
     values = [start + np.arange(size, dtype=np.int64) for start, size in zip(leaf.start, leaf.sizes, strict=True)]
     return np.repeat(np.arange(leaf.size, dtype=np.int64), leaf.sizes), np.concatenate(values)
 
 
 class Normalize(nn.Module):
-    """Its statistics are buffers, which nothing here updates."""
+    """An observation normaliser. Its statistics are buffers, and stay fixed even in training mode."""
 
     __constants__ = ("clip",)
     mean: Tensor

@@ -1,4 +1,4 @@
-"""The signatures of the `torch` target: observations and actions in the structure of their spaces."""
+"""The modules of the `torch` target. They take observations and return actions in the structure of their spaces."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -35,13 +35,13 @@ class StructuredPolicy(TargetModule):
         return actions[0] if self.gives_one else spaces.join(self.action_space, actions)
 
     def _method(self, name: str, parameters: str, *body: str) -> str:
-        """A method that takes `obs` and has its tensors in `leaves`."""
+        """Return the source of a method that unpacks `obs` into the list `leaves` and then runs `body`."""
         lines = ["leaves: List[Tensor] = []", *self._unpacking(self.observation_space, "obs"), *body]
         head = f"def {name}(self, obs: {_type(self.observation_space)}{parameters}):"
         return "\n    ".join([head, *lines]) + "\n"
 
     def _packing(self) -> list[str]:
-        """Lines that put the tensors in `actions` together as `action`."""
+        """Return source lines that pack the list `actions` into the nested `action`."""
         lines: list[str] = []
         positions = iter(range(len(spaces.leaves(self.action_space))))
 
@@ -76,7 +76,7 @@ class StructuredPolicy(TargetModule):
 
 
 class SingleAgentPolicy(StructuredPolicy):
-    """One agent. `actor` has the weights."""
+    """The policy of one agent. Its weights are in `actor`."""
 
     scripted: ClassVar[tuple[str, ...]] = ("_act", "_heads")
 
@@ -87,7 +87,7 @@ class SingleAgentPolicy(StructuredPolicy):
         layers.cache_submodules(self, "actor")
 
     def heads(self, obs: Observation, memory: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean and log σ [B, C], before any squash or scaling, and the logits [B, N], before any mask."""
+        """Return the mean and log σ [B, C] before any squash or scaling, and the logits [B, N] before any mask."""
         return self.actor.heads(self._split(obs), memory)
 
     def _act(
@@ -113,16 +113,16 @@ class FeedForwardPolicy(SingleAgentPolicy):
     """A policy without memory."""
 
     def forward(self, obs: Observation, mask: Tensor | None = None) -> Action:
-        """The deterministic action for `obs` [B, ...], among the choices that `mask` [B, N] marks as nonzero."""
+        """Return the deterministic action for `obs` [B, ...]. `mask` [B, N] is nonzero for the allowed choices."""
         return self._join(self.actor.act(self._split(obs), None, mask, False)[0])
 
     def sample(self, obs: Observation, mask: Tensor | None = None) -> Action:
-        """As `forward`, but drawn."""
+        """Like `forward`, but sample the action."""
         return self._join(self.actor.act(self._split(obs), None, mask, True)[0])
 
 
 class RecurrentPolicy(SingleAgentPolicy):
-    """A policy with memory [B, M]. Zeros or None start an episode."""
+    """A policy with memory [B, M]. Pass zeros or None at the start of an episode."""
 
     scripted = (*SingleAgentPolicy.scripted, "initial_memory")
     fixed_zero: Tensor
@@ -137,14 +137,17 @@ class RecurrentPolicy(SingleAgentPolicy):
     def forward(
         self, obs: Observation, memory: Tensor | None, mask: Tensor | None = None
     ) -> tuple[Action, Tensor | None]:
-        """The deterministic action for `obs` [B, ...] and the next memory. `mask` [B, N] is nonzero for allowed."""
+        """Return the deterministic action for `obs` [B, ...], and the next memory.
+
+        `mask` [B, N] is nonzero for the allowed choices.
+        """
         actions, memory = self.actor.act(self._split(obs), memory, mask, False)
         return self._join(actions), memory
 
     def sample(
         self, obs: Observation, memory: Tensor | None, mask: Tensor | None = None
     ) -> tuple[Action, Tensor | None]:
-        """As `forward`, but drawn."""
+        """Like `forward`, but sample the action."""
         actions, memory = self.actor.act(self._split(obs), memory, mask, True)
         return self._join(actions), memory
 
@@ -162,11 +165,11 @@ class TeamPolicy(StructuredPolicy):
         self.counts = [len(spaces.leaves(model.observation_space)) for model in models]
 
     def forward(self, obs: Observation, mask: dict[str, Tensor] | None = None) -> Action:
-        """Each agent's deterministic action. `mask` has an entry [B, N] for any agent that needs one."""
+        """Return each agent's deterministic action. `mask` has an entry [B, N] for any agent that needs one."""
         return self._join(self._act(self._split(obs), mask, False))
 
     def sample(self, obs: Observation, mask: dict[str, Tensor] | None = None) -> Action:
-        """As `forward`, but drawn."""
+        """Like `forward`, but sample the actions."""
         return self._join(self._act(self._split(obs), mask, True))
 
     def _act(self, obs: list[Tensor], mask: dict[str, Tensor] | None, draw: bool) -> list[Tensor]:
@@ -192,7 +195,7 @@ class TeamPolicy(StructuredPolicy):
 
 
 def check_scriptable(policy: AnyPolicy) -> None:
-    """TorchScript infers the type of whatever a mixed dict holds, and cannot infer that of another."""
+    """Refuse an observation space with one `Dict[str, Any]` inside another, since TorchScript cannot infer its type."""
 
     def nests(space: spaces.Space, inside: bool) -> bool:
         parts = () if isinstance(space, spaces.Leaf) else space.parts
@@ -216,7 +219,7 @@ def _observed(policy: AnyPolicy) -> spaces.Space:
 
 
 def _type(space: spaces.Space) -> str:
-    """The TorchScript type of a value of `space`."""
+    """Return the TorchScript type of a value of `space`."""
     if isinstance(space, spaces.Leaf):
         return "Tensor"
     parts = list(map(_type, space.parts))

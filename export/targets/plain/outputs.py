@@ -1,4 +1,4 @@
-"""From an embedding to each leaf of the env's action."""
+"""Modules that turn the network's embedding into each leaf of the env's action."""
 
 import math
 
@@ -15,7 +15,7 @@ from ... import layers
 
 
 class Continuous(nn.Module):
-    """An embedding to the env's numbers [..., C]: squashed, scaled and clipped."""
+    """Turns an embedding into continuous actions [..., C], which are squashed, scaled and clipped for the env."""
 
     __constants__ = ("squash", "stretch", "same_bounds", "low", "high")
     fixed_center: Tensor
@@ -56,7 +56,10 @@ class Continuous(nn.Module):
 
 
 class Discrete(nn.Module):
-    """An embedding to choices [..., K], or [...] if K is 1, from zero. A branch that allows nothing is uniform."""
+    """Turns an embedding into choices [..., K] counted from zero, or [...] if K is 1.
+
+    A branch whose mask allows nothing gives its first choice, or a uniform sample.
+    """
 
     __constants__ = ("count", "inverse_temperature")
 
@@ -85,7 +88,7 @@ class Discrete(nn.Module):
 
 
 class Output(nn.Module):
-    """One leaf of the action, in the env's shape and dtype. It is `alone` if it takes all numbers or all choices."""
+    """Picks out one leaf of the action, in the env's shape and dtype. It is `alone` if no other leaf is of its kind."""
 
     __constants__ = ("alone", "flat", "rank", "is_box", "rounds", "converts", "shifts")
     fixed_start: Tensor

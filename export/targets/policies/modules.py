@@ -32,7 +32,7 @@ class ContinuousPolicy(layers.TargetModule):
 
     @functools.cached_property
     def optim(self) -> torch.optim.Adam:
-        """A new Adam. It is made on first use, since PyTorch takes seconds over its first optimiser."""
+        """A new Adam. It is made on first use, since PyTorch takes seconds to create its first optimiser."""
         return torch.optim.Adam(self.parameters())
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class ContinuousPolicy(layers.TargetModule):
 
 
 class DeterministicContinuousPolicy(ContinuousPolicy):
-    """`policy(obs)` is the action [B, A], without any bound."""
+    """`policy(obs)` returns the action [B, A], which is not bounded."""
 
     def act(self, obs: Tensor, *_: object, **__: object) -> Tensor:
         return self(obs)
@@ -61,7 +61,7 @@ def act(self, obs: Tensor, sample: bool = False, return_log_pi: bool = False):
 
 
 class GaussianPolicy(ContinuousPolicy):
-    """`policy(obs)` gives the logits [B, 2A]: the mean, and then log σ before it is clipped."""
+    """`policy(obs)` returns what the original calls logits [B, 2A]: the mean, and then log σ before it is clipped."""
 
     scripted = (
         *ContinuousPolicy.scripted,
@@ -93,7 +93,7 @@ class GaussianPolicy(ContinuousPolicy):
         return self.squash_action(_draw(mean, log_std, sample))
 
     def get_action_and_log_prob(self, logits: Tensor, sample: bool) -> tuple[Tensor, Tensor]:
-        """[B, A] and [B, 1]. Unlike the original, it does not draw unless `sample` says so."""
+        """Return [B, A] and [B, 1]. Unlike the original, it samples only if `sample` is true."""
         mean, log_std = self._mean_and_log_std(logits)
         draw = _draw(mean, log_std, sample)
         return self.squash_action(draw), self.log_prob_density(draw, mean, log_std)
@@ -104,7 +104,7 @@ class GaussianPolicy(ContinuousPolicy):
         return self.log_prob_density(draw, mean, log_std)
 
     def log_prob_density(self, action: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-        """[B, 1], for an `action` [B, A] from before the squash."""
+        """Return the log-probability [B, 1] of an `action` [B, A] from before the squash."""
         density = layers.normal_log_density((action - mean) / (log_std.exp() + self.epsilon), log_std)
         if self.action_squashing == "tanh":
             density = density - layers.tanh_log_det_jacobian(action)

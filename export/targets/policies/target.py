@@ -1,4 +1,4 @@
-"""The state_dict of the two policies, whose last layer gives the mean and log σ side by side."""
+"""The `policies` target. Its checkpoint is a state_dict whose last layer gives the mean and log σ side by side."""
 
 import warnings
 from collections.abc import Mapping
@@ -65,7 +65,9 @@ class Policies(Target[Policy, ContinuousPolicy]):
             if squash:
                 raise UsageError("a deterministic policy has no tanh; leave action_squashing out")
         elif outputs % 2:
-            raise UsageError(f"its {outputs} outputs are no pairs of a mean and a log σ; give only deterministic=True")
+            raise UsageError(
+                f"its {outputs} outputs cannot be pairs of a mean and a log σ; give only deterministic=True"
+            )
         elif action_squashing is None:
             warnings.warn(
                 f"The file does not say what its {outputs} outputs stand for. They are read as the unsquashed Gaussian "

@@ -1,4 +1,4 @@
-"""The four heads, in tensors alone. All work in units in which the action bounds are [−1, 1]."""
+"""PyTorchRL's four action heads. All work in units in which the action bounds are [−1, 1]."""
 
 import math
 
@@ -14,22 +14,22 @@ Dist = distributions.Distribution | Tensor
 
 
 class Head(nn.Module):
-    """Called on features [B, F], it gives the parameters of its distribution by name, [B, A] each."""
+    """Maps features [B, F] to the parameters of a distribution by name, [B, A] each."""
 
     def draw(self, parameters: dict[str, Tensor], deterministic: bool) -> Tensor:
-        """A sample or the mode, before any squash."""
+        """Return a sample or the mode, before any squash."""
         raise NotImplementedError
 
     def score(self, parameters: dict[str, Tensor], draw: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """The log-probability [B, 1] of `draw`, and the mean entropy."""
+        """Return the log-probability [B, 1] of `draw`, and the mean entropy."""
         return None, None
 
     def actions(self, draw: Tensor) -> tuple[Tensor, Tensor]:
-        """The action, and the same within the bounds."""
+        """Return the action, and the action clipped to the bounds."""
         return draw, draw.clamp(-1.0, 1.0)
 
     def distribution(self, parameters: dict[str, Tensor]) -> Dist:
-        """Only Python can call it."""
+        """Return the distribution object. TorchScript cannot call this."""
         return distributions.Normal(parameters["mean"], parameters["log_std"].exp())
 
 
@@ -103,7 +103,7 @@ class NoNoise:
 
 
 class Deterministic(Head):
-    """In Python it explores with its `noise`, which can be any of the original's."""
+    """A deterministic head. In Python it explores with `noise`, which can be any of the original's noise objects."""
 
     __jit_ignored_attributes__ = ("noise",)
 

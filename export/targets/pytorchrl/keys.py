@@ -1,4 +1,4 @@
-"""The actors' state_dict, and what it tells of the network that wrote it."""
+"""The keys of the actors' state_dict, and working out the network from them."""
 
 import dataclasses
 import re
@@ -20,7 +20,7 @@ _INDEX = re.compile(r"(?<=extractor\.)\d+(?=\.)")
 
 
 class Layout(NamedTuple):
-    """Where the layers are. With `dropout`, all but the last of an MLP have one more place in its Sequential."""
+    """Where the layers are. With `dropout`, an MLP's Sequential has one more module after each layer but the last."""
 
     off_policy: bool
     dropout: bool = False
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
         return f"{owner}.{'common_' * self.off_policy}feature_extractor.feature_extractor"
 
     def actor(self, params: Params) -> StateDict:
-        """The policy, and any state-value critic."""
+        """Return the state_dict of the policy and of any state-value critic."""
         action, state = params["action"], self._body("policy_net", params["actor"])
         names = {"logits": "linear", "mean": "mean" if "log_std" in action else "action_output", "log_std": "log_std"}
         for name, part in action.items():
@@ -60,7 +60,7 @@ class Layout(NamedTuple):
 
 
 def bounds(model: Model) -> StateDict:
-    """The buffers that map [−1, 1] to the env's actions. An axis that lacks a bound keeps [−1, 1]."""
+    """Return the buffers that map [−1, 1] to the env's actions. An unbounded action gets [−1, 1]."""
     if not model.continuous_size:
         return {}
     _, _, low, high = encoding.action_scaling(model.action_space, None)
@@ -70,7 +70,7 @@ def bounds(model: Model) -> StateDict:
 
 
 def q_shapes(model: Model) -> Params:
-    """Of a Q network, which has the policy's MLP. For discrete actions it has an output for each, and no input."""
+    """Return the shapes of a Q-network with the policy's MLP. With discrete actions, it has one output for each."""
     inputs = spaces.Box((vector.observation_size(model) + model.continuous_size,))
     shapes = weights.param_shapes(dataclasses.replace(model, observation_space=inputs, streams=()))
     features, outputs = weights.head(shapes)["kernel"].shape[0], sum(model.branches) or 1
@@ -114,7 +114,7 @@ def infer(state: StateDict, activation: str) -> Model:
 
 
 def _indices(state: StateDict, prefix: str) -> dict[int, np.ndarray]:
-    """The weights in the Sequential `prefix`, by their place in it."""
+    """Return the weights in the Sequential `prefix`, by their index in it."""
     names = {key.partition(".")[0] for key in weights.unprefixed(state, prefix)}
     places = sorted(map(int, filter(str.isdecimal, names)))
     return {place: weights.entry(state, f"{prefix}.{place}.weight") for place in places}

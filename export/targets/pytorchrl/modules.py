@@ -62,7 +62,7 @@ class Unscale(Bounds):
 
 
 class Actor(layers.TargetModule):
-    """What both actors share. `actor(obs)`, which the original lacks, is the deterministic clipped action."""
+    """What both actors share. `actor(obs)` returns the deterministic clipped action, which the original does not do."""
 
     scripted: ClassVar[tuple[str, ...]] = ("actor_initial_states", "_act", "_evaluate")
     python_only = ("device", "input_space", "action_space")
@@ -86,13 +86,13 @@ class Actor(layers.TargetModule):
         return self._act(obs, True, None)[1]
 
     def actor_initial_states(self, obs: Tensor) -> tuple[Tensor, dict[str, Tensor], Tensor]:
-        """`obs`, then `rhs` with zeros [B, F], and `done`, which is zeros [B, 1]."""
+        """Return `obs`, a dict `rhs` of zeros [B, F], and `done` as zeros [B, 1]."""
         rows, size = obs.shape[0], self.recurrent_hidden_state_size
         rhs = {name: torch.zeros(rows, size, device=obs.device) for name in self.hidden_names}
         return obs, rhs, torch.zeros(rows, 1, device=obs.device)
 
     def get_action(self, obs: Tensor, rhs: Hidden, done: Tensor, deterministic: bool = False) -> tuple[object, ...]:
-        """The env's action, the same clipped, its log-probability [B, 1], `rhs`, the entropy and `dist`."""
+        """Return the env's action, its clipped form, its log-probability [B, 1], `rhs`, the entropy and `dist`."""
         noise = getattr(self.policy_net.dist, "noise", None)
         offset = None if deterministic or noise is None else noise.sample().to(obs.device)
         action, clipped, log_prob, entropy, parameters = self._act(obs, deterministic, offset)
@@ -103,7 +103,7 @@ class Actor(layers.TargetModule):
     def evaluate_actions(
         self, obs: Tensor, rhs: Hidden, done: Tensor, action: Tensor
     ) -> tuple[Tensor | None, Tensor | None, heads.Dist]:
-        """The log-probability [B, 1] of the env's `action`, the entropy and `dist`.
+        """Return the log-probability [B, 1] of the env's `action`, the entropy and `dist`.
 
         As in the original, a squashed head scores the action as if it came from before the tanh.
         """
@@ -143,7 +143,7 @@ class OnPolicyActor(Actor):
         self.value_net1 = _named_sequential(feature_extractor=extractor, predictor=layers.linear(params["value"]))
 
     def get_value(self, obs: Tensor, rhs: Hidden, done: Tensor) -> dict[str, Tensor | Hidden]:
-        """The value [B, 1] of `obs`, under "value_net1". It never reuses the features of an earlier call."""
+        """Return the value [B, 1] of `obs` under "value_net1". It never reuses features from an earlier call."""
         return {"value_net1": self._value(obs), "rhs": rhs}
 
     def _value(self, obs: Tensor) -> Tensor:
@@ -157,7 +157,7 @@ def get_value(self, obs: Tensor, rhs: Dict[str, Tensor], done: Tensor):
 
 
 class OffPolicyActor(Actor):
-    """A squashed or a deterministic head, and two Q critics as large as `critic`."""
+    """A squashed or a deterministic head, and two Q-networks with the sizes of `critic`."""
 
     scripted = (*Actor.scripted, "_scores")
 
@@ -175,7 +175,7 @@ class OffPolicyActor(Actor):
         )
 
     def get_q_scores(self, obs: Tensor, rhs: Hidden, done: Tensor, actions: Tensor) -> dict[str, Tensor | Hidden]:
-        """The values [B, 1] of `actions` in the env's units, under "q1" and "q2"."""
+        """Return the values [B, 1] of `actions`, which are in the env's units, under "q1" and "q2"."""
         return {**self._scores(obs, actions), "rhs": rhs}
 
     def _scores(self, obs: Tensor, actions: Tensor) -> dict[str, Tensor]:

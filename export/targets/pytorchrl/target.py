@@ -104,12 +104,12 @@ def _is_off_policy(model: Model) -> bool:
 
 
 def _state(contents: Contents) -> StateDict:
-    """Without the networks that RND and the reward predictors keep in an actor, which have no part in acting."""
+    """Return the state_dict without the networks of RND and the reward predictors, which acting does not need."""
     return weights.without(checkpoint.state_dict(contents, "the state_dict"), *_AUXILIARY_KEYS)
 
 
 def _taking_env_units(critic: Params, model: Model) -> Params:
-    """The Q-network that takes actions in the env's units, where `critic` takes them in [−1, 1]."""
+    """Rewrite a Q-network that takes actions in [−1, 1], so that it takes them in the env's units."""
     center, scale, _, _ = encoding.action_scaling(model.action_space, 1.0)
     observed = vector.observation_size(model)
     factor = np.concatenate([np.ones(observed), 1 / folding.nonzero(scale).astype(np.float64)])
@@ -120,10 +120,10 @@ def _taking_env_units(critic: Params, model: Model) -> Params:
 
 
 def _without_last_layer(policy: Policy) -> Policy:
-    """With each MLP's last layer, which has no activation, multiplied into the heads that follow it."""
+    """Multiply each MLP's last layer, which has no activation, into the heads that follow it."""
     network, params = policy.model.network, dict(policy.params)
     if network.layer_norm:
-        raise UsageError("no jaxrl.Network has layer norms together with final_activation=False")
+        raise UsageError("a jaxrl.Network cannot have layer norms together with final_activation=False")
     name = f"dense_{len(network.hidden) - 1}"
     last = {part: params[part][name] for part in ("actor", "critic") if part in params}
     params |= {part: {key: layer for key, layer in params[part].items() if key != name} for part in last}

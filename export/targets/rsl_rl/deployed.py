@@ -1,4 +1,4 @@
-"""The `policy.pt` that rsl_rl, Isaac Lab or legged_gym deploys, as the contents of a checkpoint."""
+"""Reading the TorchScript `policy.pt` that rsl_rl, Isaac Lab or legged_gym deploys, as if it were a checkpoint."""
 
 import re
 import warnings
@@ -40,7 +40,7 @@ def contents(file: zipfile.ZipFile) -> Contents:
     form = _FORM.fullmatch("".join(f"{name} " for name in names))
     if form is None or (form["squashed"] and activations[-3] != "tanh"):
         computed = ", ".join(step.name for step in steps)[:200]
-        raise script_steps.refusal(f"computes {computed}, where rsl_rl's has a normaliser, a memory and an MLP")
+        raise script_steps.refusal(f"computes {computed}, but only a normaliser, a recurrent layer and an MLP are read")
     linear = [index for index, name in enumerate(names) if name == "linear"]
     between = {activations[index + 1] or "identity" for index in linear[:-1]}
     if len(between) > 1:
@@ -55,7 +55,7 @@ def contents(file: zipfile.ZipFile) -> Contents:
     if form["paired"]:
         half = len(steps[linear[-1]].arguments[0]) // 2
         if [step.arguments for step in steps[linear[-1] + 1 :][:2]] != [(-1, [2, half]), (-2, 0)]:
-            raise UsageError("it takes other outputs than the first half as its actions")
+            raise UsageError("its actions are not the first half of its last layer's outputs")
     if form["squashed"]:
         (scale,), (offset,) = (step.arguments for step in steps[-2:])
         state |= {"distribution.range_scale": np.asarray(scale), "distribution.range_offset": np.asarray(offset)}

@@ -15,7 +15,7 @@ from ...formats.checkpoint import Contents
 from ...weights import StateDict
 
 Layout = list[tuple[str, str]]
-"""Our name of each part, and its path in the file. The parts are in the order of the optimiser's parameters."""
+"""Pairs of our name for a part and its path in the file, in the order of the optimiser's parameters."""
 
 
 def _separate_models(std: str) -> Layout:
@@ -65,7 +65,7 @@ _SECTIONS = {path.partition(".")[0] for _, path in _ALL}
 
 
 def is_checkpoint(contents: Contents) -> bool:
-    """Many programs save a `model_state_dict`, so it takes rsl_rl's `iter` or its σ as well."""
+    """Whether the file is rsl_rl's. Many programs save a `model_state_dict`, so it must also have `iter` or a σ."""
     sections = [contents.get(name) for name in ("model_state_dict", "actor_state_dict", "student_state_dict")]
     keys = {key for section in sections if isinstance(section, dict) for key in section}
     has_std = keys & {"std", "log_std", "distribution.std_param", "distribution.log_std_param"}
@@ -73,9 +73,9 @@ def is_checkpoint(contents: Contents) -> bool:
 
 
 def parts_of(contents: Contents) -> tuple[StateDict, list[str]]:
-    """The tensors of any release under our names, and the names of the networks that no policy has room for.
+    """Return the tensors of any release under our names, and the names of the networks that a policy cannot hold.
 
-    A key that no release has keeps its path.
+    An unknown key keeps its path in the file.
     """
     sections = {str(name): part for name, part in contents.items() if str(name).endswith("_state_dict")}
     if "student_state_dict" in sections:
@@ -92,12 +92,12 @@ def parts_of(contents: Contents) -> tuple[StateDict, list[str]]:
 
 
 def in_order(version: int, state: StateDict) -> StateDict:
-    """`state` in the order of the modules of that release."""
+    """Sort `state` into the order of that release's modules."""
     return {key: state[key] for ours, _ in LAYOUTS[version] for key in state if any(_moved(key, ours, ours))}
 
 
 def sections_of(version: int, state: StateDict) -> dict[str, StateDict]:
-    """The state_dicts that a file of that release has for `state`."""
+    """Split `state` into the state_dicts that a file of that release has."""
     sections: dict[str, StateDict] = collections.defaultdict(dict)
     for ours, theirs in LAYOUTS[version]:
         for key, array in state.items():
@@ -108,13 +108,13 @@ def sections_of(version: int, state: StateDict) -> dict[str, StateDict]:
 
 
 def _moved(key: str, old: str, new: str) -> Iterator[str]:
-    """`key` under the prefix `new`, if it is under `old`."""
+    """Yield `key` with the prefix `old` replaced by `new`, or nothing if it does not have that prefix."""
     if key == old or key.startswith(f"{old}."):
         yield new + key.removeprefix(old)
 
 
 def networks(params: Params) -> StateDict:
-    """The layers of the actor and the critic, for those that `params` has. A σ layer follows the mean's rows."""
+    """Return the layers of the actor and the critic, as far as `params` has them. Any rows for σ follow the mean's."""
     state: StateDict = {}
     if "actor" in params and "action" in params:
         state |= weights.prefixed("actor", _network(params["actor"], weights.joined_head(params)))

@@ -14,7 +14,7 @@ from . import statistics
 
 
 class Side(nn.Module):
-    """The "actor" or the "critic": its normaliser, any memory, and its MLP with the last layer."""
+    """The "actor" or the "critic": its normaliser, any recurrent layers, and its MLP."""
 
     fixed_mean: Tensor
     fixed_divisor: Tensor
@@ -38,7 +38,7 @@ class Side(nn.Module):
 
 
 class Deployed(layers.TargetModule):
-    """Like the original's, it keeps the memory of one robot itself. Unlike it, it clips actions to their bounds."""
+    """The deployed actor. As in the original, it stores one robot's memory. Unlike the original, it clips actions."""
 
     scripted: ClassVar[tuple[str, ...]] = ("step", "reset")
     fixed_low: Tensor
@@ -53,14 +53,14 @@ class Deployed(layers.TargetModule):
         layers.register_constants(self, low=low, high=high, memory=memory)
 
     def forward(self, x: Tensor) -> Tensor:
-        """The action [B, A] for `x` [B, O]. With memory, B is 1."""
+        """Return the action [B, A] for `x` [B, O]. With memory, B must be 1."""
         action, memory = self.step(x, self.fixed_memory if self.fixed_memory.numel() else None)
         if memory is not None:
             self.fixed_memory = memory.detach()
         return action
 
     def step(self, x: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """`forward` for a batch whose `memory` [B, M] the caller keeps."""
+        """Like `forward`, but for any batch, with a `memory` [B, M] that the caller stores."""
         mean, memory = self.actor.forward(x, memory)
         return torch.clamp(mean, self.fixed_low, self.fixed_high), memory
 

@@ -1,4 +1,4 @@
-"""From the tensors of an rsl_rl agent, and what its user adds, to a policy."""
+"""Building a policy from the tensors of an rsl_rl agent and the user's hints."""
 
 import dataclasses
 import itertools
@@ -27,13 +27,14 @@ ACTIVATIONS = {
     "lrelu": "leaky_relu",
     "leaky_relu": "leaky_relu",
 }
-"""Our name for each of rsl_rl's."""
+"""Our name for each of rsl_rl's activations."""
 DEPLOYED = "deployed"
-"""The entry of the contents that only TorchScript has: its `activation`, and whether σ follows the mean (`paired`)."""
+"""The entry that only a TorchScript file's contents have: its `activation`, and whether σ follows the mean (`paired`).
+"""
 
 
 class _Sizes(NamedTuple):
-    """Of the actor or the critic. `memory` has the fields of `Network` that describe it."""
+    """The sizes of the actor or the critic. `memory` has the `Network` fields for its recurrent layers."""
 
     inputs: int
     hidden: tuple[int, ...]
@@ -49,7 +50,7 @@ def infer(contents: Contents, hints: Mapping[str, object]) -> Model:
             "ordinary layers, build it and use export.from_torch"
         )
     if others:
-        warnings.warn(f"A policy has no room for the file's {', '.join(others)}, which is left out.", stacklevel=2)
+        warnings.warn(f"A policy cannot hold the file's {', '.join(others)}, which is left out.", stacklevel=2)
     deployed: Any = contents.get(DEPLOYED)
     actor = _sizes(state, "actor")
     actions, head = _head(state, actor.outputs, deployed, hints)
@@ -62,7 +63,7 @@ def infer(contents: Contents, hints: Mapping[str, object]) -> Model:
 
 
 def _keys(keys: object) -> tuple[str, str]:
-    """The hint `observation_keys`."""
+    """Check the hint `observation_keys`."""
     match keys:
         case [str(actor), str(critic)]:
             return actor, critic
@@ -100,7 +101,7 @@ def _sizes(state: StateDict, side: str) -> _Sizes:
     description.check_limits({"layers": len(shapes)})
     *hidden, outputs = (shape[0] for shape in shapes)
     if not hidden:
-        raise UsageError(f"its {side} has no hidden layer, or has layers between them that rsl_rl's MLP has not")
+        raise UsageError(f"its {side} has no hidden layer, or has layers that rsl_rl's MLP does not have")
     if not (count := sum(key.startswith(f"{side}.rnn.weight_ih_l") for key in state)):
         return _Sizes(shapes[0][1], tuple(hidden), outputs, {})
     description.check_limits({"layers": count})
@@ -131,7 +132,7 @@ def _activation(deployed: Mapping[str, Any] | None, hints: Mapping[str, object])
 def _head(
     state: StateDict, outputs: int, deployed: Mapping[str, Any] | None, hints: Mapping[str, object]
 ) -> tuple[spaces.Box, dict[str, Any]]:
-    """The action space, and the fields of `Network` for what the last layer's `outputs` stand for."""
+    """Return the action space, and the `Network` fields that say what the last layer's `outputs` mean."""
     kind = hints.get("noise_std_type")
     kind = None if kind is None else checks.choice("noise_std_type", kind, vector.NOISE_STD_TYPES)
     is_plain = deployed is not None and not deployed["paired"]
@@ -140,7 +141,7 @@ def _head(
     if "std" in state or "log_std" in state:
         return spaces.Box((outputs,)), {}
     if outputs % 2:
-        raise UsageError(f"it has no σ, and its {outputs} outputs are no pairs of a mean and a σ")
+        raise UsageError(f"it has no σ, and its {outputs} outputs cannot be pairs of a mean and a σ")
     if "range_scale" in state:
         center, scale = (np.broadcast_to(weights.entry(state, f"range_{x}"), outputs // 2) for x in ("offset", "scale"))
         return vector.bounded_box(center - scale, center + scale, "of its actions"), {"std": "tanh", "squash": True}
@@ -157,7 +158,7 @@ def _head(
 
 
 def _with_critic(model: Model, critic: _Sizes, keys: tuple[str, str] | None) -> Model | None:
-    """None, with a warning, if the critic does not fit beside the actor."""
+    """Add the critic to the model. If it does not fit the actor, warn and return None."""
     network, inputs = model.network, vector.observation_size(model)
     is_apart = keys is not None and keys[0] != keys[1]
     if critic.inputs != inputs and not is_apart:
@@ -186,7 +187,7 @@ def _with_critic(model: Model, critic: _Sizes, keys: tuple[str, str] | None) -> 
 
 
 def _dict(keys: tuple[str, ...], sizes: list[int]) -> spaces.Dict:
-    """With its keys sorted, as Gymnasium has them."""
+    """Make a Dict space of vectors, with its keys sorted as Gymnasium sorts them."""
     parts = dict(sorted(zip(keys, sizes, strict=True)))
     return spaces.Dict(tuple(parts), tuple(spaces.Box((size,)) for size in parts.values()))
 

@@ -21,7 +21,7 @@ _LAST_COUNT = 10**8  # Where rsl_rl stops updating. It stands in for a count tha
 
 
 class Statistics(NamedTuple):
-    """Maps x [..., D] to (x − mean) / divisor."""
+    """One normaliser, which maps x [..., D] to (x − mean) / divisor. It has seen `rows` observations."""
 
     mean: np.ndarray
     divisor: np.ndarray
@@ -32,25 +32,25 @@ class Statistics(NamedTuple):
         return cls(np.zeros(size), np.ones(size))
 
     def state_dict(self) -> StateDict:
-        """Its `_var` is what gives `_std` again, since rsl_rl computes that anew when it learns on."""
+        """Return rsl_rl's buffers. `_var` must match `_std`, since rsl_rl recomputes `_std` when it trains."""
         std = np.maximum(self.divisor - OFFSET, 0)
         arrays = {"_mean": self.mean, "_var": std**2, "_std": std}
         state = {key: array[None].astype(np.float32) for key, array in arrays.items()}
         return state | {"count": np.array(min(self.rows, 2**63 - 1), np.int64)}
 
     def normalizer(self, columns: slice) -> Normalizer:
-        """Ours divides by √(variance + ε). With ε = 0.01², the divisor keeps its floor when training goes on."""
+        """Convert some `columns` to our normaliser. With ε = 0.01², its divisor stays above 0.01 in later training."""
         divisor = self.divisor[columns]
         epsilon = min(OFFSET, divisor.min()) ** 2
         return weights.normalizer(self.mean[columns], divisor**2 - epsilon, self.rows, epsilon, math.inf)
 
 
 def read(state: StateDict, side: str, size: int) -> Statistics | None:
-    """The normaliser of the "actor" or the "critic", which takes `size` numbers."""
+    """Read the normaliser of the "actor" or the "critic", which takes `size` numbers."""
     if not (own := weights.unprefixed(state, f"{side}.normalizer")):
         return None
     if extra := sorted(set(own) - {"_mean", "_var", "_std", "count"}):
-        raise UsageError(f"the normaliser of its {side} has {extra[0]!r}, which rsl_rl's own has not")
+        raise UsageError(f"the normaliser of its {side} has {extra[0]!r}, which rsl_rl's does not have")
     mean, std = (weights.entry(state, f"{side}.normalizer.{key}").astype(np.float64) for key in ("_mean", "_std"))
     if not mean.shape == std.shape == (1, size):
         raise UsageError(f"its {side} takes {size} numbers, but has a normaliser of shape {mean.shape}")
@@ -60,13 +60,13 @@ def read(state: StateDict, side: str, size: int) -> Statistics | None:
 
 
 def seen(model: Model, side: str) -> tuple[int, ...]:
-    """The leaves of the observation that the "actor" or the "critic" takes, joined in this order."""
+    """Return the indices of the observation's leaves that the "actor" or the "critic" takes, in order."""
     indices = tuple(range(len(spaces.leaves(model.observation_space))))
     return model.seen_by_actor(indices) if side == "actor" else model.seen_by_critic(indices)
 
 
 def of_policy(policy: Policy, side: str) -> Statistics:
-    """The normalisers of the leaves that one side sees, as one."""
+    """Concatenate the normalisers of the leaves that the "actor" or the "critic" takes."""
     leaves, parts = spaces.leaves(policy.model.observation_space), []
     for index in seen(policy.model, side):
         own = policy.normalizers[index]
@@ -77,7 +77,10 @@ def of_policy(policy: Policy, side: str) -> Statistics:
 
 
 def with_statistics(model: Model, params: Params, by_side: dict[str, Statistics | None]) -> Policy:
-    """A policy has one normaliser for each leaf. Where the critic's is not the actor's, its first layer makes up."""
+    """Build the policy.
+
+    It has one normaliser for each leaf, so any difference in the critic's goes into its first layer.
+    """
     leaves = spaces.leaves(model.observation_space)
     normalizers: dict[int, Normalizer | None] = {}
     for side, own in by_side.items():
@@ -93,7 +96,7 @@ def with_statistics(model: Model, params: Params, by_side: dict[str, Statistics 
 
 
 def within_range(policy: Policy) -> Policy:
-    """With no divisor below 0.01, which rsl_rl cannot have. The first layers make up for it."""
+    """Raise every divisor to at least 0.01, which is rsl_rl's minimum, and correct the first layers for it."""
 
     def widened(own: Normalizer | None) -> Normalizer | None:
         if own is None or folding.std_of(own).min() >= OFFSET * (1 - _ROUNDING):
@@ -106,7 +109,7 @@ def within_range(policy: Policy) -> Policy:
 
 
 def _refitted(policy: Policy, trained_on: dict[str, Statistics]) -> Policy:
-    """With first layers that take the policy's own normalisers in place of those that they were `trained_on`."""
+    """Rewrite first layers that were `trained_on` other statistics, so that they work with the policy's normalisers."""
 
     def change_for(side: str, _: Params) -> Callable[[Params], Params]:
         given = of_policy(policy, side)

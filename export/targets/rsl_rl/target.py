@@ -1,4 +1,4 @@
-"""The `model_N.pt` of rsl_rl's on-policy runner."""
+"""The `rsl_rl` targets. Their checkpoint is the `model_N.pt` of rsl_rl's on-policy runner."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ _LEARNING_RATE = 1e-3  # rsl_rl's default.
 
 
 class RslRl(Target[Policy, modules.Deployed]):
-    """It writes the layout of one `version`, and reads those of all."""
+    """Writes the layout of one `version` of rsl_rl, and reads the layouts of all."""
 
     hints = ("activation", "action_clip", "observation_keys", "noise_std_type", "initial_std")
 

@@ -7,7 +7,7 @@ from jaxrl._base import UsageError
 from ... import layers
 
 Kind = Literal["ppo", "maskable", "recurrent", "sac", "td3"]
-"""A family of policies. A2C's and TRPO's are PPO's, TQC's actor is SAC's, and DDPG's is TD3's."""
+"""A family of policies. A2C and TRPO use PPO's policies, TQC uses SAC's actor, and DDPG uses TD3's policies."""
 
 _ON_POLICY = ("ActorCriticPolicy", "ActorCriticCnnPolicy", "MultiInputActorCriticPolicy")
 _FAMILIES: list[tuple[Kind, str, tuple[str, ...]]] = [
@@ -18,7 +18,7 @@ _FAMILIES: list[tuple[Kind, str, tuple[str, ...]]] = [
     ("td3", "stable_baselines3.td3.policies.", ("TD3Policy", "CnnPolicy", "MultiInputPolicy")),
     ("sac", "sb3_contrib.tqc.policies.", ("TQCPolicy", "CnnPolicy", "MultiInputPolicy")),
 ]
-"""Each has a class for vectors, one for an image and one for a Dict."""
+"""Each family has three classes: for vectors, for an image and for a Dict."""
 
 _KINDS = {start + name: kind for kind, start, names in _FAMILIES for name in names}
 _EXTRACTORS = [
@@ -37,7 +37,7 @@ def policy_class(kind: Kind, has_images: bool, is_dict: bool) -> str:
 
 
 def kind_of(policy: object) -> Kind:
-    """The family of the stored class `policy`."""
+    """Return the family of the pickled policy class."""
     if _name(policy) not in _KINDS:
         raise _refusal(
             "policy class", policy, "the stock policies of PPO, A2C, MaskablePPO, RecurrentPPO, SAC, TD3 and DDPG"
@@ -55,7 +55,7 @@ def check_extractor(extractor: object) -> None:
 
 
 def activation_of(activation: object) -> str:
-    """Our name for the stored class `activation`."""
+    """Return our name for the pickled activation class."""
     names = {full: name for name, full in ACTIVATIONS.items()}
     if _name(activation) not in names:
         raise _refusal("activation_fn", activation, ", ".join(full.rpartition(".")[2] for full in names))
@@ -63,7 +63,7 @@ def activation_of(activation: object) -> str:
 
 
 def _name(stored: object) -> str:
-    """That of a class. An object, such as a `functools.partial`, is not taken for its class."""
+    """Return the name of a pickled class. An instance gets "a" in front, so that it is not mistaken for its class."""
     name = getattr(stored, "name", "missing" if stored is None else repr(stored)[:80])
     if isinstance(stored, type) or stored is None:
         return name
@@ -72,6 +72,6 @@ def _name(stored: object) -> str:
 
 def _refusal(what: str, stored: object, known: str) -> UsageError:
     return UsageError(
-        f"its {what} is {_name(stored)}, and loading never runs code, so it reads only {known}; load the agent in "
+        f"its {what} is {_name(stored)}, but loading never runs code, so it reads only {known}; load the agent in "
         "Stable-Baselines3, and give its actor to export.from_torch"
     )

@@ -1,4 +1,4 @@
-"""Generalised state-dependent exploration (Raffin, Kober and Stulp 2021, arXiv 2005.05719) in a plain network."""
+"""Reading agents with generalised state-dependent exploration, gSDE (Raffin, Kober and Stulp 2021, arXiv 2005.05719)."""
 
 import math
 import warnings
@@ -16,9 +16,10 @@ _EPSILON = 1e-6
 
 
 def with_plain_noise(policy: Policy, uses_expln: bool) -> Policy:
-    """With a free log σ [A] in place of gSDE's matrix [H, A or 1], whose noise has the variance embedding² · σ².
+    """Replace gSDE's log σ matrix [H, A or 1] with an ordinary free log σ [A].
 
-    The new variance is the mean of that one over observations like those that the agent has seen.
+    gSDE's noise has the variance embedding² · σ². The new variance is the average of that over observations like those
+    that the agent has seen.
     """
     model, matrix = policy.model, policy.params["action"]["log_std"].astype(np.float64)
     std = np.where(uses_expln & (matrix > 0), np.log1p(np.abs(matrix)) + 1, np.exp(matrix))
@@ -40,7 +41,7 @@ def _embedding(policy: Policy, obs: jax.Array) -> jax.Array:
 
 
 def with_clipped_mean(policy: Policy, limit: float) -> Policy:
-    """With the mean clipped to ±`limit` by one more layer: clip(m, ±c) = relu(m + c) − relu(m − c) − c."""
+    """Clip the mean to ±`limit` by adding a hidden layer: clip(m, ±c) = relu(m + c) − relu(m − c) − c."""
     network, action = policy.model.network, policy.params["action"]
     critics = {} if policy.q_function is None else {"critic_hidden": network.of_critic.hidden}
     if (network.hidden or any(critics.values())) and network.activation != "relu":

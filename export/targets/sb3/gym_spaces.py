@@ -1,4 +1,4 @@
-"""The spaces of Gymnasium and of the older Gym in a pickle, read and written without either package's classes."""
+"""Reading and writing pickled spaces of Gymnasium and the older Gym, without unpickling either package's classes."""
 
 from typing import Any
 
@@ -20,11 +20,11 @@ _ARGUMENTS = {
     "MultiBinary": ("n",),
     "Dict": ("spaces",),
 }
-"""Those that `write` gives to each class. They are also the names of its attributes."""
+"""The arguments that `write` passes to each class. They are also the names of its attributes."""
 
 
 def write(space: Space) -> Call:
-    """A call of Gymnasium's constructor, which unlike the attributes is the same in every release."""
+    """Describe `space` as a call of Gymnasium's constructor. Unlike the attributes, that works in every release."""
     arguments: tuple[object, ...]
     if isinstance(space, spaces.Dict):
         kind, arguments = "Dict", (tuple(zip(space.keys, map(write, space.parts), strict=True)),)
@@ -44,7 +44,7 @@ def write(space: Space) -> Call:
 
 
 def read(stored: object, name: str) -> Space:
-    """The space that a file has under `name`."""
+    """Convert a pickled space to ours. Errors call it `name`."""
     kind, fields = _opened(stored, name)
     if kind != "Dict":
         return _leaves({name: stored})[0]
@@ -56,7 +56,7 @@ def read(stored: object, name: str) -> Space:
 
 
 def _opened(stored: object, name: str) -> tuple[str, dict[str, Any]]:
-    """The name of the class and the attributes."""
+    """Return the class name and the attributes of a pickled space."""
     full = getattr(stored, "name", "missing" if stored is None else type(stored).__name__)
     kind = full.rpartition(".")[2]
     if (

@@ -1,4 +1,4 @@
-"""Where a policy's state_dict keeps each of our parameters."""
+"""The key of each of our parameters in the state_dict of a Stable-Baselines3 policy."""
 
 import itertools
 from typing import NamedTuple
@@ -15,13 +15,13 @@ EXTRACTORS = ("features_extractor", "pi_features_extractor", "vf_features_extrac
 
 
 class Tower(NamedTuple):
-    """The modules from an observation to the actor's outputs, or to the value. Two towers may share some.
+    """The names of the modules from an observation to the actor's outputs, or to the value. Two towers may share some.
 
     Attributes:
-        extractors: the names of its features extractor, all of which stand for one module.
-        lstm: its memory, if it has one.
+        extractors: the names of its features extractor, which are all aliases of one module.
+        lstm: its LSTM, if it has one.
         layers: the linear layers of its MLP.
-        heads: by the name of our parameter, its last layers and any free log σ.
+        heads: its last layers and any free log σ, by the name of our parameter.
     """
 
     extractors: tuple[str, ...]
@@ -30,7 +30,7 @@ class Tower(NamedTuple):
     heads: dict[str, str]
 
     def arrange(self, space: spaces.Space, body: Params, heads: Params) -> StateDict:
-        """The entries for our `body` and `heads`, in the order in which they run."""
+        """Return the state_dict for our `body` and `heads`, in the order in which the layers run."""
         state: StateDict = {}
         for extractor, (index, path) in itertools.product(self.extractors, enumerate(spaces.paths(space))):
             if encoder := body.get(f"encoder_{index}"):
@@ -42,28 +42,28 @@ class Tower(NamedTuple):
         return state
 
     def own(self, state: StateDict) -> StateDict:
-        """The entries of `state` that are in its modules."""
+        """Select the entries of `state` that belong to this tower."""
         modules = (*self.extractors, self.lstm, *self.layers, *self.heads.values())
         return {key: x for key, x in state.items() if f"{key}.".startswith(tuple(f"{name}." for name in modules))}
 
 
 def cnn_prefix(extractor: str, path: str) -> str:
-    """The module that takes the image at `path` of the observation."""
+    """Return the name of the module that takes the image at `path` in the observation."""
     return f"{extractor}.extractors.{path}" if path else extractor
 
 
 def layers(prefix: str, count: int) -> tuple[str, ...]:
-    """The linear layers of a Sequential in which each is followed by an activation."""
+    """Name the first `count` linear layers of a Sequential in which an activation follows each."""
     return tuple(f"{prefix}.{2 * k}" for k in range(count))
 
 
 def layers_in(state: StateDict, prefix: str) -> tuple[str, ...]:
-    """As many `layers` as `state` has."""
+    """Name all the linear layers that `state` has in the Sequential `prefix`."""
     return layers(prefix, next(k for k in itertools.count() if f"{prefix}.{2 * k}.weight" not in state))
 
 
 def actor_critic(shared: bool, recurrent: bool, depths: tuple[int, int]) -> tuple[Tower, Tower]:
-    """The actor and the critic of an on-policy agent, with or without a `shared` extractor."""
+    """Return the towers of an on-policy agent's actor and critic. `shared` says whether they have one extractor."""
     actor = Tower(
         EXTRACTORS if shared else EXTRACTORS[:2],
         "lstm_actor" if recurrent else None,
@@ -94,7 +94,7 @@ def off_policy_actor(model: Model, params: Params) -> StateDict:
 
 
 def critic(name: str, model: Model, ensemble: Params) -> StateDict:
-    """Q-networks on one features extractor, as the module `name`."""
+    """Return the state_dict of the module `name`, whose Q-networks share one features extractor."""
     space, depth = model.observation_space, len(model.network.of_critic.hidden)
     state = Tower((f"{name}.features_extractor",), None, (), {}).arrange(space, ensemble["encoder"], {})
     for index, member in enumerate(q_networks.members(ensemble)):
@@ -105,7 +105,7 @@ def critic(name: str, model: Model, ensemble: Params) -> StateDict:
 
 
 def q_function(model: Model, own: QFunction) -> StateDict:
-    """All that SAC's or TD3's policy has beside its actor."""
+    """Return the state_dict of a SAC or TD3 policy without its actor: the critics and the target networks."""
     state = critic("critic", model, own.params) | critic("critic_target", model, own.target)
     if own.actor_target is None:
         return state

@@ -27,7 +27,10 @@ State = tuple[Tensor, Tensor]
 
 
 class Preprocess(nn.Module):
-    """A leaf [B, *shape] of the raw observation as its features extractor takes it. An image may be `seen` already."""
+    """Prepares one leaf [B, *shape] of a raw observation for the features extractor.
+
+    An image may come as the env gives it, or already transposed to the shape of `seen`.
+    """
 
     def __init__(self, leaf: spaces.Leaf, seen: spaces.Leaf, divides: bool, normalizer: Normalizer | None) -> None:
         super().__init__()
@@ -54,7 +57,7 @@ class Preprocess(nn.Module):
 
 
 def preprocessing(policy: Policy, in_file: Units) -> nn.ModuleList:
-    """A `Preprocess` for each leaf of the observation."""
+    """Make a `Preprocess` for each leaf of the observation."""
     space = policy.model.observation_space
     triples = zip(spaces.leaves(space), spaces.leaves(in_file.space), policy.normalizers, strict=True)
     return nn.ModuleList(Preprocess(x, seen, in_file.divides(x), each) for x, seen, each in triples)
@@ -102,7 +105,7 @@ class MlpExtractor(nn.Module):
 
 
 class BasePolicy(layers.TargetModule):
-    """What both policies have, in the order of their optimiser. `policy` is in Stable-Baselines3's units."""
+    """What the two policies share. Parameters are in the original's order, and `policy` is in its `Units`."""
 
     def __init__(self, policy: Policy, in_file: Units, shares_extractor: bool) -> None:
         super().__init__()
@@ -121,21 +124,21 @@ class BasePolicy(layers.TargetModule):
         layers.register_constants(self, low=low, high=high)
 
     def _features(self, obs: Tensor | dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """The actor's and the critic's, [B, D]."""
+        """Return the actor's features and the critic's, [B, D] each."""
         parts: list[Tensor] = []
         for index, preprocess in enumerate(self.preprocess):
             parts.append(preprocess(part(obs, self.keys[index])))
         return self.pi_features_extractor(parts), self.vf_features_extractor(parts)
 
     def _heads(self, actor: Tensor, critic: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean [B, C] or the logits [B, N], with two for each bit, and the value [B, 1]."""
+        """Return the mean [B, C] or the logits [B, N], and the value [B, 1]. A binary action gets two logits."""
         output = self.action_net(self.mlp_extractor.policy_net(actor))
         if self.bernoulli:
             output = torch.stack([torch.zeros_like(output), output], -1).flatten(1)
         return output, self.value_net(self.mlp_extractor.value_net(critic))
 
     def _log_probs(self, logits: Tensor, action_masks: Tensor | None) -> list[Tensor]:
-        """Those of each branch's choices."""
+        """Return the log-probabilities of the choices in each branch."""
         if action_masks is not None:
             logits = logits.masked_fill(action_masks.reshape(logits.shape) == 0, -1e8)
         return [branch.log_softmax(1) for branch in logits.split(self.branches, 1)]
@@ -150,7 +153,7 @@ class BasePolicy(layers.TargetModule):
         return (actions.float() if self.bernoulli else actions).reshape(self.action_shape)
 
     def _score(self, output: Tensor, actions: Tensor, action_masks: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The log-probability [B] of `actions`, and the entropy [B]."""
+        """Return the log-probability [B] of `actions`, and the entropy [B]."""
         actions, log_std = actions.reshape(len(output), -1), self.log_std
         if log_std is not None:
             log_prob = layers.normal_log_density((actions - output) / log_std.exp(), log_std).sum(1)
@@ -169,7 +172,7 @@ class BasePolicy(layers.TargetModule):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """In NumPy, the env's action and the next state for one observation or a batch."""
+        """Return the env's action and the next state, in NumPy, for one observation or a batch."""
 
         def tensor(array: Any) -> Tensor:
             return layers.tensor(array).to(self.value_net.weight.device)
@@ -190,14 +193,14 @@ class BasePolicy(layers.TargetModule):
 
 
 class ActorCriticPolicy(BasePolicy):
-    """That of PPO and A2C and, given `action_masks` [B, N], of MaskablePPO."""
+    """The policy of PPO and A2C. Given `action_masks` [B, N], it is also that of MaskablePPO."""
 
     scripted = ("evaluate_actions", "predict_values")
 
     def forward(
         self, obs: Tensor | dict[str, Tensor], deterministic: bool = False, action_masks: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The actions [B, ...], which are not clipped, the values [B, 1] and the log-probabilities [B]."""
+        """Return the unclipped actions [B, ...], the values [B, 1] and the log-probabilities [B]."""
         output, values = self._outputs(obs)
         actions = self._act(output, deterministic, action_masks)
         return actions, values, self._score(output, actions, action_masks)[0]
@@ -205,7 +208,7 @@ class ActorCriticPolicy(BasePolicy):
     def evaluate_actions(
         self, obs: Tensor | dict[str, Tensor], actions: Tensor, action_masks: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The values [B, 1], the log-probabilities [B] and the entropies [B]."""
+        """Return the values [B, 1], the log-probabilities [B] and the entropies [B]."""
         output, values = self._outputs(obs)
         log_prob, entropy = self._score(output, actions, action_masks)
         return values, log_prob, entropy
@@ -219,9 +222,10 @@ class ActorCriticPolicy(BasePolicy):
 
 
 class RecurrentActorCriticPolicy(BasePolicy):
-    """That of RecurrentPPO. The rows of `obs` are S sequences, one after another, and the states are [layers, S, H].
+    """The policy of RecurrentPPO. The rows of `obs` are S sequences, one after another.
 
-    `lstm_states` has the actor's state and then the critic's. `episode_starts` [B] clears them before a row.
+    `lstm_states` has the actor's state and then the critic's, [layers, S, H] each. Where `episode_starts` [B] is
+    nonzero, the states are cleared before that row.
     """
 
     scripted = ("evaluate_actions", "predict_values")
@@ -241,7 +245,7 @@ class RecurrentActorCriticPolicy(BasePolicy):
         deterministic: bool = False,
         action_masks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor, tuple[State, State]]:
-        """The actions [B, ...], the values [B, 1], the log-probabilities [B] and the next states."""
+        """Return the actions [B, ...], the values [B, 1], the log-probabilities [B] and the next states."""
         output, values, lstm_states = self._outputs(obs, lstm_states, episode_starts)
         actions = self._act(output, deterministic, action_masks)
         return actions, values, self._score(output, actions, action_masks)[0], lstm_states
@@ -249,7 +253,7 @@ class RecurrentActorCriticPolicy(BasePolicy):
     def evaluate_actions(
         self, obs: Tensor | dict[str, Tensor], actions: Tensor, lstm_states: tuple[State, State], episode_starts: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The values [B, 1], the log-probabilities [B] and the entropies [B]."""
+        """Return the values [B, 1], the log-probabilities [B] and the entropies [B]."""
         output, values, _ = self._outputs(obs, lstm_states, episode_starts)
         log_prob, entropy = self._score(output, actions, None)
         return values, log_prob, entropy
@@ -280,7 +284,7 @@ class RecurrentActorCriticPolicy(BasePolicy):
 def as_batch(
     observation: Any, keys: list[str], first_rank: int, device: torch.device
 ) -> tuple[Tensor | dict[str, Tensor], bool]:
-    """What `predict` is given as a batch of tensors, and whether it was a single observation."""
+    """Convert the argument of `predict` to a batch of tensors, and say whether it was a single observation."""
     parts = {key: layers.tensor(observation[key] if key else observation).to(device) for key in keys}
     is_single = parts[keys[0]].ndim == first_rank
     parts = {key: x[None] if is_single else x for key, x in parts.items()}
@@ -295,5 +299,5 @@ def part(obs: Tensor | dict[str, Tensor], key: str) -> Tensor:
 
 
 def _cleared(state: State, kept: Tensor) -> State:
-    """`state` with zeros for the sequences that are not `kept` [S, 1]."""
+    """Zero the state of the sequences that are not `kept` [S, 1]."""
     return state[0] * kept, state[1] * kept

@@ -1,4 +1,4 @@
-"""A policy that squashes its actions as Stable-Baselines3's SAC or, if it is deterministic, as its TD3."""
+"""Writing a squashed Gaussian policy as Stable-Baselines3's SAC, and a squashed deterministic one as its TD3."""
 
 import warnings
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _NOISE_SCALE = 0.1
 
 
 def adapt(policy: Policy, parts: TrainingParts) -> Policy:
-    """A running scale of the rewards stays, for `VecNormalize`. Any other goes into the critics and the temperature."""
+    """Keep a running reward scale for `VecNormalize`, and fold any fixed scale into the critics and the temperature."""
     policy = folding.with_state_std(policy)
     if policy.q_function is None:
         return policy.replace(value_scale=1.0)
@@ -60,7 +60,7 @@ def run(module: Any, policy: Policy, inputs: Inputs) -> Outputs:
 
 
 def agent(policy: Policy, parts: TrainingParts, text: str) -> bytes:
-    """The zip."""
+    """Return the agent's zip, with the description `text`."""
     model, kind, built = policy.model, _kind(policy), module(policy)
     if policy.q_function is None:
         warnings.warn(
@@ -98,14 +98,14 @@ def _kind(policy: Policy) -> classes.Kind:
 
 
 def _completed(policy: Policy) -> Policy:
-    """With new critics if it has none, and with a target actor exactly if it is TD3's."""
+    """Add new critics if the policy has none. TD3 gets a target actor, and SAC gets none."""
     q_function = policy.q_function or q_networks.new(policy.model, 2)
     actor_target = (q_function.actor_target or policy.params) if _kind(policy) == "td3" else None
     return policy.replace(q_function=q_function.replace(actor_target=actor_target))
 
 
 def _temperature(policy: Policy, parts: TrainingParts) -> tuple[dict[str, Any], StateDict]:
-    """SAC's attributes and its variable. Only a run can tell that the temperature is fixed."""
+    """Return SAC's attributes and variables for the temperature. Without a run, it is taken to be learned."""
     given = parts.settings if parts.q_ensemble else {}
     wanted = given.get("target_entropy")
     attributes = {"target_entropy": float(-policy.model.continuous_size if wanted is None else wanted)}
@@ -118,7 +118,7 @@ def _temperature(policy: Policy, parts: TrainingParts) -> tuple[dict[str, Any], 
 
 
 def _action_noise(policy: Policy, parts: TrainingParts) -> dict[str, str]:
-    """Left to itself, its TD3 would not explore at all."""
+    """Return TD3's `action_noise`. Without one, Stable-Baselines3 would not explore at all."""
     scale = adam.value_at(parts.settings["noise_scale"], parts.steps) if parts.q_ensemble else _NOISE_SCALE
     shape = spaces.leaves(policy.model.action_space)[0].shape
     arguments = pickles.shaped(np.zeros(shape)), pickles.shaped(np.full(shape, scale))
@@ -126,7 +126,7 @@ def _action_noise(policy: Policy, parts: TrainingParts) -> dict[str, str]:
 
 
 def _settings(parts: TrainingParts, kind: classes.Kind) -> dict[str, Any]:
-    """Those of a run of SAC or TD3, with each schedule's present value. Without one, it takes its own defaults."""
+    """Return a run's settings as the agent's attributes, with each schedule's current value. Without a run, none."""
     if parts.q_ensemble is None:
         return {}
     given = parts.settings
@@ -136,7 +136,9 @@ def _settings(parts: TrainingParts, kind: classes.Kind) -> dict[str, Any]:
 
     usual = {"critic_learning_rate": None, "max_grad_norm": None} | ({"target_period": 1} if kind == "td3" else {})
     if lost := [name for name, value in usual.items() if given[name] != value]:
-        warnings.warn(f"Stable-Baselines3 has no {' or '.join(lost)}, so it will train on without.", stacklevel=2)
+        warnings.warn(
+            f"Stable-Baselines3 has no {' or '.join(lost)}, so further training there will not use that.", stacklevel=2
+        )
     settings = {name: given[name] for name in ("buffer_size", "batch_size", "learning_starts")}
     settings |= {"n_envs": given["num_envs"], "gamma": now("gamma"), "tau": now("tau")}
     settings |= {"_n_updates": parts.gradient_steps} | _rhythm(parts, given["target_period"] if kind == "sac" else 1)
@@ -148,7 +150,11 @@ def _settings(parts: TrainingParts, kind: classes.Kind) -> dict[str, Any]:
 
 
 def _rhythm(parts: TrainingParts, target_period: int) -> dict[str, int]:
-    """It counts steps of all envs together, and its SAC counts the target's period anew each time that it trains."""
+    """Return the `train_freq` and `gradient_steps` that keep the run's ratio of updates to env steps.
+
+    Stable-Baselines3 counts one step of all envs as one. Its SAC restarts the count towards a target update each time
+    that it trains, so `gradient_steps` must be a multiple of `target_period`.
+    """
     each = Fraction(parts.settings["gradient_steps"], parts.settings["update_period"])
     if each == 1 and target_period == 1:
         return {"train_freq": 1, "gradient_steps": -1}  # One for each transition, with any number of envs.

@@ -21,7 +21,7 @@ from .units import Units
 
 
 class Observer(nn.Module):
-    """A network with a features extractor of its own, as large as that of `body`."""
+    """The base of the actors and critics. Each has its own features extractor, with the sizes of `body`."""
 
     def __init__(self, policy: Policy, in_file: Units, body: Params) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class SACActor(Observer):
         self.mu, self.log_std = layers.linear(head["mean"]), layers.ClampedLinear(head["log_std"])
 
     def get_action_dist_params(self, obs: Tensor | dict[str, Tensor]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """The mean and log σ [B, C] before the squash, and no further arguments of the distribution."""
+        """Return the mean and log σ [B, C] before the squash, and an empty dict of further arguments."""
         latent = self.latent_pi(self._features(obs))
         further: dict[str, Tensor] = {}
         return self.mu(latent), self.log_std(latent), further
@@ -54,7 +54,7 @@ class SACActor(Observer):
         return torch.tanh(mean if deterministic else mean + log_std.exp() * torch.randn_like(mean))
 
     def action_log_prob(self, obs: Tensor | dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Drawn actions [B, C] and their log-probabilities [B]."""
+        """Return sampled actions [B, C] and their log-probabilities [B]."""
         mean, log_std, _ = self.get_action_dist_params(obs)
         noise = torch.randn_like(mean)
         draw = mean + log_std.exp() * noise
@@ -82,7 +82,7 @@ class ContinuousCritic(Observer):
             self.add_module(f"qf{index}", network)
 
     def forward(self, obs: Tensor | dict[str, Tensor], actions: Tensor) -> tuple[Tensor, ...]:
-        """Each network's values [B, 1]."""
+        """Return the values [B, 1] of each Q-network."""
         inputs = torch.cat([self._features(obs), actions], 1)
         return tuple(network(inputs) for network in self.q_networks)
 
@@ -91,7 +91,7 @@ class ContinuousCritic(Observer):
 
 
 class OffPolicy(layers.TargetModule):
-    """`SACPolicy` or `TD3Policy`, for a `policy` with Q-networks in Stable-Baselines3's units."""
+    """`SACPolicy` or `TD3Policy`. `policy` must have Q-networks, and be in the original's `Units`."""
 
     python_only = ("actor_target", "critic", "critic_target")
 
@@ -119,7 +119,7 @@ class OffPolicy(layers.TargetModule):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """In NumPy, the env's action for one observation or a batch, and `state` as it was."""
+        """Return the env's action in NumPy for one observation or a batch, and `state` unchanged."""
         center, scale, low, high = map(self.get_buffer, ("fixed_center", "fixed_scale", "fixed_low", "fixed_high"))
         obs, is_single = modules.as_batch(observation, self.actor.keys, self.first_rank, center.device)
         actions = (center + scale * self(obs, deterministic)).clamp(low, high).reshape(self.action_shape)

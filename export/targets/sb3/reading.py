@@ -1,4 +1,4 @@
-"""From a saved agent to a policy. Sizes come from the tensors, and the rest from `policy_kwargs`."""
+"""Building a policy from a saved agent. Sizes come from the tensors, and the rest from `policy_kwargs`."""
 
 import itertools
 import warnings
@@ -24,12 +24,12 @@ from .units import Units
 
 MASK = "env.action_masks"
 _TRAINING_ONLY = ("critic.", "critic_target.", "actor_target.")
-"""The keys of an off-policy agent that have no part in acting."""
+"""The keys of an off-policy agent that acting does not need."""
 _DEFAULT_ACTIVATIONS = {"sac": "relu", "td3": "relu"}
 
 
 class Agent(NamedTuple):
-    """A saved agent, once its classes are known to be stock ones. `options` are its `policy_kwargs`."""
+    """A saved agent that uses only stock classes. `options` are its `policy_kwargs`."""
 
     kind: Kind
     observation_space: Space
@@ -60,7 +60,7 @@ class Agent(NamedTuple):
 
     @property
     def num_critics(self) -> int:
-        """How many Q-networks it has that ours can stand for. Those of TQC give quantiles."""
+        """The number of Q-networks that can be read. TQC's cannot, since they give quantiles."""
         if not self.is_off_policy or classes.has_quantile_critics(self.saved.attribute("policy_class")):
             return 0
         return next(index for index in itertools.count() if f"critic.qf{index}.0.weight" not in self.state)
@@ -70,7 +70,7 @@ class Agent(NamedTuple):
         return self.kind in ("sac", "td3")
 
     def towers(self) -> tuple[Tower, Tower | None]:
-        """The actor, and an on-policy agent's critic."""
+        """Return the actor's tower, and the critic's if the agent is on-policy."""
         state, options = self.state, self.options
         if self.kind == "td3":
             return keys.td3_actor(max(len(keys.layers_in(state, "actor.mu")) - 1, 0)), None
@@ -100,12 +100,12 @@ class Agent(NamedTuple):
 
     @property
     def mean_limit(self) -> float:
-        """Where SAC with gSDE clips its mean, or 0."""
+        """The limit at which SAC with gSDE clips its mean. It is 0 if there is no clip."""
         return max(float(self.options.get("clip_mean", 2.0)), 0.0) if self.kind == "sac" and self.uses_sde else 0.0
 
 
 def infer(agent: Agent, channels_last: bool) -> Model:
-    """The agent's network. With `channels_last`, it takes images as they were before Stable-Baselines3 moved them."""
+    """Work out the agent's model. With `channels_last`, it takes images as they were before `VecTransposeImage`."""
     (actor, critic), state, options = agent.towers(), agent.state, agent.options
     fields: dict[str, Any] = {"hidden": _widths(state, actor.layers), "critic_only": None}
     fields["activation"] = _DEFAULT_ACTIVATIONS.get(agent.kind, "tanh")
@@ -136,7 +136,7 @@ def infer(agent: Agent, channels_last: bool) -> Model:
 
 
 def read(agent: Agent, model: Model, normalizers: Normalizers, reward_scale: float) -> Policy:
-    """The policy of `model`, with the `normalizers` and the `reward_scale` of the agent's `VecNormalize`."""
+    """Read the agent's weights into a policy. `normalizers` and `reward_scale` come from its `VecNormalize`."""
     (actor, critic), shapes, space = agent.towers(), weights.param_shapes(model), model.observation_space
     in_file = Units(
         agent.observation_space,
@@ -177,13 +177,13 @@ def _q_function(agent: Agent, model: Model) -> QFunction:
 
 
 def _log_temperature(saved: Saved) -> PyTree:
-    """[1], whether SAC learns its temperature or keeps it fixed. None if it has no bonus for entropy."""
+    """Return SAC's log temperature [1], whether it is learned or fixed. It is None if there is no entropy bonus."""
     for name in ("log_ent_coef", "ent_coef_tensor"):
         if (value := saved.variable(name)) is None:
             continue
         lowest = -np.inf if name == "log_ent_coef" else 0
         if not isinstance(value, np.ndarray) or value.size != 1 or not (np.isfinite(value) & (value >= lowest)).all():
-            raise UsageError(f"its {name} is {str(value)[:40]}, which is no temperature")
+            raise UsageError(f"its {name} is {str(value)[:40]}, which is not a valid temperature")
         value = value.astype(np.float32).reshape(1)
         return value if name == "log_ent_coef" else np.log(value) if value[0] else None
     return None
@@ -195,7 +195,7 @@ def _widths(state: StateDict, layers: tuple[str, ...]) -> tuple[int, ...]:
 
 
 def _images(agent: Agent, actor: Tower, channels_last: bool) -> tuple[Space, dict[str, Any]]:
-    """The observation space, and the fields of `Network` that say how its Boxes of three axes are read."""
+    """Return the observation space, and the `Network` fields that say how each Box with three axes is read."""
     fields: dict[str, Any] = {}
     leaves, layouts = [], {}
     for path, leaf in spaces.by_path(agent.observation_space).items():
@@ -227,7 +227,7 @@ def _check_the_rest(agent: Agent, actor: Tower, critic: Tower | None) -> None:
 
 
 def _without_linear_layer(policy: Policy) -> Policy:
-    """RecurrentPPO's critic without an LSTM has a layer without an activation. It is multiplied into the next."""
+    """Multiply the critic's first layer into the next. RecurrentPPO has this bare layer in place of a critic's LSTM."""
     widths, body = policy.model.network.of_critic.hidden, dict(policy.params["critic"])
     first, *rest = *(body.pop(f"dense_{k}") for k in range(len(widths))), policy.params["value"]
     *hidden, head = folding.composed(first, rest[0]), *rest[1:]

@@ -1,4 +1,4 @@
-"""A policy as Stable-Baselines3's PPO, MaskablePPO, RecurrentPPO, SAC or TD3, and its agents as policies."""
+"""The `sb3` target. It writes and reads Stable-Baselines3's PPO, MaskablePPO, RecurrentPPO, SAC and TD3."""
 
 import math
 import os
@@ -38,7 +38,8 @@ class StableBaselines3(Target[Policy, layers.TargetModule]):
         for key in getattr(policy.model.observation_space, "keys", ()):
             if not key or "." in key or hasattr(torch.nn.ModuleDict(), key):
                 raise UsageError(
-                    f"Stable-Baselines3 makes a module of each key, and {key!r} cannot name one; rename it."
+                    f"Stable-Baselines3 names a module after each observation key, and {key!r} is not a valid name; "
+                    "rename it."
                 )
         clip = min((normalizer.clip for normalizer in policy.normalizers if normalizer), default=math.inf)
         common_clip = clip if math.isfinite(clip) else None
@@ -128,7 +129,7 @@ class StableBaselines3(Target[Policy, layers.TargetModule]):
             try:
                 statistics = vec_normalize.read(archive.read_bytes(Path(given).expanduser()), space)
             except UsageError as error:
-                raise UsageError(f"normalizer={os.fspath(given)!r} is of no use, as {error}") from error
+                raise UsageError(f"normalizer={os.fspath(given)!r} cannot be used, since {error}") from error
         elif given is None and saved.normalizer is not None:
             statistics = vec_normalize.read(saved.normalizer, space)
         elif given is None:
@@ -145,7 +146,7 @@ def _saved(contents: Contents) -> Saved:
 
 
 def _with_mask(policy: Policy, parts: TrainingParts) -> Policy:
-    """With an `action_mask` if the run's env gives one in the usual place, since that decides on MaskablePPO."""
+    """Set `action_mask` if the run's env gives masks, since that field decides between PPO and MaskablePPO."""
     network, spec = policy.model.network, parts.settings.get("env_spec")
     if network.action_mask is None and spec is not None and spec.masked:
         policy = folding.with_network(policy, action_mask="info.action_mask")

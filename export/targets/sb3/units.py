@@ -1,7 +1,8 @@
-"""Between a policy for our inputs and the same policy for Stable-Baselines3's.
+"""Converting a policy's weights between our preprocessing and Stable-Baselines3's. They differ in three ways.
 
-We divide all bytes by 255, and it divides only images. It flattens an image after it has moved the channels to the
-front. Its MultiBinary actions have one logit for each bit where ours have two, except in MaskablePPO.
+- We divide every uint8 observation by 255, and it divides only images.
+- It moves an image's channels to the front before it flattens the image.
+- It has one logit for each MultiBinary action where we have two, except in MaskablePPO.
 """
 
 import dataclasses
@@ -23,7 +24,13 @@ from ... import folding
 
 
 class Units(NamedTuple):
-    """`space` is the observation space as its policy has it, after any transposition."""
+    """How a Stable-Baselines3 policy takes its inputs and gives its outputs.
+
+    Attributes:
+        space: its observation space, after any images are transposed.
+        normalize_images: whether it divides images by 255.
+        bernoulli: whether it has one logit for each binary action.
+    """
 
     space: Space
     normalize_images: bool
@@ -31,7 +38,7 @@ class Units(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> "Units":
-        """Those in which a policy of `model` is written."""
+        """Return the units in which a policy of `model` is written."""
         seen = (
             transposed(x, (2, 0, 1)) if sb3_limits.is_transposed(x) else x
             for x in spaces.leaves(model.observation_space)
@@ -43,14 +50,14 @@ class Units(NamedTuple):
         return self.normalize_images and sb3_limits.is_picture(leaf)
 
     def theirs(self, policy: Policy) -> Policy:
-        """`policy` with the weights and the statistics that Stable-Baselines3 needs. It cannot act in JAX."""
+        """Convert the weights and statistics to Stable-Baselines3's units. The result cannot act in JAX."""
         if self.bernoulli:
             logits = {name: x[..., 1::2] - x[..., ::2] for name, x in policy.params["action"]["logits"].items()}
             policy = policy.replace(params=policy.params | {"action": {"logits": logits}})
         return self._converted(policy, outwards=True)
 
     def ours(self, policy: Policy) -> Policy:
-        """The inverse of `theirs`."""
+        """Convert them back to our units."""
         if self.bernoulli:
             layer = policy.params["action"]["logits"]
             logits = {name: np.stack([0 * x, x], -1).reshape(*x.shape[:-1], -1) for name, x in layer.items()}
@@ -87,7 +94,7 @@ class Units(NamedTuple):
 
 
 def is_maskable(model: Model) -> bool:
-    """Whether it is written for MaskablePPO, which has no memory."""
+    """Whether the policy is written for MaskablePPO, which cannot have memory."""
     return bool(model.branches and model.network.action_mask and not model.network.memory_size)
 
 
@@ -96,7 +103,7 @@ def has_bits(space: Space) -> bool:
 
 
 def transposed(leaf: Leaf, axes: tuple[int, int, int]) -> Box:
-    """A Box of pixels with its axes in another order."""
+    """Reorder the axes of a Box of pixels."""
     assert isinstance(leaf, Box)
     return dataclasses.replace(leaf, shape=tuple(leaf.shape[axis] for axis in axes), layout=None)
 

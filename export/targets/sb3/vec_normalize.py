@@ -22,13 +22,14 @@ _CLASS = "stable_baselines3.common.vec_env.vec_normalize.VecNormalize"
 _STATISTICS = "stable_baselines3.common.running_mean_std.RunningMeanStd"
 _DEFAULT = Normalizer.__dataclass_fields__
 _SETTLED_COUNT = 1_000_000
-"""The weight of a reward scale whose own count is not known."""
+"""The number of samples that a reward scale counts as when the true number is unknown."""
 
 
 def write(policy: Policy, space: Space, gamma: float, steps: int) -> bytes | None:
-    """The pickle for a `policy` in Stable-Baselines3's units, whose normalisers clip alike. None if it needs none.
+    """Return the pickle of the policy's `VecNormalize`, or None if it needs none.
 
-    `space` is that of the observations of the env that it will wrap.
+    `policy` must be in Stable-Baselines3's units, with the same clip in all its normalisers. `space` is the observation
+    space of the env that will be wrapped.
     """
     scale = float(policy.value_scale)
     pairs = zip(spaces.by_path(space).items(), policy.normalizers, strict=True)
@@ -64,7 +65,7 @@ def _statistics(mean: Any, variance: Any, count: int, shape: tuple[int, ...]) ->
 
 
 def read(data: bytes, space: Space) -> tuple[Normalizers, float]:
-    """A normaliser or None for each leaf of the agent's `space`, and what the rewards were divided by."""
+    """Return a normaliser or None for each leaf of `space`, and the scale that the rewards were divided by."""
     try:
         stored = pickles.loads(data)
     except UsageError:
@@ -95,8 +96,8 @@ def _normalizer(statistics: Record, state: dict[str, Any], key: str, leaf: Leaf)
     # VecNormalize gives an image of bytes these bounds, so the file no longer says what the env gave.
     if isinstance(leaf, Box) and len(leaf.shape) == 3 and (leaf.is_image or leaf.is_pixels or leaf.high == (clip,)):
         raise UsageError(
-            f"it normalises the image {name} pixel by pixel, which no jaxrl.Network does; train with norm_obs=False, "
-            "or leave the image out of norm_obs_keys"
+            f"it normalises the image {name} pixel by pixel, which a jaxrl.Network cannot do; train with "
+            "norm_obs=False, or leave the image out of norm_obs_keys"
         )
     if not isinstance(leaf, Box) or not mean.shape == variance.shape == leaf.shape:
         raise _mismatch(f"statistics of shape {mean.shape} for {name}", leaf)
@@ -119,7 +120,8 @@ def _mismatch(what: str, space: Space) -> UsageError:
 def check_is_not_needed(saved: Saved, space: Space, is_off_policy: bool) -> None:
     """Refuse an agent whose zip shows that it was trained under `VecNormalize`, and warn if the zip cannot tell.
 
-    An on-policy agent keeps a raw observation beside its last one only then. An off-policy agent always does.
+    The evidence is `_last_original_obs`. An on-policy agent stores it only under `VecNormalize`, but an off-policy
+    agent always does.
     """
     way_out = "give the hint normalizer='vecnormalize.pkl', or normalizer=False if no observation was normalised"
     if saved.data.get("_last_original_obs") is None or not any(isinstance(x, Box) for x in spaces.leaves(space)):
@@ -130,7 +132,7 @@ def check_is_not_needed(saved: Saved, space: Space, is_off_policy: bool) -> None
 
 
 def _looks_normalized(saved: Saved, space: Space) -> bool:
-    """Whether the last observation has another dtype than the raw one, or leaves the bounds that the raw one keeps."""
+    """Whether the last observation differs from the raw one in its dtype, or is out of bounds where the raw one is not."""
     if any(len(leaf.shape) > 2 for leaf in spaces.leaves(space)):  # A batch of images may be too large a pickle.
         return False
     both = [saved.attribute(name) for name in ("_last_obs", "_last_original_obs")]

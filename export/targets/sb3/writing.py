@@ -1,4 +1,4 @@
-"""An on-policy agent as Stable-Baselines3 saves one, and what any of its agents has. Only stock classes are named."""
+"""Writing an on-policy agent's zip, and the attributes that every agent has. The zip names only stock classes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,11 +29,11 @@ _COEFFICIENTS = {
     "value_coefficient": "vf_coef",
     "max_grad_norm": "max_grad_norm",
 }
-"""Our settings, and the attributes of its PPO that mean the same."""
+"""Our settings, and the attributes of Stable-Baselines3's PPO that mean the same."""
 
 
 def shares_extractor(params: Params) -> bool:
-    """Whether the actor and the critic have the same image encoders, which they then go on sharing."""
+    """Whether the actor and the critic have equal image encoders. If so, they share one in the export."""
     actor, critic = (
         {k: x for k, x in params[name].items() if k.startswith("encoder_")} for name in ("actor", "critic")
     )
@@ -41,7 +41,7 @@ def shares_extractor(params: Params) -> bool:
 
 
 def state_dict(policy: Policy, params: Params) -> StateDict:
-    """The entries for those of the actor and the critic that `params`, which are laid out as `policy`'s, hold."""
+    """Return the state_dict for `params`, which may hold only the actor or the critic. `policy` gives the layout."""
     network, space = policy.model.network, policy.model.observation_space
     depths = len(network.hidden), len(network.of_critic.hidden)
     actor, critic = keys.actor_critic(shares_extractor(policy.params), bool(network.memory_size), depths)
@@ -50,7 +50,7 @@ def state_dict(policy: Policy, params: Params) -> StateDict:
 
 
 def normalizer(policy: Policy, parts: TrainingParts) -> bytes | None:
-    """The pickle of the `VecNormalize` that the agent needs, if any."""
+    """Return the pickle of the agent's `VecNormalize`, or None if it needs none."""
     gamma = _settings(parts).get("gamma", _GAMMA)
     gamma = adam.value_at(parts.settings["gamma"], parts.steps) if parts.q_ensemble else gamma
     in_file = Units.of(policy.model)
@@ -60,7 +60,7 @@ def normalizer(policy: Policy, parts: TrainingParts) -> bytes | None:
 
 
 def agent(policy: Policy, parts: TrainingParts, order: Sequence[str], text: str) -> bytes:
-    """The zip. `order` has the keys of the parameters as the optimiser counts them."""
+    """Return the agent's zip. `order` lists the keys of the parameters in the optimiser's order."""
     model, in_file = policy.model, Units.of(policy.model)
     kind: classes.Kind = "recurrent" if model.network.memory_size else "maskable" if units.is_maskable(model) else "ppo"
     state = state_dict(policy, in_file.theirs(policy).params)
@@ -75,7 +75,10 @@ def agent(policy: Policy, parts: TrainingParts, order: Sequence[str], text: str)
 def attributes(
     policy: Policy, parts: TrainingParts, kind: classes.Kind, options: dict[str, Any], optimizer: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Those that every agent needs. `options` are its `policy_kwargs`, and `optimizer` is the actor's state_dict."""
+    """Return the attributes that every agent needs.
+
+    `options` are its `policy_kwargs`, and `optimizer` is the actor's.
+    """
     model, in_file = policy.model, Units.of(policy.model)
     policy_class = classes.policy_class(kind, bool(model.images), isinstance(model.observation_space, spaces.Dict))
     return {
@@ -91,10 +94,10 @@ def attributes(
 
 
 def policy_kwargs(policy: Policy, critic: str, shares: bool) -> dict[str, Any]:
-    """`critic` is the name of the critic's widths, and `shares` whether it has the actor's features extractor."""
+    """Return `policy_kwargs`. `critic` is "vf" or "qf", and `shares` says whether it uses the actor's extractor."""
     model, network = policy.model, policy.model.network
     options: dict[str, Any] = {"net_arch": {"pi": list(network.hidden), critic: list(network.of_critic.hidden)}}
-    if network.activation in classes.ACTIVATIONS:  # Any other is that of a network without hidden layers.
+    if network.activation in classes.ACTIVATIONS:  # Another can occur only without hidden layers.
         options["activation_fn"] = Global(classes.ACTIVATIONS[network.activation])
     if model.images:
         width = "cnn_output_dim" if isinstance(model.observation_space, spaces.Dict) else "features_dim"
@@ -108,7 +111,7 @@ def policy_kwargs(policy: Policy, critic: str, shares: bool) -> dict[str, Any]:
 
 
 def _settings(parts: TrainingParts) -> dict[str, Any]:
-    """Those of an on-policy run, with each schedule's present value. Without a run, its PPO takes its own defaults."""
+    """Return a run's settings as PPO's attributes, with each schedule's current value. Without a run, none."""
     if not parts.policy_groups:
         return {}
     given = parts.settings
@@ -120,7 +123,7 @@ def _settings(parts: TrainingParts) -> dict[str, Any]:
         return (adam.learning_rate if name.endswith("clip_range") else adam.value_at)(given[name], count)
 
     settings = {theirs: now(ours) for ours, theirs in _COEFFICIENTS.items() if given[ours] is not None}
-    if given["target_kl"] is not None:  # It stops at one and a half times its target.
+    if given["target_kl"] is not None:  # Stable-Baselines3 stops at 1.5 times its target.
         settings["target_kl"] = now("target_kl") / 1.5
     rows, minibatches = given["num_envs"] * given["rollout_length"], given["num_minibatches"]
     return {
