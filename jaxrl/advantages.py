@@ -19,7 +19,7 @@ def gae(
     gamma: ArrayLike,
     gae_lambda: ArrayLike,
 ) -> tuple[Array, Array]:
-    """Advantages and value targets. The five arrays and both results are [T, ...], time first.
+    """Return the advantages and the value targets. The five arrays and both results are [T, ...], time first.
 
     δ_t = r_t + γ·(1 − terminated_t)·V(s′_t) − V(s_t) and A_t = δ_t + γλ·(1 − ended_t)·A_{t+1}; the target is A + V.
     Either flag ends the episode, but only `terminated` stops the bootstrap, so `next_values` must be those of the
@@ -73,13 +73,13 @@ def non_episodic_gae(
 
 
 def standardize(values: Array, mask: Array | None = None, epsilon: float = 1e-8) -> Array:
-    """(x − mean) / (population std + ε) of `values` [...], over the entries that `mask` [...] keeps."""
+    """Return (x − mean) / (std + ε) for `values` [...], with the population statistics of those that `mask` keeps."""
     centered = values - masked_mean(values, mask)
     return centered / (jnp.sqrt(masked_mean(centered**2, mask)) + epsilon)
 
 
 def explained_variance(values: Array, returns: Array, mask: Array | None = None) -> Array:
-    """1 − Var(returns − values) / Var(returns) for arrays of one shape: 1 is a perfect critic. 0 if nothing varies."""
+    """Return 1 − Var(returns − values) / Var(returns). It is 1 for a perfect critic, and 0 if no return varies."""
 
     def variance(array: Array) -> Array:
         return masked_mean((array - masked_mean(array, mask)) ** 2, mask)

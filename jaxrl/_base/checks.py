@@ -40,7 +40,7 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, a
 
 
 def flag(name: str, value: object) -> bool:
-    """True or false, and nothing that merely behaves like one."""
+    """A real boolean. Values that are merely truthy, such as 1 or "no", are refused."""
     if not isinstance(value, bool | np.bool_):
         raise UsageError(f"{name}={value!r} must be true or false.")
     return bool(value)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class UsageError(ValueError):
-    """A mistake in an argument or a file. The message is one line: the value, and the way out."""
+    """An argument or a file is wrong. The message is one line that names the value and says how to fix it."""
 
 
 class UnknownSettingError(UsageError, TypeError):
@@ -13,7 +13,7 @@ class UnknownSettingError(UsageError, TypeError):
 
 
 class NonFiniteError(FloatingPointError):
-    """Training met a NaN or an infinity. The message says where."""
+    """Training produced a NaN or an infinity. The message says where."""
 
 
 class GameError(ConnectionError):
@@ -21,7 +21,7 @@ class GameError(ConnectionError):
 
 
 class StopTraining(Exception):
-    """Raise it in a callback to end training at that log point. `train` or `sweep` saves the run, and returns it."""
+    """Raise this in a callback to stop training. `train` or `sweep` then saves the run and returns it."""
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Writing a file as an ordinary write would, but so that a reader, or a crash, finds the old one or the new one."""
+"""Atomic writes: a reader, or a crash, finds either the old file or the new one. Links and modes are kept."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ class NotWritableError(UsageError, PermissionError):
 
 
 def check_writable(path: Path) -> Path:
-    """The file that writing to `path` would write, at the end of any links. It and its folders need not exist."""
+    """Check that `path` can be written, and return it with links resolved. It and its folders need not exist."""
     target = Path(os.path.realpath(path))
     if os.path.exists(path) and not os.path.isfile(path):
         raise NotWritableError(f"{path} is not a regular file, and would be replaced by one; choose another name.")
@@ -26,7 +26,7 @@ def check_writable(path: Path) -> Path:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             os.close(os.open(path, os.O_WRONLY))
     except OSError as error:
-        raise NotWritableError(f"Cannot write {path} ({error.strerror}); mend that, or choose another name.") from error
+        raise NotWritableError(f"Cannot write {path} ({error.strerror}); fix that, or choose another name.") from error
     folder = next(parent for parent in target.parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise NotWritableError(

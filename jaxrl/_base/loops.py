@@ -1,4 +1,4 @@
-"""Loops over time. They are plain, unless a trainer has chosen other forms, which give the same result to rounding."""
+"""Loops over time. A trainer can swap in faster forms for its device, which agree up to rounding."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,12 +20,12 @@ def _discounted_sums_in_turn(terms: Array, ends: Array, discount: ArrayLike) -> 
 
 
 class Loops(NamedTuple):
-    """A choice of forms.
+    """The forms of the loops that are in use.
 
     Attributes:
         discounted_sums: x_t = terms_t + discount·(1 − ends_t)·x_{t+1} for `terms` and `ends` [T, ...].
-        light_unroll: how many passes of a loop of a few elementwise operations are written out.
-        network_unroll: the same for a loop that runs a network.
+        the unroll factor of a loop of a few elementwise operations.
+        the unroll factor of a loop that runs a network.
     """
 
     discounted_sums: Callable[[Array, Array, ArrayLike], Array] = _discounted_sums_in_turn

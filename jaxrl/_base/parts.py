@@ -39,7 +39,7 @@ class Part:
         vars(self).update(settings.checked(self))
 
     def replace(self, **changes: object) -> Self:
-        """A copy with other fields."""
+        """A copy with the given fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 

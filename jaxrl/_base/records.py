@@ -86,7 +86,7 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str) -> Json:
 
 
 def encode_custom(value: object, own: Mapping[str, object] | None) -> Json:
-    """A user's object by name. Its `own` numbers and words are never read back, but let a resume notice a change."""
+    """Store a user's object by name. Its `own` plain fields are never loaded, but let a resume notice a change."""
     custom: Json = {"type": "custom", "name": _name_of(value)}
     if isinstance(value, functools.partial):
         own = {"function": _name_of(value.func), **value.keywords}

@@ -21,7 +21,7 @@ _Class = TypeVar("_Class", bound=type)
 
 
 class Setting(NamedTuple):
-    """`limit` marks a count, or a list of counts, and is the largest that the command accepts."""
+    """A setting's declaration. Counts and lists of counts have a `limit`, the largest that the command accepts."""
 
     check: Check
     meaning: str
@@ -87,7 +87,7 @@ def defaults(cls: type) -> dict[str, Any]:
 
 
 def changed_beyond(owner: Any, known: str) -> list[str]:
-    """The fields of a dataclass instance that are neither among the words of `known` nor at their defaults."""
+    """The changed fields of a dataclass instance, other than those named in the space-separated `known`."""
     others = (field for field in dataclasses.fields(owner) if field.name not in known.split())
     return [field.name for field in others if getattr(owner, field.name) != field.default]
 

@@ -28,7 +28,7 @@ def take(tree: PyTree, index: Any) -> PyTree:
 
 
 def select_rows(condition: Array, chosen: PyTree, other: PyTree) -> PyTree:
-    """The rows of `chosen` where `condition` holds, and else those of `other`. It covers the leaves' leading axes."""
+    """Take rows from `chosen` where `condition` holds, and else from `other`. It indexes the leading axes."""
 
     def select(yes: Array, no: Array) -> Array:
         return jnp.where(jnp.expand_dims(condition, range(condition.ndim, no.ndim)), yes, no)

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
 
 PyTree: TypeAlias = Any  # Arrays in any nesting of containers that JAX knows. Python's types cannot say more.
 Observation: TypeAlias = PyTree  # One array for each leaf of the space, in the structure of that space.
-Action: TypeAlias = PyTree  # Likewise.
+Action: TypeAlias = PyTree  # One array for each leaf of the action space.
 Params: TypeAlias = dict[str, PyTree]
-Json: TypeAlias = Any  # What `json.loads` gives. Its reader knows the layout.
+Json: TypeAlias = Any  # What `json.loads` returns.
 AnyArray: TypeAlias = Union["jax.Array", "np.ndarray"]
 Scalar: TypeAlias = Union[float, "jax.Array"]
 Metrics: TypeAlias = dict[str, "jax.Array"]

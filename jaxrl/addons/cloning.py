@@ -1,4 +1,4 @@
-"""Behavioural cloning (Pomerleau 1988) beside reinforcement learning, with ML-Agents' loss."""
+"""Behavioural cloning (Pomerleau 1988) as a loss term for reinforcement learning, with ML-Agents' loss."""
 
 import warnings
 from typing import ClassVar, NamedTuple, Self
@@ -23,7 +23,7 @@ from jaxrl.spaces import encoding
 
 
 class Draws(NamedTuple):
-    """For each of the policy's steps, the `row` [T, B] of one of the expert's and normal `noise` [T, B, C]."""
+    """For each step of the rollout, the `row` [T, B] of an expert step, and standard normal `noise` [T, B, C]."""
 
     row: Array
     noise: Array
@@ -32,16 +32,18 @@ class Draws(NamedTuple):
 @records.register("behavior_cloning")
 @settings.documented
 class BehaviorCloning(LossTerm):
-    """Adds c times the policy's error on as many of the expert's steps as the minibatch has.
+    """A loss term that pulls the policy towards an expert's demonstrations.
 
-    The error is the mean square by which a sampled action misses the expert's, with the bounds at ±1, plus the mean
-    cross-entropy of the discrete branches. A policy with memory reads consecutive steps, and starts from none.
+    For each minibatch it draws equally many expert steps, and adds `coefficient` times the policy's error on them. For
+    continuous actions, the error is the mean squared difference between a sampled action and the expert's, with the
+    bounds scaled to ±1. For discrete actions, it is the mean cross-entropy over the branches. A recurrent policy reads
+    consecutive expert steps, starting from an empty memory.
     """
 
     _reads_next_obs: ClassVar[bool] = False
 
     demonstrations: Demonstrations = demonstrations.declared()
-    coefficient: Coefficient = schedules.coefficient(1.0, "c, a number or a schedule.")
+    coefficient: Coefficient = schedules.coefficient(1.0, "the weight of the term, as a number or a schedule.")
 
     def set_up(self, model: Model, name: str) -> Self:
         if model.network.memory_size and not self.demonstrations.ended.any():
@@ -87,9 +89,9 @@ class BehaviorCloning(LossTerm):
 
 
 def _squared_error(model: Model, draw: Array, expert: Array) -> Array:
-    """[...], between a raw `draw` [..., C] and the `expert`'s action [..., C] in the env's units.
+    """The mean squared error [...] between a raw `draw` [..., C] and the `expert`'s action in the env's units.
 
-    The draw is not clipped, since it would lose its gradient. But past a bound at which the expert is, it is right.
+    The draw is not clipped, since it would lose its gradient. Overshooting a bound that the expert is at costs nothing.
     """
     space = model.action_space
     scaling = encoding.action_scaling(space, model.network.output_range)

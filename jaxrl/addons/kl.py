@@ -51,20 +51,28 @@ def _behaviors(name: str, behaviors: object) -> tuple[Policy, ...]:
 
 
 class _BehaviorKL(LossTerm):
-    """D_k, the mean KL(behaviour k ‖ policy) over a minibatch."""
+    """The base of both terms. It computes D_k, the mean of KL(behaviour k ‖ policy) over a minibatch."""
 
     _reads_next_obs: ClassVar[bool] = False
 
     behaviors: Sequence[Policy] = setting(
-        MISSING, _behaviors, "frozen policies, each with its own architecture, normaliser and memory."
+        MISSING,
+        _behaviors,
+        "the frozen policies to compare with. Each keeps its own architecture, normaliser and memory.",
     )
     weights: Sequence[float] = setting(
-        None, lambda _, weights: weights, "w, one for each behaviour. They are divided by their sum. None is equal."
+        None,
+        lambda _, weights: weights,
+        "a weight w for each behaviour. They are normalised to sum to 1. None makes them equal.",
     )
-    coefficient: Coefficient = schedules.coefficient(1.0, "c, a number or a schedule.")
+    coefficient: Coefficient = schedules.coefficient(1.0, "the weight c of the term, as a number or a schedule.")
     _: KW_ONLY
-    joint: bool = flag(False, "add up the KLs of continuous dimensions, which is the true KL. The original averages.")
-    epsilon: float = number(1e-8, "a behaviour's probabilities are clipped to [ε, 1 − ε] as weights.", high=0.5)
+    joint: bool = flag(
+        False, "sum the KLs of the continuous dimensions, which gives the true KL. PyTorchRL averages them."
+    )
+    epsilon: float = number(
+        1e-8, "clip a behaviour's probabilities to [ε, 1 − ε] where they weight the sum in a discrete KL.", high=0.5
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -146,9 +154,10 @@ def _continuous_kl(behavior: Model, theirs: Hybrid, learner: Model, ours: Hybrid
 @records.register("attraction_kl")
 @settings.documented
 class AttractionKL(_BehaviorKL):
-    """Adds c·min_k (D_k − ln w_k) to the policy's loss, where D_k is the minibatch's mean KL(behaviour k ‖ policy).
+    """A loss term that pulls the policy towards the nearest of some frozen policies, the behaviours.
 
-    The nearest behaviour wins the whole minibatch, and a weight of zero never wins (Liu et al. 2021, arXiv 2105.12196).
+    It adds c·min_k (D_k − ln w_k) to the loss, where D_k is the mean of KL(behaviour k ‖ policy) over the minibatch.
+    One behaviour is chosen for the whole minibatch, and never one of weight zero (Liu et al. 2021, arXiv 2105.12196).
     """
 
     def loss(self, policy: Policy, minibatch: Minibatch, distribution: Hybrid, prepared: Sequence[Hybrid]) -> Array:
@@ -159,7 +168,10 @@ class AttractionKL(_BehaviorKL):
 @records.register("repulsion_kl")
 @settings.documented
 class RepulsionKL(_BehaviorKL):
-    """Adds −c·Σ_k w_k·min(D_k, cap) to the policy's loss, where D_k is the mean KL(behaviour k ‖ policy)."""
+    """A loss term that pushes the policy away from some frozen policies, the behaviours.
+
+    It adds −c·Σ_k w_k·min(D_k, cap) to the loss, where D_k is the mean of KL(behaviour k ‖ policy) over the minibatch.
+    """
 
     cap: float | None = number(
         None,
@@ -167,7 +179,9 @@ class RepulsionKL(_BehaviorKL):
         above=True,
         kw_only=True,
     )
-    weighted: bool = flag(True, "False takes the plain sum of the D_k, as the original does.", kw_only=True)
+    weighted: bool = flag(
+        True, "use the weights. False takes the plain sum of the D_k, as PyTorchRL does.", kw_only=True
+    )
 
     def loss(self, policy: Policy, minibatch: Minibatch, distribution: Hybrid, prepared: Sequence[Hybrid]) -> Array:
         divergences = self.divergences(policy.model, distribution, prepared, minibatch.valid)

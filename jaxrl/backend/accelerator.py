@@ -16,7 +16,7 @@ from jaxrl._base.loops import Loops
 
 
 def discounted_sums(terms: Array, ends: Array, discount: ArrayLike) -> Array:
-    """In log₂ T steps: each row doubles the span of later rows that it has summed (Hillis and Steele 1986)."""
+    """Discounted sums in log₂ T steps. Each step doubles the span that a row has summed (Hillis and Steele 1986)."""
 
     def ahead(array: Array, span: int) -> Array:
         return jnp.pad(array[span:], [(0, span)] + [(0, 0)] * (array.ndim - 1))
@@ -37,7 +37,7 @@ def select(condition: Array, chosen: PyTree, other: PyTree) -> PyTree:
 
 
 def repeat(count: Array, usual: int, most: int, body: Callable[[Array, PyTree], PyTree], first: PyTree) -> PyTree:
-    """The `usual` passes always run, and any past `count` are discarded. The host waits once if there may be more."""
+    """Run `body` `count` times. It always makes `usual` passes and discards the surplus, so the host need not wait."""
 
     def masked(number: Array, carry: PyTree) -> PyTree:
         return select(number < count, body(number, carry), carry)

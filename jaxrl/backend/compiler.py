@@ -33,7 +33,7 @@ def compile_in_background(lowered: jax.stages.Lowered) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """For tracing, which makes so many lasting objects that looking for cycles takes a tenth of its time."""
+    """Pause garbage collection. Tracing makes so many lasting objects that it would take a tenth of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -44,12 +44,12 @@ def without_garbage_collection() -> Iterator[None]:
 
 
 def for_one_call() -> Options:
-    """For a program that runs once, where compiling is all the cost."""
+    """Options for a program that runs once, so that compiling is its whole cost."""
     return _supported(("xla_backend_optimization_level", 0), ("xla_cpu_use_fusion_emitters", False))
 
 
 def for_training(is_small: bool) -> Options:
-    """For a loop of updates. LLVM's first level runs them as fast as its third, and compiles a fifth sooner.
+    """Options for a loop of updates. LLVM's level 1 runs them as fast as level 3, and compiles a fifth sooner.
 
     A schedule that saves memory stays in the cache, and a finer analysis of lifetimes saves copies of what a loop
     carries. A small update has no sum long enough to need a tree, and no kernel worth sharing among threads.

@@ -31,7 +31,7 @@ def affine(rows: Array, kernel: Array, bias: Array) -> Array:
 
 @jax.custom_jvp
 def _tall_product(rows: Array, kernel: Array) -> Array:
-    """The kernel's gradient takes a transposed copy of `rows`, without which XLA uses its slower matrix library."""
+    """`rows @ kernel`, with a gradient that transposes `rows` first. Otherwise XLA uses its slower matrix library."""
     return rows @ kernel
 
 
@@ -44,7 +44,7 @@ _tall_product.defjvps(
 @jax.custom_jvp
 @jax.jit
 def rational_tanh(values: Array) -> Array:
-    """Its relative error is below 4e-7, as that of XLA's own, which takes half as long again."""
+    """tanh with a relative error below 4e-7. XLA's own is as accurate, and takes 1.5 times as long."""
     values = jnp.where(values < -_TANH_LIMIT, -_TANH_LIMIT, values)
     values = jnp.where(values > _TANH_LIMIT, _TANH_LIMIT, values)
     square = values * values

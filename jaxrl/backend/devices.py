@@ -49,7 +49,7 @@ def place(tree: PyTree, on: Mesh, spec: PartitionSpec) -> PyTree:
 
 
 def fetch(tree: PyTree, copy: bool = True) -> PyTree:
-    """`tree` whole in this process. Without `copy` it may be views, which keep the originals from being donated."""
+    """`tree` as whole NumPy arrays. Without `copy` they may be views, which keep the originals from being donated."""
 
     def get(leaf: PyTree) -> PyTree:
         if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
@@ -65,7 +65,7 @@ def is_writer() -> bool:
 
 
 def agree(*values: int) -> list[int]:
-    """The largest of each value over all processes, whose clocks and signals differ but whose steps must not."""
+    """The maximum of each value over all processes, so that they take the same steps despite their own clocks."""
     if jax.process_count() == 1:
         return list(values)
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()

@@ -23,7 +23,7 @@ _FILLED_SHARE = 1 / 16
 
 @contextlib.contextmanager
 def for_training(precision: str) -> Iterator[None]:
-    """In the block, networks and loops take this device's fastest forms, and products have one of the `PRECISIONS`."""
+    """A context in which networks and loops use this device's fastest forms, and products have this `precision`."""
     chosen = operations.in_use(cpu.OPERATIONS) if devices.is_cpu() else loops.in_use(accelerator.LOOPS)
     with jax.default_matmul_precision(PRECISIONS[precision]), chosen:
         yield

@@ -12,8 +12,8 @@ import numpy as np
 from jaxrl._base import PyTree
 from jaxrl.backend import devices
 
-_CPU_GROUP_BYTES = 2**24  # Of the runs that one core takes at a time. More would fall out of the cache.
-_CPU_REPLICA_BYTES = 2**28  # Of all the cores' copies of a state.
+_CPU_GROUP_BYTES = 2**24  # The memory of the runs that one core steps at a time. More would not fit in its cache.
+_CPU_REPLICA_BYTES = 2**28  # The memory of all the cores' copies of a state together.
 _CPU_BLOCK_SIZE, _ACCELERATOR_BLOCK_SIZE = 2**22, 2**26  # About 150 and 2,400 frames of 84 × 84 × 4.
 _ALIGNMENT = 64
 _WAY_OUT = "lower num_envs, rollout_length, buffer_size, the network's widths or the number of seeds"
@@ -24,7 +24,7 @@ class OutOfMemoryError(jax.errors.JaxRuntimeError, MemoryError):
 
 
 def size_in_bytes(tree: PyTree) -> int:
-    """Of a pytree of arrays, or of their shapes."""
+    """The size of a pytree of arrays, or of their shapes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
@@ -37,12 +37,12 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def block_size() -> int:
-    """The most numbers that a network takes in at a time. Its activations take many times as much memory as they do."""
+    """The most input numbers that a network processes at a time. Its activations take many times their memory."""
     return _CPU_BLOCK_SIZE if devices.is_cpu() else _ACCELERATOR_BLOCK_SIZE
 
 
 def fewest_blocks(length: int, size: int, least: int = 1) -> int:
-    """The fewest equal blocks, from `least` up, in which `size` numbers along an axis of `length` are within that."""
+    """The fewest equal blocks, at least `least`, that cut `size` numbers along an axis of `length` to `block_size`."""
     least = max(least, min(math.ceil(size / block_size()), length))
     return next(count for count in range(least, length + 1) if length % count == 0)
 
@@ -109,7 +109,7 @@ def should_offload(bytes_per_device: float) -> bool:
 
 
 def useful_devices(rows: int, policy_bytes: int, state_bytes: int) -> float:
-    """The most devices that pay for one run, whose gradient steps have so many `rows`."""
+    """The most devices that speed up one run whose gradient steps have this many `rows`."""
     if not devices.is_cpu():
         return math.inf
     # A core needs enough rows to pay for an exchange of gradients, and room for a state of its own.

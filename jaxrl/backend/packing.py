@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxrl._base import PyTree
 
-_MOST_COLUMNS = 16  # Of a leaf that is packed. A wider one is worth its own kernel, which saves two copies.
+_MOST_COLUMNS = 16  # Wider leaves are not packed. They are worth a kernel of their own, which saves two copies.
 
 
 class Packed(struct.PyTreeNode):

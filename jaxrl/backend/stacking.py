@@ -12,7 +12,7 @@ from jaxrl._base import PyTree, trees
 from jaxrl.backend import devices, forms
 from jaxrl.distributions import split_branches
 
-MOST_UNSTACKED_ON_A_CPU = 4  # So few are written out: that copies nothing, and the cores can take one each.
+MOST_UNSTACKED_ON_A_CPU = 4  # Up to this many are traced one by one. That copies nothing, and each core can take one.
 
 
 def map_alike(

@@ -30,7 +30,7 @@ class Config(NamedTuple):
 
 
 def read(path: Path, behavior: str | None = None, num_envs: int | None = None) -> Config:
-    """Our own settings (kind "settings"), a run's settings.json ("run"), or a trainer file of "mlagents"."""
+    """Read a settings file (kind "settings"), a run's settings.json ("run") or an ML-Agents file ("mlagents")."""
     try:
         return _recognized(documents.read(path), path, behavior, num_envs)
     except UsageError as error:
@@ -39,7 +39,7 @@ def read(path: Path, behavior: str | None = None, num_envs: int | None = None) -
 
 def of_run(description: Layer, arrays: Arrays) -> Layer:
     """The settings in a checkpoint's description, or in settings.json. `arrays` is called only if one is needed."""
-    _restored("agent", description.get("subclass"), arrays)  # Refuses a user's subclass.
+    _restored("agent", description.get("subclass"), arrays)  # Raises if the agent was a user's subclass.
     settings = scalars.mapping("settings", description["settings"])
     env = _stored_env(settings.pop("env", None), arrays)
     layer = {name: _restored(name, value, arrays) for name, value in settings.items()} | {"env": env}
@@ -83,7 +83,7 @@ def _with_known_case(layer: Layer) -> Layer:
 
 
 def _stored_env(record: Json, arrays: Arrays) -> Layer:
-    """An env's id and options. It is made anew from them, so the stored spaces are not needed."""
+    """A stored env's id and options. The env is rebuilt from them, so its stored spaces are not needed."""
     record = scalars.mapping("env", record)
     kind = checks.choice("env type", interpret(record.pop("type", None)), ["custom", *records.types(Env | HostEnv)])
     if kind == "custom" or isinstance(record.get("source"), dict):
@@ -105,22 +105,20 @@ def _restored(name: str, value: Json, arrays: Arrays) -> Json:
         return [_restored(name, item, arrays) for item in value]
     if not isinstance(value, dict):
         return value
-    if (name in ("init_from", "behaviors", "demonstrations") and "type" in value) or value.get("type") in (
-        "array",
-        "float",
-    ):
+    is_built_part = name in ("init_from", "behaviors", "demonstrations") and "type" in value
+    if is_built_part or value.get("type") in ("array", "float"):
         try:
             return records.decode(interpret(value, exactly=True), {} if value["type"] == "float" else arrays())
         except (TypeError, AttributeError) as error:
             raise UsageError(f"The stored {name} is damaged ({error}).") from error
     if value.get("type") == "custom":
-        raise CustomPartError(f"The run's {name} is your own code, which is never stored; go on with it in Python.")
+        raise CustomPartError(f"The run's {name} is your own code, which is never stored; resume the run in Python.")
     items = scalars.mapping(name, value.get("items")) if value.get("type") == "dict" else value
     return {key: _restored(key, item, arrays) for key, item in items.items()}
 
 
 def _reopened(value: Json, horizon: object) -> Json:
-    """Without the horizons that training filled in, so that the schedules span the new run as they did the old."""
+    """Remove the horizons that training filled in, so that the schedules stretch over the new run's length."""
     if not isinstance(value, dict):
         return value
     filled = value.get("type") == "linear" and interpret(value.get("horizon")) == horizon

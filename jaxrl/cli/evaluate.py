@@ -44,7 +44,7 @@ def run(request: Request) -> None:
     for found in sources.from_flags(request.source, request.member, request.best, hints):
         env, file = _env(request, options, found), video and paths.labelled(video, found.member)
         spec, agent = registry.describe(env), found.agent
-        # As many instances as have trained together can play together.
+        # The env is known to work with as many parallel instances as it was trained with.
         num_envs = agent.num_envs if agent is not None and agent.env_spec.name == spec.name else 1
         scores = evaluation.score(found.policy, env, Trial(episodes, seed, False, max_steps, num_envs=num_envs), file)
         if not (is_finite := np.isfinite(scores.returns).all(1)).all():

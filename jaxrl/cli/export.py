@@ -38,14 +38,14 @@ def run(request: Request) -> None:
 
 
 def check(policy: AnyPolicy, agent: Agent | None, path: Path) -> None:
-    """Make every refusal that needs no weights. `policy` may hold mere shapes."""
+    """Raise every error of the export that does not depend on the weights. `policy` may hold only shapes."""
     target = _target(path, None, agent)
     for name, part in _parts(policy, target).items():
         sources.export_package().check(part, paths.labelled(path, name), target)
 
 
 def save(found: list[Source], path: Path, target: str | None = None, format: str | None = None) -> None:
-    """One file for each run and, where the target holds one agent, for each agent: policy-0-agent_1.pt."""
+    """Write one file for each run. If the target holds one agent, write one per agent, as in policy-0-agent_1.pt."""
     with process.unwinding_on_sigterm():
         for source in found:
             chosen = _target(path, target, source.agent)
@@ -55,13 +55,13 @@ def save(found: list[Source], path: Path, target: str | None = None, format: str
 
 
 def _target(path: Path, given: str | None, agent: Agent | None) -> str:
-    """The one that is asked for, or else the one that the agent was built for, or that the suffix implies."""
+    """The target that was given, or else the one that the agent was built for, or else the one for the suffix."""
     implied = {".msh": "mushroom", ".zip": "sb3"}.get(path.suffix.lower(), "torch")
     return checks.choice("target", given or getattr(agent, "target", None) or implied, targets.TARGETS)
 
 
 def _parts(policy: AnyPolicy, target: str) -> Mapping[str | None, AnyPolicy]:
-    """What goes into each file, by agent name; None is the name of the whole."""
+    """The policy for each file, by agent name. The key is None if one file holds the whole policy."""
     if isinstance(policy, Policy) or (target in targets.LIMITS and targets.LIMITS[target].teams):
         return {None: policy}
     return {name: policy[name] for name in policy}

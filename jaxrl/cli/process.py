@@ -22,7 +22,7 @@ from jaxrl.core import Agent
 from jaxrl.envs import registry
 
 MOST_CACHE_BYTES = 2**30
-_SECONDS_TO_NOTICE_A_DEATH = 20  # Of another process. Until then, the ones that are left cannot exit.
+_SECONDS_TO_NOTICE_A_DEATH = 20  # The surviving processes cannot exit before this.
 _CLUSTER = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 _CACHE_TROUBLE = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '([\w.-]+)'")
 _cache_folder: Path | None = None
@@ -71,7 +71,7 @@ def _use_compile_cache() -> None:
     if not _jax_cache_folder():
         folder = platformdirs.user_cache_path("jaxrl") / "compiled"
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)  # Private, since what lies there is run.
+            folder.mkdir(0o700, parents=True, exist_ok=True)  # Private, because it holds executable code.
             trim(folder, MOST_CACHE_BYTES)
         except OSError:
             return
@@ -94,7 +94,7 @@ def cache_traces(agent: Agent) -> None:
 
 
 def trim(folder: Path, most_bytes: int) -> None:
-    """Drop the entries used longest ago. JAX's own bound takes a lock and lists the folder for every entry it adds."""
+    """Delete the least recently used entries. JAX's own limit is slow: it lists the folder for every new entry."""
     entries = {}
     for path in filter(Path.is_file, folder.rglob("*")):  # XLA keeps what it has autotuned in a folder of its own.
         with contextlib.suppress(FileNotFoundError):  # Another process may be trimming too.

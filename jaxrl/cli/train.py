@@ -1,4 +1,4 @@
-"""`jaxrl train`. Everything that can be refused is refused before a folder is made or a program compiled."""
+"""`jaxrl train`. All input is checked before a folder is made or a program is compiled."""
 
 import dataclasses
 import sys
@@ -84,7 +84,7 @@ def run(request: Request) -> None:
 
 
 def plan(request: Request) -> Plan:
-    """The checked agent and length of the run. It writes nothing."""
+    """Check the request and build the agent, without writing anything."""
     options, stored = _options(request), _stored(request)
     algorithm, settings, env, notices = _settings(request, stored)
     steps = scalars.count("steps", settings.get("steps", DEFAULT_STEPS))
@@ -119,7 +119,7 @@ def _options(request: Request) -> dict[str, Any]:
 def _with_eval_env(
     request: Request, options: dict[str, Any], agent: Agent, stored: Checkpoint | None
 ) -> dict[str, Any]:
-    """`options` in full, checked together with what a run that is resumed remembers."""
+    """Add the evaluation env to `options`, and check them together with those stored in a resumed run."""
     before = Watching() if stored is None else Watching.from_checkpoint(stored)
     if request.eval_env is not None:
         options = options | {"eval_env": assembly.named_env(request.eval_env, {}, before.eval_env)}
@@ -146,12 +146,12 @@ def _stored(request: Request) -> Checkpoint | None:
         return folder.read()
     if request.resume and request.env is None and request.config is None:
         raise UsageError(f"There is no run in {folder.path} to resume; name an ENV to start one there.")
-    folder.refuse_if_used("add --resume to go on with it")
+    folder.refuse_if_used("add --resume to continue it")
     return None
 
 
 def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, AnyEnv | None, list[str]]:
-    """The algorithm, all layers as one, the env if it had to be made for that, and notices of where they came from."""
+    """The algorithm, the merged settings, the env if it was needed to pick a preset, and notices for the user."""
     named = {"env": request.env, "algorithm": request.algo, "steps": request.steps, "seed": request.seed}
     pairs = [(name, Scalar(value)) for name, value in named.items() if value is not None]
     flags = layers.nest([*pairs, *map(layers.assignment, request.assignments)])
@@ -171,8 +171,8 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
         raise UsageError(f"The run in {request.out} was trained with {base['algorithm']}, not with {algorithm}.")
     if stored is not None and layers.env_id(base) is None and layers.env_id(flags) is None:
         raise UsageError(
-            f"The env of the run in {request.out} is your own code; give it as ENV, as in module:Name, or go on "
-            "with it in Python."
+            f"The env of the run in {request.out} is your own code; give it as ENV, as in module:Name, or resume "
+            "the run in Python."
         )
     if layers.env_id(flags) is None:
         _refuse_imports(layers.env_id(layers.stack(base, file.layer)))
@@ -196,14 +196,14 @@ def _settings(request: Request, stored: Checkpoint | None) -> tuple[str, Layer, 
 
 
 def _changed(given: Layer) -> list[str]:
-    """The names of the settings that have a value, and those of the network's fields too, as network.hidden."""
+    """The names of the settings that have a value. The network's fields are listed too, as in network.hidden."""
     network = given["network"] if isinstance(given.get("network"), dict) else {}
     values = given | {f"network.{name}": value for name, value in network.items()}
     return [name for name, value in values.items() if not scalars.is_nothing(value)]
 
 
 def _refuse_imports(env_id: object) -> None:
-    """For an id that comes from a settings file or a stored run, neither of which may run code."""
+    """Refuse an id that imports a module. Settings files and stored runs must not run code."""
     if env_id is not None and registry.imports_module(env_id := scalars.text("env", env_id)):
         raise UsageError(f"A file may not choose a module to import, as {env_id!r} does; give it as ENV too.")
 

@@ -27,7 +27,7 @@ def check_names(algorithm: str, layer: Layer) -> None:
 
 
 def make_agent(algorithm: str, layer: Layer, env: AnyEnv | None = None) -> Agent:
-    """`env` is that of the layer, if it has been made already."""
+    """Build the agent that `layer` describes. Pass `env` if the layer's env has been made already."""
     check_names(algorithm, layer)
     cls = builders.class_of(algorithm)
     given = {name: value for name, value in layer.items() if name not in (*RUN_SETTINGS, "env")}
@@ -50,7 +50,7 @@ def make_env(section: object) -> AnyEnv:
 
 
 def named_env(env_id: str, options: Layer, stored: object = None) -> AnyEnv:
-    """The env of a flag. If that only names the module of a run's `stored` env, the run's options stay."""
+    """The env that a flag names. If the id only adds a module to a run's `stored` env, its options are kept."""
     same_ids = (env_id, env_id.rpartition(":")[2]) if registry.imports_module(env_id) else ()
     if isinstance(stored, HostEnv) and stored.source in same_ids:
         options = {"subprocesses": stored.subprocesses, **stored.options, **options}
@@ -58,7 +58,7 @@ def named_env(env_id: str, options: Layer, stored: object = None) -> AnyEnv:
 
 
 def with_options(env: str | AnyEnv, options: Layer) -> AnyEnv:
-    """An id or an env, made with `options`. What those of a host env mean is its own affair."""
+    """Make an id or an env with `options`. Those of a host env are passed on unchecked."""
     kind = registry.BUILT_IN.get(env) if isinstance(env, str) else type(env)
     if kind is not None and issubclass(kind, Env):
         largest = {field.name: limits.of_field(field) for field in dataclasses.fields(kind)}
@@ -72,10 +72,10 @@ def with_options(env: str | AnyEnv, options: Layer) -> AnyEnv:
 
 
 def _value(path: str, value: object, field: dataclasses.Field[object]) -> object:
-    """The argument for the setting at the dotted `path`. The default of its `field` tells whether it takes a word."""
+    """Convert a setting at the dotted `path` to the builder's argument. A `field` with a text default takes a word."""
     name, default = field.name, field.default
     if isinstance(default, str) and isinstance(value, Scalar):
-        return value.strip()  # In `std: none`, it is one.
+        return value.strip()  # So `std: none` stays a word, and does not become None.
     if is_nothing(value):
         return None
     if name == "init_from":
@@ -124,7 +124,7 @@ def _policy(name: str, value: object) -> object:
 
 
 def _demonstrations(name: str, value: object) -> object:
-    """Those at a path, or at `{path: …, action_taken: …}`. Those of a stored run are built already."""
+    """The demonstrations at a path, or at `{path: …, action_taken: …}`. A stored run's are built already."""
     if isinstance(value, Demonstrations):
         return value
     options = dict(value) if isinstance(value, dict) else {"path": value}

@@ -1,4 +1,4 @@
-"""YAML and JSON as editors save them, read within limits into dicts, lists, `Scalar`s and None."""
+"""Reading YAML and JSON files, as editors save them, into dicts, lists, `Scalar`s and None. Sizes are limited."""
 
 import re
 from collections.abc import Iterator
@@ -88,7 +88,7 @@ def _decode(data: bytes) -> str:
 
 
 def _tidy(text: str) -> str:
-    """`text` without what editors add and PyYAML refuses: tabs, unseen characters, and comments in JSON."""
+    """`text` without what editors add and PyYAML refuses: tabs, invisible characters, and comments in JSON."""
     text = re.sub(r"\r?\r\n|\r", "\n", text).translate(_AS_TYPED)
     if text.lstrip().startswith(("{", "//", "/*")):
         text = _STRING_OR_COMMENT.sub(
@@ -103,7 +103,7 @@ def _tidy(text: str) -> str:
 
 
 def _indent(line: str) -> str:
-    """That of a blank line or a comment does not count."""
+    """The line's indentation, or "" for a blank line or a comment."""
     rest = line.lstrip(" \t")
     return line.removesuffix(rest) if rest and not rest.startswith("#") else ""
 

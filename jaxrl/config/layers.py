@@ -79,13 +79,13 @@ def replaces_env(low: Layer, high: Layer) -> bool:
 
 
 def _identity(name: str) -> tuple[bool, str]:
-    """What stays of an id when a run stores it, without `gymnasium:` and the module that registered it."""
+    """The part of an id that a run stores, which lacks `gymnasium:` and the module that registered the env."""
     bare = name.rpartition(":")[2] if registry.imports_module(name) else name.removeprefix("gymnasium:")
     return name in registry.BUILT_IN, bare
 
 
 def _tree(entries: list[tuple[list[str], Json]], path: str) -> Json:
-    """What lies at `path`, from the values at or below it, each with the keys that lead to it from there."""
+    """Build the section at `path` from its entries. Each is a value with the keys that lead to it from `path`."""
     if len(entries) == 1 and not entries[0][0]:
         return entries[0][1]
     branches = defaultdict(list)

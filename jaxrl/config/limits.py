@@ -1,4 +1,4 @@
-"""Sizes that can only be mistakes, refused before anything is allocated."""
+"""Upper limits on sizes, so that a typo is refused before anything is allocated."""
 
 import dataclasses
 
@@ -13,11 +13,11 @@ LIMITS = {
     **dict.fromkeys(("steps", "max_steps", "seed", "eval_every", "eval_max_steps", "log_every"), 2**62),
     **{"seeds": 2**16, "episodes": 2**20, "eval_episodes": 2**20, "hidden_units": WIDEST, "num_layers": DEEPEST},
 }
-"""Of the command's own counts, and those of ML-Agents' files. A setting declares its own limit."""
+"""Limits of the command's own counts and of those in ML-Agents files. An agent's setting declares its own."""
 
 
 def check(name: str, count: int, limit: int | None) -> int:
-    """`count`, unless it is past its `limit`. Without one of its own, it must fit in JAX's 32 bits."""
+    """Return `count`, or raise if it exceeds `limit`. The default limit is in `LIMITS`, or else that of an int32."""
     limit = limit or LIMITS.get(name.rpartition(".")[2], settings.LARGEST_INT32)
     if count > limit:
         raise UsageError(f"{name}={count} is past the limit of {limit:,}.")
@@ -40,9 +40,8 @@ def check_memory(agent: Agent, runs: int) -> None:
     """Refuse sizes that are fine one by one, but together are far beyond this machine."""
     agent.check_memory(runs)
     available = max(memory.device_bytes() * jax.device_count(), memory.room_for_runs(runs))
-    needed = (
-        agent.rollout_bytes()
-    )  # Only what cannot fit is refused here. Training checks what XLA needs, once it knows.
+    # This refuses only what certainly cannot fit. Training checks XLA's own figure once it has compiled.
+    needed = agent.rollout_bytes()
     if needed <= available:
         needed += runs * memory.size_in_bytes(stepping.state_shapes(agent))
     if needed > available:

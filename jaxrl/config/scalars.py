@@ -57,7 +57,7 @@ def is_nothing(value: object) -> bool:
 
 
 def refuse_separators(name: str, value: object) -> None:
-    """For a number of things, which must never be taken for a smaller one, as 500.000 would be."""
+    """Refuse a count such as 500.000, which would otherwise be read as 500."""
     if isinstance(value, Scalar) and re.fullmatch(r"[1-9][0-9]{0,2}([.,' ][0-9]{3})+", value.strip()):
         digits = re.sub(r"\D", "", value)
         raise UsageError(f"{name}={value} has a separator that may be a decimal mark; write it like {digits}.")

@@ -23,11 +23,11 @@ from jaxrl.training.run import Run, Sweep
 
 
 class Source(NamedTuple):
-    """A policy, and where it is from.
+    """A policy, and where it came from.
 
     Attributes:
-        run: if it came from a folder.
-        member: its number in a sweep that is taken whole.
+        the run, if the policy came from a run folder.
+        the run's index, if all runs of a sweep were loaded.
         is_last: whether it is the run's last policy, to which the run's optimiser belongs.
     """
 
@@ -78,7 +78,7 @@ def load(source: str, index: int | None, best: bool, hints: Layer) -> list[Sourc
         raise UsageError(f"{path} does not exist; give a run folder or a checkpoint.")
     folder = _run_folder(path)
     if folder is not None and hints:
-        raise UsageError(f"{path} is a run, which says all that it needs; leave out {', '.join(hints)}.")
+        raise UsageError(f"{path} is a run folder, which needs no hints; leave out {', '.join(hints)}.")
     if folder is None and best:
         raise UsageError(f"{path} holds one policy, and --best picks from a run folder; leave it out.")
     loaded = jaxrl.load(folder) if folder else export_package().load(path, **_hints(hints))

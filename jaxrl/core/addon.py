@@ -4,72 +4,81 @@ import inspect
 import operator
 import re
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl._base import Metrics, PyTree, UsageError, checks, records, settings
+from jaxrl._base import Metrics, PyTree, UsageError, checks, records, settings, trees
 from jaxrl._base.parts import Part
 from jaxrl._base.settings import flag, number
 from jaxrl.distributions import Hybrid
 from jaxrl.experience import Minibatch, Rollout
 from jaxrl.networks import EXTRINSIC, Model
-from jaxrl.policies import Policy
+from jaxrl.policies import MultiAgentPolicy, Policy
+
+_Addon = TypeVar("_Addon", bound="Addon")
 
 
 class Addon(Part):
-    """What both kinds have. `model` is the learner's."""
+    """The base class of `RewardSignal` and `LossTerm`. In every method, `model` is the learning agent's."""
 
     def set_up(self, model: Model, name: str) -> Self:
-        """The add-on to use with `model`. This is the place to refuse what does not fit.
+        """Return the add-on to use with `model`. Override this to raise an error if the two do not fit.
 
         PPO calls it once, in the builder. MADDPG calls it for each agent, and again under `jit`.
         """
         return self
 
     def init(self, key: Array, model: Model, num_envs: int) -> PyTree:
-        """The add-on's own state or parameters, which are saved with the run: a pytree of arrays."""
+        """Return the add-on's first state or parameters, as a pytree of arrays. It is saved with the run."""
         return ()
 
 
 @settings.documented
 class RewardSignal(Addon):
-    """A further stream of reward, with its own discount and value head."""
+    """An extra reward, such as a curiosity bonus, with its own discount and value head.
 
-    strength: float = number(1.0, "multiplies the reward. At 0 the stream has no effect on learning.", kw_only=True)
-    gamma: float = number(0.99, "the stream's discount.", high=1, kw_only=True)
+    Subclass it, write `reward`, and pass an instance to a builder, as in `addons={"bonus": MyBonus(strength=0.1)}`.
+    """
+
+    strength: float = number(1.0, "a factor on the reward. At 0 it has no effect on learning.", kw_only=True)
+    gamma: float = number(0.99, "the discount factor of this reward.", high=1, kw_only=True)
     ignore_done: bool = flag(
         True, "bootstrap through terminations, so that a positive bonus does not favour long episodes.", kw_only=True
     )
 
     def reward(self, state: PyTree, model: Model, rollout: Rollout) -> Array:
-        """[T, B], before `strength`. Called once for each rollout, before any learning from it."""
+        """Return the rewards [T, B], before `strength`. It is called once per rollout, before learning from it."""
         raise NotImplementedError
 
     def update(self, state: PyTree, model: Model, minibatch: Rollout) -> tuple[PyTree, Metrics]:
-        """The new state and scalar metrics. Called once for each of the policy's minibatches, in every epoch."""
+        """Return the new state and scalar metrics. It is called for each minibatch of the policy, in every epoch."""
         return state, {}
 
 
 class LossTerm(Addon):
-    """A scalar that is added to the policy's loss in each minibatch."""
+    """An extra term that is added to the policy's loss in each minibatch.
+
+    Subclass it, write `loss`, and pass an instance to a builder, as in `addons={"smooth": MyTerm()}`.
+    """
 
     def prepare(self, state: PyTree, model: Model, rollout: Rollout) -> tuple[PyTree, PyTree]:
-        """The new state, and a pytree [T, B, ...] of whatever is best computed once for each rollout."""
+        """Return the new state, and a pytree [T, B, ...] of anything that `loss` needs only once per rollout."""
         return state, None
 
     def loss(
         self, policy: Policy, minibatch: Minibatch, distribution: Hybrid, prepared: PyTree
     ) -> Array | tuple[Array, Metrics]:
-        """The term, or the term and a dict of scalar metrics.
+        """Return the term as a scalar, or as a pair of a scalar and a dict of scalar metrics.
 
-        `distribution` is that of `policy` on `minibatch`, and `prepared` is cut to the same rows. Add a fifth
-        argument `params` to get what `init` returned, which the policy's optimiser then trains. If that is a dict with
-        the key "params", as flax makes it, only that entry is trained and the others are state.
+        `distribution` is the action distribution of `policy` on `minibatch`. `prepared` is the result of `prepare`, for
+        the same rows. For a term with parameters of its own, add an argument `params`. It receives what `init`
+        returned, which the policy's optimiser then trains. If that is a flax dict with the key "params", only that
+        entry is trained, and the others are kept as state.
         """
         raise NotImplementedError
 
@@ -84,6 +93,32 @@ def checked_addons(name: str, addons: object) -> dict[str, RewardSignal | LossTe
         if not isinstance(addon, RewardSignal | LossTerm):
             raise UsageError(f"{name}[{key!r}] is {addon!r}; pass an instance of a RewardSignal or a LossTerm.")
     return dict(sorted(addons.items()))
+
+
+def for_agent(addons: Mapping[str, _Addon], agent: str) -> dict[str, _Addon]:
+    """The add-ons of one agent of a team.
+
+    A multi-agent policy in an add-on is replaced by that agent's own. If there is none, the add-on is left out.
+    """
+    return {
+        name: trees.map_instances(lambda team: team[agent], addon, MultiAgentPolicy)
+        for name, addon in addons.items()
+        if all(agent in team for team in trees.instances(addon, MultiAgentPolicy))
+    }
+
+
+def check_teams(addons: Mapping[str, Addon], agents: Sequence[str]) -> None:
+    """Refuse an add-on whose multi-agent policies name other `agents` than the env's, or have none in common."""
+    for name, addon in addons.items():
+        teams = trees.instances(addon, MultiAgentPolicy)
+        for team in teams:
+            if not set(team) <= set(agents):
+                raise UsageError(
+                    f"addons[{name!r}] has a policy for {list(team)}, but the env has {list(agents)}; name its "
+                    "agents alike with jaxrl.MultiAgentPolicy(names, policy.policies)."
+                )
+        if not set(agents).intersection(*teams):
+            raise UsageError(f"The policies in addons[{name!r}] have no agent in common; give each its own add-on.")
 
 
 def has_params(term: LossTerm) -> bool:
@@ -141,7 +176,7 @@ def term_loss(
 
 
 def loss_and_metrics(what: str, result: PyTree) -> tuple[Array, Metrics]:
-    """What a user's loss returned: a scalar, or a scalar and a dict of scalars. `what` begins an error."""
+    """Check that a user's loss returned a scalar, or a scalar and a dict of scalars. `what` names it in errors."""
     is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
     loss, metrics = result if is_pair else (result, {})
     for label, value in [(what, loss), *((f"{what} has the metric {key!r}, which", x) for key, x in metrics.items())]:
@@ -152,7 +187,7 @@ def loss_and_metrics(what: str, result: PyTree) -> tuple[Array, Metrics]:
 
 
 def _warn_of_broadcasting(name: str, call: Callable[[], PyTree], rows: tuple[int, ...]) -> None:
-    """Look in the traced loss for an array [L, n] that NumPy's rules silently spread against one [L, n, k]."""
+    """Warn if the traced loss broadcasts an array [L, n] against one [L, n, k], which is almost surely a bug."""
     promoted = set()
     for step in jax.make_jaxpr(call)().eqns if rows[1] > 1 else ():
         shapes = [getattr(operand.aval, "shape", ()) for operand in step.invars]

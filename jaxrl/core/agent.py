@@ -36,7 +36,7 @@ class State(struct.PyTreeNode, kw_only=True):
     """Everything that changes in training, as arrays. An algorithm's state adds its weights and optimisers.
 
     Attributes:
-        steps: env transitions learned from so far; `int(state.steps)` is exact at any size.
+        the env transitions trained on so far. `int(state.steps)` is exact at any size.
         updates: calls of `update` so far.
         fault: the first NaN or infinity, if there has been one.
     """
@@ -70,23 +70,31 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
 
     env: AnyEnv
     env_spec: EnvSpec = static()
-    num_envs: int = count(4, "how many envs are stepped side by side.", limit=MOST_ROWS)
-    rollout_length: int = count(128, "steps of each env between two updates.", limit=MOST_ROWS)
+    num_envs: int = count(4, "the number of parallel envs.", limit=MOST_ROWS)
+    rollout_length: int = count(128, "the number of steps that each env takes between two updates.", limit=MOST_ROWS)
     network: Network = setting(None, as_network, "a `jaxrl.Network`, or your own flax module as its body.", static=True)
     addons: dict[str, RewardSignal | LossTerm] = setting(
         None, checked_addons, 'add-ons by name, such as `{"prior": AttractionKL([run.policy])}`.'
     )
     optimizer: CustomOptimizer | None = setting(
-        None, checked_optimizer, "an optax optimiser in place of Adam, or a function from the rate to one.", static=True
+        None,
+        checked_optimizer,
+        "an optax optimiser to use instead of Adam, or a function from the learning rate to one, such as `optax.sgd`.",
+        static=True,
     )
     init_from: AnyPolicy | None = setting(
-        None, lambda _, policy: policy, "a policy whose network, weights and statistics training starts from."
+        None, lambda _, policy: policy, "a trained policy to start from. Its network, weights and statistics are used."
     )
     target: str | None = choice(
-        None, TARGETS, "an export target. The network's defaults then suit it, and what it cannot hold is refused now."
+        None,
+        TARGETS,
+        'the export target that you plan to use, such as "sb3". The network\'s defaults then suit that target, '
+        "and a setting that it cannot hold raises an error before training.",
     )
     precision: str = choice(
-        "float32", forms.PRECISIONS, 'of matrix products: "float32", "tf32" or "bfloat16". Weights stay float32.'
+        "float32",
+        forms.PRECISIONS,
+        'the precision of matrix products: "float32", "tf32" or "bfloat16". Weights are always float32.',
     )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -105,23 +113,31 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
         return self.num_envs * self.rollout_length
 
     @property
+    def reward_signals(self) -> dict[str, RewardSignal]:
+        return {name: addon for name, addon in sorted(self.addons.items()) if isinstance(addon, RewardSignal)}
+
+    @property
+    def loss_terms(self) -> dict[str, LossTerm]:
+        return {name: addon for name, addon in sorted(self.addons.items()) if isinstance(addon, LossTerm)}
+
+    @property
     def reading(self) -> str:
         """One line on which parts of the env are images, where its mask comes from and how actions are scaled."""
         return reading.describe(self.env_spec, self.network)
 
     def completed(self) -> Self:
-        """This agent with what its settings leave open filled in. The builder calls it once each is checked."""
+        """This agent with its unset settings filled in. The builder calls this after checking each setting."""
         fitted = None if self.init_from is None else self.env_spec.team.fit(self.init_from, "init_from")
         return self.replace(network=self.network or Network(), addons=self.addons or {}, init_from=fitted)
 
     def with_network(
         self, defaults: Mapping[str, Any], inherited: Network | None = None, fits_actions: bool = False
     ) -> Self:
-        """With every field of the network settled, and with it how the env is read.
+        """This agent with every field of its network filled in, including those that say how the env is read.
 
         Args:
-            defaults: the algorithm's own fields. The user's and the target's come before them.
-            inherited: the network with the fields of `init_from`, if there is one. Only the mask is then sought anew.
+            the algorithm's defaults. The user's and the target's values take precedence.
+            the network with the fields of `init_from`, if there is one. Only the mask is then looked up again.
             fits_actions: stretch the outputs over the action bounds, unless the user or the target has a range.
         """
         team = self.env_spec.team
@@ -135,7 +151,7 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
         return self.with_reading(network)
 
     def with_reading(self, network: Network) -> Self:
-        """With `network`, and with an env that takes its mask from where that says."""
+        """This agent with `network`, and with an env that takes its mask from `network.action_mask`."""
         env, spec = registry.with_mask(self.env, self.env_spec, network.action_mask)
         for model in spec.team.models(network):
             notices.warn_of_unused_mask(spec.name, model)
@@ -163,16 +179,16 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
         raise NotImplementedError
 
     def actor(self, state: _State) -> Actor:
-        """What acts while collecting."""
+        """The object that chooses the actions during collection."""
         raise NotImplementedError
 
     @property
     def keeps_next_obs(self) -> bool:
-        """Whether the rollout of a step has `next_obs`. If not, it has the `NextValues` of `next_value_critic`."""
+        """Whether `step` keeps `next_obs`. If not, its rollout holds the `NextValues` of `next_value_critic`."""
         return True
 
     def next_value_critic(self, state: _State) -> Critic:
-        """What evaluates next observations while collecting, unless the agent `keeps_next_obs`."""
+        """The critic that evaluates next observations during collection, if the agent does not keep them."""
         raise NotImplementedError
 
     def learn(self, state: _State, rollout: Rollout, key: Array) -> UpdateResult:
@@ -180,11 +196,11 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
         raise NotImplementedError
 
     def training_parts(self, state: _State) -> TrainingParts:
-        """What `state` holds beside the policy, for a checkpoint of another library that has room for it."""
+        """The critics, optimiser states and counts in `state`, for export to another library's checkpoint."""
         return TrainingParts(records.fields(self), steps=int(state.steps), updates=int(state.updates))
 
     def with_horizon(self, steps: int) -> Self:
-        """This agent, with each open schedule spread over a run of `steps`."""
+        """This agent, with each schedule that has no horizon stretched over `steps`."""
         return schedules.fill_horizons(self, steps)
 
     def rows_per_gradient_step(self) -> int:
@@ -192,7 +208,7 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
         return 1
 
     def steps_per_row(self) -> int:
-        """How many steps one of those rows counts for, in judging whether a further CPU core pays."""
+        """The env steps in one of those rows. It is used to judge whether another CPU core would help."""
         return 1
 
     def exchanges_per_gradient_step(self) -> int:
@@ -200,11 +216,11 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
         return 1
 
     def rollout_bytes(self) -> int:
-        """What the observations of a step's rollout take."""
+        """The size of the observations in one rollout."""
         return self.steps_per_update * observation_bytes(self.env_spec) * (2 if self.keeps_next_obs else 1)
 
     def working_bytes(self) -> int:
-        """A generous guess at the memory that one step needs beside the state."""
+        """A generous estimate of the memory that one step needs in addition to the state."""
         raise NotImplementedError
 
     def check_memory(self, copies: int) -> None:

@@ -29,7 +29,9 @@ def builder(cls: type[_Agent], name: str) -> Callable[..., _Agent]:
     ]
     signature = inspect.Signature([parameter("env", parameter.POSITIONAL_OR_KEYWORD), *keywords])
     function.__signature__ = signature  # type: ignore[attr-defined]
-    function.__doc__ = settings.docstring(cls, "env: anything that `jaxrl.envs.make` takes.")
+    function.__doc__ = settings.docstring(
+        cls, 'env: an id such as "CartPole-v1", or anything else that `jaxrl.envs.make` takes.'
+    )
     function.__module__, function.__name__, function.__qualname__ = cls.__module__, name, name
     ALGORITHMS[cls.algorithm] = cls
     return function

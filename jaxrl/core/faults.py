@@ -18,7 +18,7 @@ class Fault(struct.PyTreeNode):
     """The first value that was not finite.
 
     Attributes:
-        name: uint8 [64], what it was, as text; zeros while all is well.
+        uint8 [64], the name of the value as text. It is all zeros until there is a fault.
         place: int32 [3], the update counted from 1, the step in its rollout and the env; −1 for the last two if the
             value arose in learning.
     """
@@ -35,7 +35,7 @@ class Fault(struct.PyTreeNode):
         return self.name[..., 0] != 0
 
     def watch(self, update: Array, rollout: Rollout, results: Mapping[str, PyTree]) -> "Fault":
-        """Look at a checked `rollout`, earliest step first, and then at the named pytrees of `results` in order."""
+        """Record the first fault: in a checked `rollout`, earliest step first, and then in `results`, in order."""
         size, num_envs = rollout.valid.size, rollout.valid.shape[1]
         data = [
             ("observation", rollout.obs),

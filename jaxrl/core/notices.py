@@ -12,7 +12,10 @@ from jaxrl.spaces import encoding, masks
 
 
 def warn_of_network(name: str, models: Sequence[Model], defaults: Mapping[str, object]) -> None:
-    """`models` are the agents' in the env `name`, and `defaults` are the algorithm's own fields of their network."""
+    """Warn of fields that have no effect, of unscaled images and of action bounds that are far from 0.
+
+    `models` are those of the agents in the env `name`. `defaults` are the algorithm's defaults for the network.
+    """
     network, usual = models[0].network, settings.defaults(Network) | dict(defaults)
     reasons = [dict(_unused_fields(model)) for model in models]
     for field, reason in reasons[0].items():
@@ -28,12 +31,12 @@ def warn_of_no_effect(setting: str, value: object, reason: str) -> None:
 
 
 def warn_of_unused_mask(name: str, model: Model) -> None:
-    """A run that was stored without its mask, or that shows the mask only to the critic, keeps doing so."""
+    """Warn if the observation seems to hold a mask that the policy ignores, as in some stored runs."""
     found = masks.find_in_observation(model.observation_space, model.action_space)
     if found and model.network.action_mask is None:
         warnings.warn(
             f"{found} of {name} looks like an action mask, but this policy does not obey it, and may take forbidden "
-            f"actions. Start a run with network.action_mask={found!r}, or with False if it is no mask.",
+            f"actions. Start a run with network.action_mask={found!r}, or with False if it is not a mask.",
             stacklevel=2,
         )
 

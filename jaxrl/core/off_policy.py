@@ -34,12 +34,12 @@ class OffPolicyState(State, kw_only=True):
 
     Attributes:
         replay: raw transitions. MADDPG's rows are a `Rollout` of its first six fields, and others' are `Sequences`.
-        backlog: the env steps since rounds were last due.
+        the env steps that have not yet earned a round of updates.
         rounds: how many rounds of updates have run.
         report: the metrics of the last update that ran any round; zeros until then.
         best: for self-imitation, the best episodes so far.
         reward_scaler: the statistics of `normalize_rewards`.
-        critic_memory: [B, M], that of the critics after the last stored step of each env.
+        [B, M], the critics' memory after the last stored step of each env.
     """
 
     learners: TrainStates
@@ -63,17 +63,27 @@ class OffPolicy(Agent[OffPolicyState]):
     losses: ClassVar[tuple[str, ...]] = ("critic_loss", "actor_loss")
     diagnostics: ClassVar[tuple[str, ...]] = ("q_value", "q_target")
 
-    buffer_size: int = count(100_000, "the transitions that replay holds.")
-    batch_size: int = count(256, "the transitions in a minibatch. Learning starts once replay holds as many.")
-    update_period: int = count(None, "a round of updates runs for every so many env transitions.")
-    gradient_steps: int = count(1, "minibatches in a round. Each steps every critic, and then every actor.")
-    target_period: int = count(1, "rounds between two moves of the target networks.")
-    learning_rate: Coefficient = coefficient(3e-3, "of Adam. Any coefficient takes a `jaxrl.schedules.Linear` too.")
-    critic_learning_rate: Coefficient | None = coefficient(None, "None takes `learning_rate`.")
-    gamma: Coefficient = coefficient(None, "the discount.", high=1)
-    tau: Coefficient = coefficient(0.01, "how far a target moves: θ′ ← (1 − τ)·θ′ + τ·θ. 1 is a hard update.", high=1)
+    buffer_size: int = count(100_000, "the size of the replay buffer in transitions.")
+    batch_size: int = count(
+        256, "the number of transitions in a minibatch. Learning starts once replay holds this many."
+    )
+    update_period: int = count(None, "run one round of updates after this many env transitions.")
+    gradient_steps: int = count(
+        1, "the number of minibatches in a round. Each updates every critic, and then every actor."
+    )
+    target_period: int = count(1, "update the target networks once per this many rounds.")
+    learning_rate: Coefficient = coefficient(
+        3e-3, "Adam's learning rate. Like any coefficient, it can be a `jaxrl.schedules.Linear`."
+    )
+    critic_learning_rate: Coefficient | None = coefficient(
+        None, "the critics' learning rate. None means `learning_rate`."
+    )
+    gamma: Coefficient = coefficient(None, "the discount factor.", high=1)
+    tau: Coefficient = coefficient(
+        0.01, "the step size of the target networks: θ′ ← (1 − τ)·θ′ + τ·θ. 1 is a hard update.", high=1
+    )
     max_grad_norm: float | None = number(
-        0.5, "the bound on the norm of each network's gradient. None does not clip.", above=True, optional=True
+        0.5, "clip each network's gradient to this norm. None turns clipping off.", above=True, optional=True
     )
 
     @property
@@ -88,7 +98,7 @@ class OffPolicy(Agent[OffPolicyState]):
 
     @property
     def rhythm(self) -> tuple[int, int]:
-        """For every so many env transitions, so many rounds are due."""
+        """A pair (n, k): k rounds of updates are due after every n env transitions."""
         return self.update_period, 1
 
     @property
@@ -101,7 +111,7 @@ class OffPolicy(Agent[OffPolicyState]):
         return self.actor_optimizer._replace(learning_rate=rate)
 
     def q_network(self, seen: tuple[int, ...]) -> QNetwork:
-        """One for the agents that are `seen`. It is always built in, also where the actors have a user's body."""
+        """A Q-network on the agents that are `seen`. It is a built-in one, even if the actors have a user's body."""
         hidden = self.network.hidden if self.network.critic_hidden is None else self.network.critic_hidden
         return QNetwork(dataclasses.replace(self.network, hidden=hidden, body=None), self.models, seen)
 
@@ -139,7 +149,7 @@ class OffPolicy(Agent[OffPolicyState]):
         self.check_fits("buffer_size", 1, copies)
 
     def check_fits(self, name: str, transitions_each: int, copies: int) -> None:
-        """Refuse the setting `name` if what it counts cannot fit, in `copies` runs."""
+        """Refuse the setting `name` if the transitions that it counts would not fit in memory, in `copies` runs."""
         bytes_each = transitions_each * memory.size_in_bytes(jax.eval_shape(lambda: rollouts.blank(self.env_spec)))
         value, room = getattr(self, name), memory.room_for_runs(copies)
         if (needed := copies * value * bytes_each) > room:

@@ -9,7 +9,7 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxrl._base import PyTree, UsageError
+from jaxrl._base import PyTree, UsageError, trees
 from jaxrl.schedules import Coefficient
 
 CustomOptimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
@@ -23,7 +23,7 @@ class Optimizer(NamedTuple):
 
     Attributes:
         max_grad_norm: gradients are multiplied by min(1, max_grad_norm / (norm + 1e-6)). None never clips.
-        epsilon: the default Adam's.
+        the ε of the default Adam.
         custom: an optax optimiser, or a function from the learning rate to one, such as `optax.sgd`.
     """
 
@@ -33,7 +33,7 @@ class Optimizer(NamedTuple):
     custom: CustomOptimizer | None = None
 
     def pack(self, params: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
-        """`params` as `step` works on them, and the way back. A loop that carries this form saves a copy a step."""
+        """`params` in the form that `step` uses, and the inverse function. Loops carry this form to avoid copies."""
         return ravel_pytree(params) if self.custom is None else (params, lambda same: same)
 
     def init(self, params: PyTree) -> optax.OptState:
@@ -67,11 +67,7 @@ def has_own_rate(optimizer: CustomOptimizer | None) -> bool:
 
 def adam_moments(state: optax.OptState, params: PyTree) -> tuple[int, PyTree, PyTree] | None:
     """Adam's step count and its two moments in the structure of `params`; None if `state` is not Adam's."""
-
-    def is_adam(node: PyTree) -> bool:
-        return isinstance(node, optax.ScaleByAdamState)
-
-    found = [node for node in jax.tree.leaves(state, is_leaf=is_adam) if is_adam(node)]
+    found = trees.instances(state, optax.ScaleByAdamState)
     if len(found) != 1:
         return None
     count, first, second = found[0]

@@ -1,7 +1,7 @@
-"""How an env is read: which parts are images, where its mask is, and how outputs reach its action bounds.
+"""How an env is read: which parts are images, where its mask is, and how outputs map to its action bounds.
 
-The reading is three fields of the `Network`. A builder works out those that the user has not given, once. From then
-on they travel with the network: into the stored run, the policy and every exported file.
+These are three fields of the `Network`. A builder infers, once, those that the user has not given. They are then stored
+with the network in the run, in the policy and in every exported file.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ FIELDS = ("image_layout", "action_mask", "action_range")
 def read(
     given: Network, defaults: Mapping[str, Any], target: str | None, team: Team, fits_actions: bool
 ) -> tuple[Network, dict[str, Any]]:
-    """The user's network with its defaults, its image layouts and its action range; and all those defaults."""
+    """Return the user's network with defaults, image layouts and action range filled in, and those defaults."""
     own, observed = given_fields(given), team.split(team.observation_space)
     layouts = None
     if own.get("image_layout", "open") is not None:
@@ -47,8 +47,9 @@ def read(
 
 
 def with_found_mask(network: Network, team: Team, offered: masks.MaskSource) -> Network:
-    """With the mask that an actor sees under a usual name, or else with the one that the env has `offered`."""
-    if network.action_mask is False or masks.key_in("obs", network.action_mask):  # As `init_from` was trained.
+    """`network` with the mask that the actor observes under a usual name, or else the one that the env `offered`."""
+    # Keep what `init_from` was trained with.
+    if network.action_mask is False or masks.key_in("obs", network.action_mask):
         return network
     found = (masks.find_in_observation(model.actor_space, model.action_space) for model in team.models(network))
     source = next(filter(None, found), offered)
@@ -83,7 +84,7 @@ def _image_layout(network: Network, wants_images: bool, observed: Sequence[Space
 
 
 def _guessed(network: Network, wants_images: bool, path: str, box: Box) -> str:
-    if network.body is not None:  # A user's module knows the shape, and has always got it as it is.
+    if network.body is not None:  # A user's module gets the array in its declared shape.
         return box.axes
     layout, rival = images.guess(box)
     if len(box.shape) != 3:
@@ -98,7 +99,7 @@ def _guessed(network: Network, wants_images: bool, path: str, box: Box) -> str:
         warnings.warn(
             f"{spaces.label('obs', path)} has the shape {box.shape}, which fits both {layout!r} and {rival!r} "
             f"(h height, w width, c channels). It is read as {layout!r}; set network.image_layout to say which it is, "
-            f"or to {FLAT!r} if it is no image.",
+            f"or to {FLAT!r} if it is not an image.",
             stacklevel=2,
         )
     return layout
@@ -131,7 +132,7 @@ def _fitted_action_range(space: Space) -> encoding.ActionRange:
 
 
 def describe(spec: EnvSpec, network: Network) -> str:
-    """The reading in one line. What several agents have in common is said once."""
+    """One line that says how the env is read. What several agents have in common is said once."""
     parts = [part for model in spec.team.models(network) for part in _observation(model)]
     parts += [_mask(spec, network)] if spaces.branches(spec.action_space) else []
     parts += [part for model in spec.team.models(network) for part in _actions(model)]

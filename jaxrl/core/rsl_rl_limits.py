@@ -1,4 +1,4 @@
-"""What keeps rsl_rl's stock models from holding a policy."""
+"""The policies that rsl_rl's stock models cannot hold."""
 
 from collections.abc import Iterator
 

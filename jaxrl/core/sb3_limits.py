@@ -1,4 +1,4 @@
-"""How Stable-Baselines3 reads an observation, and what that keeps its stock policies from holding."""
+"""How Stable-Baselines3 (SB3) reads an observation, and the policies that its stock networks cannot hold."""
 
 from collections.abc import Iterator
 
@@ -11,12 +11,12 @@ from jaxrl.spaces import Box, Leaf
 
 
 def is_picture(leaf: Leaf) -> bool:
-    """Whether it takes `leaf` for an image, which it divides by 255 unless it has `normalize_images=False`."""
+    """Whether SB3 treats `leaf` as an image, which it divides by 255 unless `normalize_images=False`."""
     return isinstance(leaf, Box) and leaf.is_pixels and leaf.low == (0,) and len(leaf.shape) == 3
 
 
 def is_transposed(leaf: Leaf) -> bool:
-    """Whether it moves the last axis of `leaf` to the front, before the policy sees it."""
+    """Whether SB3 moves the last axis of `leaf` to the front before the policy sees it."""
     return is_picture(leaf) and bool(np.argmin(leaf.shape))
 
 
@@ -26,7 +26,7 @@ def normalizes_images(model: Model) -> bool:
 
 
 def is_off_policy(model: Model) -> bool:
-    """Whether a policy is written for its SAC or TD3, which squash their actions and have no state-value critic."""
+    """Whether the policy exports as SB3's SAC or TD3, which squash their actions and have no state-value critic."""
     return bool(model.continuous_size and model.network.squash and not model.streams)
 
 

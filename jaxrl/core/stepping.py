@@ -39,7 +39,7 @@ def state_shapes(agent: Agent[_State]) -> _State:
 
 
 def blank_rollout(agent: Agent, state: State) -> Rollout:
-    """Zeros in the shapes that a source gives if it is not traceable, so that `update` can compile beforehand."""
+    """Zeros shaped like a host env's rollout, so that `update` can be compiled before the first one is collected."""
     spec, width = agent.env_spec, agent.num_envs
 
     def one_step(actor: Actor, critic: Critic | None) -> Rollout:
@@ -60,7 +60,10 @@ def blank_rollout(agent: Agent, state: State) -> Rollout:
 
 @x64.off
 def init(agent: Agent[_State], key: Array) -> _State:
-    """The first state of `agent`: new weights, and new episodes in every env."""
+    """Return the first training state of `agent`, with new weights and a new episode in every env.
+
+    `key` is a JAX key, as in `state = jaxrl.init(agent, jax.random.key(0))`.
+    """
     check_is_agent(agent)
     if isinstance(key, int):
         raise UsageError(f"key={key} is a seed; pass jax.random.key({key}).")
@@ -73,7 +76,7 @@ def init(agent: Agent[_State], key: Array) -> _State:
 
 @functools.cache
 def compiled_init(batched: bool = False) -> jax.stages.Wrapped:
-    """`init` of a stored key, or of a stack of agents and keys. Only an outermost `jit` takes its options."""
+    """`init` for a stored key, or for a stack of agents and keys. Compiler options need an outermost `jit`."""
     function = jax.jit(jax.vmap(_init)) if batched else _init
     return jax.jit(trace_cache.cached(function.eval_shape)(function), compiler_options=compiler.for_one_call())
 
@@ -106,7 +109,10 @@ def _critic(agent: Agent, state: State) -> Critic | None:
 
 @x64.off
 def collect(agent: Agent[_State], state: _State) -> tuple[_State, Rollout]:
-    """Act for `rollout_length` steps in each env. For a host env, call it outside `jit`."""
+    """Take `rollout_length` steps in each env, and return the new state and the `Rollout`.
+
+    With a host env, such as a Gymnasium env, call this outside `jit`.
+    """
     _check_is_single(state)
     return _collect(agent, state, None)
 
@@ -127,7 +133,7 @@ def _collect(agent: Agent[_State], state: _State, critic: Critic | None) -> tupl
 
 @x64.off
 def update(agent: Agent[_State], state: _State, rollout: Rollout) -> tuple[_State, Metrics]:
-    """Learn from `rollout` [T, num_envs, ...]. The metrics are float32 scalars."""
+    """Learn from `rollout` [T, num_envs, ...], and return the new state and a dict of float32 scalar metrics."""
     _check_is_single(state)
     if not isinstance(rollout, Rollout):
         raise UsageError(f"rollout is a {type(rollout).__name__}; pass a jaxrl.Rollout, as `collect` gives.")
@@ -158,5 +164,8 @@ def _update(agent: Agent, state: State, rollout: Rollout) -> tuple[State, Metric
 
 
 def step(agent: Agent[_State], state: _State) -> tuple[_State, Metrics]:
-    """`collect`, then `update`. For a JAX env, `jax.jit(step)` is one program that never calls the host."""
+    """Collect one rollout and learn from it. Return the new state and the metrics.
+
+    With a JAX env, `jax.jit(jaxrl.step)` is one compiled program that never calls back into Python.
+    """
     return update(agent, *collect_for_update(agent, state))

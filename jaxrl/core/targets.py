@@ -18,7 +18,7 @@ from jaxrl.spaces import encoding
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """The policies that an original's network can express exactly.
+    """The policies that a target library's own network can express exactly.
 
     Attributes:
         heads: the (std, squash) pairs of its continuous heads.
@@ -28,13 +28,13 @@ class Limits:
         encoders: for images. With none, the observation is one vector.
         layers: the least and the most hidden layers.
         own_critic_widths: whether the critic's layers may differ from the actor's.
-        clips: whether it has a place for a normaliser's clip. An unclipped normaliser fits anywhere.
+        whether it can clip normalised observations. A normaliser that does not clip fits any target.
         partly_normalizes: whether such a normaliser may leave out some of the vectors.
         groups: whether the observation may be a Dict of vectors, of which the critic has its own choice.
-        differences: what else a policy has that it cannot hold, in words.
+        a function that describes anything else in a policy that the target cannot hold.
         fields: those of `_RARE_FIELDS` that it can hold.
-        onnx: the limits that differ for its ONNX file, whose reader takes any graph.
-        off_policy: those that differ for a policy that squashes its actions and has no state-value critic.
+        overrides of these limits for its ONNX file, whose reader accepts any graph.
+        overrides for a policy that squashes its actions and has no state-value critic.
         network: the fields of `Network` that a builder picks for it.
         normalizer: the arguments of `Normalizer.create` that a builder picks for it.
     """
@@ -195,8 +195,9 @@ def exported_part(policy: AnyPolicy, target: str = "torch") -> AnyPolicy:
 
 def check(target: str, policy: AnyPolicy, onnx: bool = False) -> None:
     """Refuse a policy, or a multi-agent one, that `target` cannot hold. Its arrays may be mere shapes."""
+    target = checks.choice("target", target, TARGETS)
     is_off_policy = all(sb3_limits.is_off_policy(member.model) for member in members(policy))
-    target, policy = checks.choice("target", target, TARGETS), exported_part(policy, target)
+    policy = exported_part(policy, target)
     team = members(policy)
     for member in team:
         if member.model.network.body is not None and target != "torch":

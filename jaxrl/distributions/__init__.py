@@ -1,4 +1,4 @@
-"""Action distributions, with distrax's interface: `sample(seed=key)`, `log_prob`, `entropy`, `mode`, `kl_divergence`.
+"""Action distributions with distrax's interface: `sample(seed=key)`, `log_prob`, `entropy`, `mode` and so on.
 
 Each is a pytree of arrays and crosses `jit`, `vmap` and `scan`. Methods that end in `_columns` keep one entry for
 each action dimension or branch. `from_noise` turns noise that was drawn beforehand into a sample.

@@ -1,4 +1,4 @@
-"""What the distributions share: the one import of distrax, and an original's small constants."""
+"""What the distributions share: the one import of distrax, and the constants that other libraries add."""
 
 import warnings
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ with warnings.catch_warnings():
 
 @dataclass(frozen=True)
 class Epsilons:
-    """The small constants that an original adds to the textbook formulas. The default adds none.
+    """Small constants that some libraries add to the textbook formulas. By default there are none.
 
     Attributes:
         delta: added inside each logarithm and to the Gaussian's 2σ², as ML-Agents does.

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 _Array = TypeVar("_Array", Array, np.ndarray)
-_MOST_PADDED = 1.5  # The entries of a stack for each of its choices.
+_MOST_PADDED = 1.5  # A stack has at most this many entries for each real choice.
 
 
 @dataclass(frozen=True)

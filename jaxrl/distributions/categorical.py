@@ -16,10 +16,10 @@ _FORBIDDEN = -1e30  # Finite, so that a probability of zero times its logarithm 
 
 
 class Categorical(distrax.Distribution):
-    """One choice from `logits` [..., N], among those that `mask` [..., N] marks with a nonzero entry.
+    """A choice among N actions with `logits` [..., N]. Only those with a nonzero `mask` [..., N] can be chosen.
 
-    A row that allows nothing is uniform over all N, and has no gradient. `logits` holds the normalised
-    log-probabilities [..., N], without any epsilon.
+    If a mask allows nothing, that row is uniform over all N and has no gradient. The attribute `logits` holds the
+    normalised log-probabilities [..., N], without any epsilon.
 
     >>> int(Categorical(jnp.array([1e9, 0.0, 0.0]), mask=jnp.array([0, 1, 0])).mode())
     1
@@ -60,7 +60,7 @@ class Categorical(distrax.Distribution):
         return jax.vmap(self.from_noise)(jax.random.gumbel(key, (n, *self.scores.shape), jnp.float32))
 
     def log_prob(self, value: Array) -> Array:
-        """Of the choices `value` [...]. One that is forbidden or does not exist gets −1e30 in place of −∞."""
+        """The log-probability of the choices `value` [...]. A forbidden or invalid one gets −1e30 instead of −∞."""
         batch, size = self.scores.shape[:-1], self.scores.shape[-1]
         checks.shape("value", value, jnp.shape(value)[: max(jnp.ndim(value) - len(batch), 0)] + batch)
         chosen = jax.nn.one_hot(value, size, dtype=bool)
@@ -79,7 +79,10 @@ class Categorical(distrax.Distribution):
 
 
 class MultiCategorical(distrax.Distribution):
-    """K independent choices of `sizes`, whose `logits` and `mask` are joined to [..., sum(sizes)]. Events are [K]."""
+    """K independent choices, called branches, with `sizes` actions each.
+
+    `logits` and `mask` are [..., sum(sizes)], with the branches one after another. A sample is [..., K].
+    """
 
     def __init__(
         self,

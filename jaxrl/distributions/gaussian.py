@@ -37,7 +37,7 @@ class Gaussian(distrax.Distribution):
         return jax.vmap(self.from_noise)(jax.random.normal(key, (n, *self.loc.shape), jnp.float32))
 
     def log_prob_of_noise(self, noise: Array) -> Array:
-        """The log-density [...] of `from_noise(noise)`. Subtracting μ again would cost the gradient its digits."""
+        """The log-density [...] of `from_noise(noise)`. Its gradient is more accurate than that of `log_prob`."""
         return Gaussian(jnp.zeros_like(self.loc), self.log_std, self.epsilons).log_prob(self.stddev() * noise)
 
     def _sample_n_and_log_prob(self, key: Array, n: int) -> tuple[Array, Array]:
@@ -86,7 +86,7 @@ class Gaussian(distrax.Distribution):
 
 
 class SquashedGaussian(distrax.Distribution):
-    """tanh of a `Gaussian`, which is kept as `base`.
+    """The distribution of tanh(x), where x follows the `Gaussian` in the attribute `base`.
 
     In float32 tanh rounds to exactly 1 from about 8 and cannot be inverted there, so training keeps the draw from
     before the squash and scores it with `log_prob_before_squash`. The entropy has no closed form: use the base's.

@@ -11,16 +11,19 @@ from jaxrl.distributions.gaussian import Gaussian, SquashedGaussian
 
 
 class Sample(NamedTuple):
-    """A raw draw, before squashing, scaling or clipping: float32 [..., C], and int32 [..., K] counted from zero."""
+    """A raw action, before it is squashed, scaled or clipped.
+
+    `continuous` is float32 [..., C]. `discrete` is int32 [..., K], with choices counted from zero.
+    """
 
     continuous: Array
     discrete: Array
 
 
 class Hybrid(NamedTuple):
-    """What a policy gives for a batch: a continuous part, a discrete part or both. Its events are raw `Sample`s.
+    """The action distribution of a policy, with a continuous part, a discrete part or both.
 
-    A deterministic head is a unit Gaussian around its output.
+    Its samples are raw `Sample`s. A deterministic policy is represented by a unit Gaussian around its output.
     """
 
     continuous: Gaussian | SquashedGaussian | None
@@ -40,7 +43,7 @@ class Hybrid(NamedTuple):
         return _sample(self.gaussian and self.gaussian.loc, self.discrete and self.discrete.mode())
 
     def log_prob_columns(self, sample: Sample) -> Array:
-        """[..., C + K], the continuous columns first."""
+        """The log-probability of each action column, [..., C + K], with the continuous columns first."""
         columns = []
         if isinstance(self.continuous, SquashedGaussian):
             columns.append(self.continuous.log_prob_before_squash(sample.continuous))
@@ -54,7 +57,7 @@ class Hybrid(NamedTuple):
         return self.log_prob_columns(sample).sum(-1)
 
     def entropy(self, average_continuous: bool = False) -> Array:
-        """[...], taken before any squash. ML-Agents averages the continuous dimensions instead of adding them."""
+        """The entropy [...] before any squash. `average_continuous` averages the dimensions, as ML-Agents does."""
         parts = [] if self.discrete is None else [self.discrete.entropy()]
         if self.gaussian is not None:
             columns = self.gaussian.entropy_columns()

@@ -1,4 +1,4 @@
-"""What is acted on: built-in JAX tasks, your own, other libraries' and host envs."""
+"""Environments: built-in JAX tasks, your own, those of other JAX libraries, and host envs that run in Python."""
 
 from jaxrl.envs import probes
 from jaxrl.envs.checker import check

@@ -32,11 +32,12 @@ class _Seen(NamedTuple):
 
 @x64.off
 def check(env: object, steps: int = 3000, seed: int = 0) -> list[str]:
-    """One line for each mistake found in the JAX `env`, which 16 copies play at random for `steps`.
+    """Check a JAX `env` for common mistakes, and return one line for each that is found.
 
-    It looks for wrong shapes, changing or lossy dtypes, Python control flow, randomness that does not come from
-    the key, an ignored action, NaN, observations outside their space, masks that allow nothing, episodes that never
-    end, and a time limit that is reported as `terminated`.
+    It traces the env, and plays 16 copies of it with random actions for `steps` steps. It looks for wrong shapes,
+    changing or lossy dtypes, Python control flow, randomness that does not come from the key, an ignored action, NaN,
+    observations outside their space, masks that allow nothing, episodes that never end, and a time limit that is
+    reported as `terminated`.
 
     >>> check("CartPole-v1", steps=100)
     []
@@ -60,7 +61,7 @@ def check(env: object, steps: int = 3000, seed: int = 0) -> list[str]:
 
 
 def _dtypes(env: Env, spec: EnvSpec, key: Array, state: PyTree, action: Action) -> Iterator[str]:
-    """The casts that the library makes without a word."""
+    """Report the casts that training would make silently."""
 
     def arrays(results: PyTree) -> PyTree:
         observed = [jnp.asarray(part) for part in spaces.split(spec.observation_space, results[1])]
@@ -72,15 +73,15 @@ def _dtypes(env: Env, spec: EnvSpec, key: Array, state: PyTree, action: Action) 
         if old.dtype != new.dtype and not new.weak_type:
             yield (
                 f"state{jax.tree_util.keystr(path)} is {old.dtype} after reset but {new.dtype} after step, and is "
-                "cast back; make them alike."
+                "cast back; use one dtype in both."
             )
     for name, leaf, *found in zip(_names(spec), spaces.leaves(spec.observation_space), first[1], later[1], strict=True):
         if np.dtype(leaf.dtype).kind != "f" and any(jnp.issubdtype(each.dtype, jnp.floating) for each in found):
-            yield f"{name} holds floats, which are cut to its space's {leaf.dtype}; make them alike."
+            yield f"{name} holds floats, which are cut to its space's {leaf.dtype}; use one dtype in both."
 
 
 def _dependencies(env: Env, spec: EnvSpec, key: Array, state: PyTree, action: Action) -> Iterator[str]:
-    """What the results depend on. It is read from the traced program, so no unlucky sample can hide it."""
+    """Report ignored keys and actions. They are read from the traced program, so luck cannot hide them."""
     calls: dict[str, tuple[Callable[..., PyTree], tuple[PyTree, ...]]] = {
         "reset": (env.reset, (key,)),
         "step": (env.step, (key, state, action)),

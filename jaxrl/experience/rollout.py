@@ -1,4 +1,4 @@
-"""The one record of experience that every algorithm learns from."""
+"""`Rollout`, the batch of experience that every algorithm learns from."""
 
 from typing import Any
 
@@ -19,28 +19,34 @@ _OPTIONAL: Any = None  # The default of a field that users may leave out, and th
 
 
 class Rollout(struct.PyTreeNode):
-    """T steps of B envs. `collect` fills one, and so can you: the first six fields are enough.
+    """T steps of experience from B envs.
+
+    `collect` returns one. To make your own for `update`, give the first six fields.
 
     Attributes:
         obs: raw observations [T, B, ...], in the structure of their space.
         action: what the env received, [T, B, ...].
-        reward: [T, B], raw; [T, B, N] for N agents.
-        next_obs: the true next observations, never those after a reset.
-        terminated: [T, B], the episode is over and nothing more can be earned.
-        truncated: [T, B], the episode was cut off, so its value is bootstrapped. `terminated` wins if both hold.
-        sample: the raw draw behind `action`. If None it is worked out from `action`, which is exact unless the
-            action was clipped or rounded.
-        mask: [T, B, N], nonzero for the choices that were allowed.
-        valid: [T, B], false for filler, which reaches no loss, statistic or count. An episode and its memory go on
-            at the column's next valid row. None means that there is no filler.
-        memory: [T, B, M], the policy's memory before each step. Needed if it has one.
-        log_prob: [T, B], or [T, B, C + K] by action column, of `sample`. Give it if the policy that acted was not
-            the one in the state.
+        [T, B], unscaled. With N agents it is [T, B, N].
+        the observations after each step. At the end of an episode this is its final observation, not the first one
+            after the reset.
+        [T, B], true where the episode reached a terminal state.
+        [T, B], true where the episode was cut off, as by a time limit, so its value is bootstrapped. If both flags are
+            true, the step counts as terminated.
+        the policy's raw sample, before it was squashed, scaled or clipped into `action`. If None, it is recovered from
+            `action`, which is exact unless the action was clipped or rounded.
+        [T, B, N], nonzero for the discrete actions that were allowed.
+        [T, B], false for padding, which is left out of every loss, statistic and count. An env's episode and memory
+            continue at its next valid step. None means that every step is valid.
+        [T, B, M], the policy's recurrent state before each step. A recurrent policy needs it.
+        the log-probability of `sample`, as [T, B] or per action column as [T, B, C + K]. Give it if the policy that
+            acted is not the one in the state.
         restarted: [B], true where an env was reset since the last rollout without its episode having ended.
-        episode_metrics: the env's own numbers [T, B] by name, at the last step of an episode and NaN elsewhere.
+        the env's own metrics [T, B] by name. They are NaN except at the last step of an episode.
         next_mask: [T, B, N], the mask that goes with `next_obs`. SAC needs it wherever there is a `mask`.
-        present: [T, B, N] for N agents, true for those that acted. The others' entries are filler. None means all.
-        next_present: [T, B, N], likewise for `next_obs`. An agent that is only `present` has terminated.
+        [T, B, N] for N agents, true for those that acted. The entries of the others are ignored. None means that all
+            acted.
+        [T, B, N], true for the agents that are still there in `next_obs`. An agent that is `present` but not
+            `next_present` has terminated.
     """
 
     obs: Observation
@@ -62,29 +68,31 @@ class Rollout(struct.PyTreeNode):
 
     @property
     def ended(self) -> Array:
-        """[T, B], whether the episode ended at this step, in either way."""
+        """[T, B], true where the episode terminated or was truncated."""
         return jnp.logical_or(self.terminated, self.truncated)
 
     @property
     def breaks(self) -> Array:
-        """[T, B], whether a run of consecutive steps stops here: at an episode's end, and at filler."""
+        """[T, B], true where a run of consecutive steps stops: at the end of an episode, and at padding."""
         return self.ended | ~self.valid
 
 
 class Minibatch(Rollout):
-    """What a loss term sees: n sequences of L steps, where L is 1 without memory. Every field is [L, n, ...].
+    """The data that a loss term receives: n sequences of L steps. Every field is [L, n, ...].
 
-    It has the fields of a `Rollout`. Its `log_prob` is [L, n, C + K], with one entry for each action column, so
-    subtract `old_log_prob` from `distribution.log_prob(minibatch.sample)`. Of the further fields, the off-policy
-    algorithms fill in only `embedding`.
+    L is 1 unless the policy is recurrent. A minibatch has the fields of a `Rollout` and those below, of which the
+    off-policy algorithms fill in only `embedding`. For the log of PPO's ratio, compute
+    `distribution.log_prob(minibatch.sample) - minibatch.old_log_prob`. The field `log_prob` is [L, n, C + K], with one
+    entry for each action column.
 
     Attributes:
         embedding: [L, n, E], the features that the actor's body gives. Gradients flow through them into the body.
-        old_log_prob: [L, n], of `sample` under the policy that acted.
-        old_distribution: that of the policy that acted, which is the one that the state held before this update.
-        advantages: [L, n], as the policy loss gets them: of all reward streams together, and standardised if asked.
-        returns: [L, n], the critic's targets for the env's reward, in the units that it learns.
-        old_values: [L, n], the critic's estimates of those before this update.
+        [L, n], the log-probability of `sample` under the policy that acted.
+        the action distribution of the policy that acted, as it was before this update.
+        [L, n], as the policy loss receives them: combined over all reward streams, and standardised if that is turned
+            on.
+        [L, n], the critic's targets for the env's reward, in the critic's own units.
+        [L, n], the critic's estimates of `returns` before this update.
     """
 
     embedding: Array = _OPTIONAL
@@ -104,7 +112,7 @@ def blank(spec: EnvSpec, batch: tuple[int, ...] = ()) -> Rollout:
 
 
 def observation_bytes(spec: EnvSpec) -> int:
-    """Of one observation, as a rollout holds it."""
+    """The size of one observation in a rollout."""
     return sum(leaf.size * encoding.observed_dtype(leaf).itemsize for leaf in spaces.leaves(spec.observation_space))
 
 
@@ -114,7 +122,7 @@ def is_large(spec: EnvSpec, shape: tuple[int, int]) -> bool:
 
 
 def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
-    """`rollout` with its shapes verified, its dtypes settled, `valid` filled in and its filler made harmless."""
+    """Check the shapes of `rollout`, convert its dtypes, fill in `valid`, and zero its padding."""
     batch = encoding.batch_shape(spec.observation_space, rollout.obs, "rollout.obs")
     if batch[1:] != (num_envs,):
         raise UsageError(f"rollout.obs has the leading axes {batch}, but (steps, num_envs={num_envs}) is needed.")
@@ -146,7 +154,7 @@ def checked(rollout: Rollout, spec: EnvSpec, num_envs: int) -> Rollout:
 
 
 def _without_the_absent(rollout: Rollout, spec: EnvSpec) -> Rollout:
-    """With zeros in place of what stands in for an absent agent. One that has just left keeps its last observation."""
+    """Zero the entries of absent agents. An agent that has just left keeps its last observation."""
     if not spec.agents or rollout.present is None or rollout.next_present is None:
         raise UsageError("rollout.present and rollout.next_present are for several agents; give both, or neither.")
     obs, action, next_obs = {}, {}, {}

@@ -40,7 +40,7 @@ def output_bounds(model: Model) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Output(NamedTuple):
-    """What an actor gives for a batch: its `distribution`, and the ways to make a critic's action [B, A] of it."""
+    """An actor's `distribution` for a batch, and the ways to turn it into an action [B, A] for a critic."""
 
     model: Model
     distribution: Hybrid

@@ -15,10 +15,11 @@ from jaxrl.maddpg.updates import Draws, MinibatchStep
 
 
 class MADDPG(MADDPGSettings):
-    """A MADDPG agent: each agent has an actor on its own observation, and a critic. With one agent it is DDPG.
+    """Build a MADDPG agent. Each agent has an actor that sees its own observation, and a critic.
 
-    With several agents `update_period` defaults to 100 and `gamma` to 0.95, and with one to 4 and 0.99. The default
-    network is 64 × 64 with ReLU. One agent's policy in `init_from` serves all, and the add-ons are loss terms.
+    With one agent this is DDPG. `update_period` and `gamma` default to 100 and 0.95 with several agents, and to 4 and
+    0.99 with one. The default network is 64 × 64 with ReLU. If `init_from` is one agent's policy, all agents start from
+    it. Add-ons must be loss terms.
 
     >>> standard("simple_tag", critics={"adversary": "maddpg", "agent": "ddpg"}).critics
     ('maddpg', 'maddpg', 'maddpg', 'ddpg')
@@ -49,7 +50,7 @@ class MADDPG(MADDPGSettings):
             output_penalty=schedules.current(self.output_penalty),
             actor_optimizer=self.actor_optimizer,
             critic_optimizer=self.critic_optimizer,
-            loss_terms=self.loss_terms(),
+            loss_terms=self.terms_by_agent(),
         )
 
     def gradient_step(self, state: OffPolicyState, learners: TrainStates, key: Array) -> tuple[TrainStates, Metrics]:

@@ -1,4 +1,4 @@
-"""GASIL (Hao et al. 2019, arXiv 1909.11468): MADDPG that is also paid for resembling its own best episodes."""
+"""GASIL (Hao et al. 2019, arXiv 1909.11468): MADDPG with a reward for resembling its own best episodes."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -35,16 +35,17 @@ REWARD_SHAPES: dict[str, Callable[[Array], Array]] = {
 
 
 class GASIL(MADDPG):
-    """MADDPG on reward_weight·r + imitation_weight·ρ, where ρ pays for resembling the best episodes so far.
+    """Build a GASIL agent: MADDPG with an extra reward for imitating its own best episodes.
 
-    A discriminator D learns to tell their steps from those of replay. The defaults are those of `standard`.
+    It learns from reward_weight·r + imitation_weight·ρ. The imitation reward ρ comes from a discriminator D, which
+    learns to tell steps of the best episodes from steps in replay. The other defaults are those of `standard`.
     """
 
     algorithm = "gasil"
     losses = ("imitation_reward", "discriminator_loss", *MADDPG.losses)
 
-    imitation_weight: Coefficient = coefficient(0.1, "of ρ. At 0 the agent trains exactly as MADDPG does.")
-    reward_weight: Coefficient = coefficient(1.0, "of the env's reward.")
+    imitation_weight: Coefficient = coefficient(0.1, "the weight of ρ. At 0 the agent trains exactly as MADDPG does.")
+    reward_weight: Coefficient = coefficient(1.0, "the weight of the env's reward.")
     dynamic: bool = flag(False, "also multiply ρ by 1 − 1 / (episodes so far + 1).")
     reward_shape: str = choice(
         "signed",
@@ -54,16 +55,20 @@ class GASIL(MADDPG):
     )
     independent: bool = flag(
         False,
-        "each agent has a discriminator on its own observation and action, and its own best episodes. Otherwise one "
-        "sees all agents, and episodes are ranked by the first agent's return.",
+        "give each agent its own best episodes, and a discriminator on its own observation and action. Otherwise one "
+        "discriminator sees all agents, and episodes are ranked by the first agent's return.",
     )
-    best_episodes: int = count(25, "how many are kept, by their undiscounted return.")
+    best_episodes: int = count(25, "the number of best episodes to keep, ranked by undiscounted return.")
     episode_length: int = count(
-        None, "the last steps that are kept of an episode. None is a JAX env's time limit, or 200.", limit=MOST_ROWS
+        None,
+        "keep this many steps from the end of an episode. None means a JAX env's time limit, or 200.",
+        limit=MOST_ROWS,
     )
-    expert_batch_size: int = count(128, "steps of the best episodes in a discriminator's minibatch.")
-    discriminator_steps: int = count(1, "its minibatches in a round. Each also has `batch_size` steps of replay.")
-    discriminator_learning_rate: Coefficient = coefficient(3e-4, "of its Adam.")
+    expert_batch_size: int = count(128, "the number of steps from the best episodes in a discriminator's minibatch.")
+    discriminator_steps: int = count(
+        1, "the discriminator's minibatches per round. Each also has `batch_size` steps from replay."
+    )
+    discriminator_learning_rate: Coefficient = coefficient(3e-4, "the discriminator's learning rate.")
 
     def completed(self) -> Self:
         length = self.episode_length or getattr(self.env, "max_episode_steps", None) or 200
@@ -71,7 +76,7 @@ class GASIL(MADDPG):
 
     @property
     def discriminators(self) -> list[QNetwork]:
-        """One that sees all agents, or one for each. Batch norm would tell two batches apart by their statistics."""
+        """One discriminator for the team, or one per agent. None has batch norm, which would give the batch away."""
         everyone = tuple(range(len(self.critics)))
         critics = map(self.q_network, [(index,) for index in everyone] if self.independent else [everyone])
         return [dataclasses.replace(q, network=dataclasses.replace(q.network, batch_norm=False)) for q in critics]

@@ -1,4 +1,4 @@
-"""MADDPG's settings: their defaults, what follows from them, and which do not go together."""
+"""MADDPG's settings, with their defaults and their checks."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -10,12 +10,11 @@ from jaxrl import spaces
 from jaxrl._base import UsageError, checks, suggest, trees
 from jaxrl._base.settings import count, flag, setting
 from jaxrl.backend.stacking import map_alike
-from jaxrl.core import MOST_EPOCHS, LossTerm, OffPolicy, targets
-from jaxrl.core.addon import has_params
+from jaxrl.core import MOST_EPOCHS, LossTerm, OffPolicy, addon, targets
 from jaxrl.maddpg import actors
 from jaxrl.networks import Model, Network, QNetwork
 from jaxrl.networks.spec import given_fields
-from jaxrl.policies import MultiAgentPolicy, Policy, adapt, is_normalized
+from jaxrl.policies import Policy, adapt, is_normalized
 from jaxrl.schedules import Coefficient, Linear, coefficient
 from jaxrl.spaces import encoding
 
@@ -28,20 +27,29 @@ class MADDPGSettings(OffPolicy):
     critics: tuple[str, ...] = setting(
         "maddpg",
         lambda _, critics: critics,
-        '"maddpg" sees all agents\' observations and actions, and "ddpg" only the agent\'s own. Give one for all, a '
-        'list, or a dict by name or by team ("adversary" for "adversary_0"); the rest are "maddpg".',
+        'the kind of critic. "maddpg" sees all agents\' observations and actions, and "ddpg" only its own agent\'s. '
+        'Give one kind for all, a list, or a dict by agent or by team, such as {"adversary": "ddpg"} for '
+        '"adversary_0" and "adversary_1". Agents that the dict leaves out get "maddpg".',
         static=True,
     )
-    shared: bool = flag(False, "one actor and one critic serve all agents, which must be equal and have a common aim.")
-    permutations: int = count(
-        0, 'random agent orders in which a "maddpg" critic sees each minibatch.', minimum=0, limit=MOST_EPOCHS
+    shared: bool = flag(
+        False, "use one actor and one critic for all agents. They must have equal spaces and a common goal."
     )
-    stepwise: bool = flag(False, "a critic step for each order, instead of one on their mean.")
+    permutations: int = count(
+        0,
+        'show each minibatch to a "maddpg" critic in this many random orders of the agents.',
+        minimum=0,
+        limit=MOST_EPOCHS,
+    )
+    stepwise: bool = flag(
+        False, "take one critic step for each of those orders, instead of one step on their mean loss."
+    )
     noise_scale: Coefficient = coefficient(
-        Linear(0.3, 0.0), "of the Ornstein-Uhlenbeck noise on continuous actions. Discrete ones follow the softmax."
+        Linear(0.3, 0.0),
+        "the scale of the Ornstein-Uhlenbeck noise on continuous actions. Discrete ones are sampled from the softmax.",
     )
     output_penalty: Coefficient = coefficient(
-        None, "the weight of the mean square of an actor's outputs. None is 1e-3, or 0 with `shared`."
+        None, "the weight of a penalty on the mean square of an actor's outputs. None means 1e-3, or 0 with `shared`."
     )
 
     @property
@@ -60,14 +68,10 @@ class MADDPGSettings(OffPolicy):
         own_keys = list(jax.random.split(key, len(models)))
         return map_alike(lambda like, own_key: actors.first_policy(models[like], own_key), models, own_keys)
 
-    def loss_terms(self) -> list[dict[str, LossTerm]]:
-        """Each agent's add-ons. A multi-agent policy in one stands for that agent's own, if it has one."""
+    def terms_by_agent(self) -> list[dict[str, LossTerm]]:
+        """Each agent's add-ons, set up for its model."""
         return [
-            {
-                name: trees.map_instances(lambda team, k=agent: team[k], addon, MultiAgentPolicy).set_up(model, name)  # type: ignore[misc]
-                for name, addon in self.addons.items()
-                if all(agent in team for team in trees.instances(addon, MultiAgentPolicy))
-            }
+            {name: term.set_up(model, name) for name, term in addon.for_agent(self.loss_terms, agent).items()}
             for agent, model in zip(self.env_spec.team.names, self.models, strict=True)
         ]
 
@@ -96,7 +100,7 @@ class MADDPGSettings(OffPolicy):
         return agent
 
     def _with_full_network(self) -> Self:
-        """What the user gave, then what `init_from` has, then the target's choices, then MADDPG's."""
+        """Fill in the network's unset fields from `init_from`, then the target, then MADDPG's defaults."""
         network, spec = self.network, self.env_spec
         if self.init_from is not None:
             for policy in spec.team.split(self.init_from):  # Their own critics are left behind.
@@ -162,21 +166,15 @@ class MADDPGSettings(OffPolicy):
             raise UsageError(f"shared=True has one critic, but critics={self.critics} has two kinds; choose one.")
 
     def _check_addons(self) -> None:
-        names = self.env_spec.team.names
-        for name, addon in self.addons.items():
-            if not isinstance(addon, LossTerm):
+        for name, own in self.addons.items():
+            if not isinstance(own, LossTerm):
                 raise UsageError(
                     f"addons[{name!r}] is a reward signal, and MADDPG takes only loss terms; use PPO for it."
                 )
-            if has_params(addon):
+            if addon.has_params(own):
                 raise UsageError(f"addons[{name!r}] has parameters of its own, which MADDPG does not train; use PPO.")
-            for team in trees.instances(addon, MultiAgentPolicy):
-                if not set(team) <= set(names):
-                    raise UsageError(
-                        f"addons[{name!r}] has a policy for {list(team)}, but the env has {list(names)}; name its "
-                        "agents alike with jaxrl.MultiAgentPolicy(names, policy.policies)."
-                    )
-        by_agent = self.loss_terms()
+        addon.check_teams(self.addons, self.env_spec.team.names)
+        by_agent = self.terms_by_agent()
         for terms, model in zip(by_agent, self.models, strict=True):
             for name in (name for name, term in terms.items() if _has_state(term, model)):
                 raise UsageError(
@@ -185,10 +183,6 @@ class MADDPGSettings(OffPolicy):
                 )
         if self.shared and len(set(map(tuple, by_agent))) > 1:
             raise UsageError("shared=True has one actor, but an add-on has a policy for only some agents; give it all.")
-        if unused := sorted(set(self.addons).difference(*by_agent)):
-            raise UsageError(
-                f"The policies in addons[{unused[0]!r}] have no agent in common; give each its own add-on."
-            )
 
 
 def _critic_of_each(given: Any, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -197,7 +191,9 @@ def _critic_of_each(given: Any, names: tuple[str, ...]) -> tuple[str, ...]:
         teams = [name.rpartition("_")[0] or name for name in names]
         for key in given:
             if key not in (*names, *teams):
-                raise UsageError(f"critics names {key!r}, which is no agent or team; {suggest(key, [*names, *teams])}")
+                raise UsageError(
+                    f"critics names {key!r}, which is not an agent or a team; {suggest(key, [*names, *teams])}"
+                )
         given = [given.get(name, given.get(team, "maddpg")) for name, team in zip(names, teams, strict=True)]
     kinds = given if isinstance(given, list | tuple) else [given] * len(names)
     if len(kinds) != len(names):

@@ -49,7 +49,8 @@ class _Terms(NamedTuple):
         for name, term in self.by_name.items():
             distribution, embedding = jax.tree.map(lambda array: array[None], (output.distribution, output.embedding))
             rows = self.rows.replace(embedding=embedding)
-            state = term.init(jax.random.key(0), policy.model, rows.valid.size)  # The builder has seen it is empty.
+            # The builder has checked that this state is empty.
+            state = term.init(jax.random.key(0), policy.model, rows.valid.size)
             _, prepared = term.prepare(state, policy.model, rows)
             loss, own = term_loss(name, term, policy, rows, distribution, prepared, state)
             total, metrics = total + loss, metrics | own
@@ -58,7 +59,7 @@ class _Terms(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class MinibatchStep:
-    """The networks and the coefficients of a step. `maddpg.standard` explains them."""
+    """The networks and the coefficients of a step. The fields are explained in `maddpg.standard`."""
 
     models: Sequence[Model]
     q_networks: Sequence[QNetwork]
@@ -74,7 +75,7 @@ class MinibatchStep:
     def __call__(
         self, learners: TrainStates, batch: Transitions, draws: Draws, for_terms: Sequence[Minibatch] = ()
     ) -> tuple[TrainStates, dict[str, list[Array]]]:
-        """The new networks, and each metric for each that was stepped. `for_terms` is the batch for loss terms."""
+        """The new networks, and each metric as a list with one entry per network. `for_terms` feeds the loss terms."""
         next_action = _greedy(learners.policies(self.models, target=True), batch.next_obs)
         critics = self._critics(learners.critics, batch, next_action, draws.orders)
         learners = learners._replace(critics=tuple(critic for critic, _ in critics))
@@ -88,7 +89,7 @@ class MinibatchStep:
 
     @property
     def _critic_kinds(self) -> list[object]:
-        """Equal for critics that compute the same function: of all agents, or each of its own agent."""
+        """A key per critic, equal for critics that compute the same function and so can be traced once."""
         return [q if self.centralized[k] else self.models[k] for k, q in enumerate(self.q_networks)]
 
     def _critics(

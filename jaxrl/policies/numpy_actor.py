@@ -46,7 +46,7 @@ _Draw = Callable[[np.ndarray, np.ndarray | None, int], tuple[np.ndarray, Sample]
 
 
 def explorer(policy: object, noise: Noise) -> Explore | None:
-    """For `noise` [T, B, ...] from `draw_noise`. None if `policy` is not supported."""
+    """A NumPy `explore` that uses `noise` [T, B, ...] from `draw_noise`, or None if `policy` is not supported."""
     if not (isinstance(policy, Policy) and _is_supported(policy, noise[0].shape[1])):
         return None
     network, (normalizer,) = policy.model.network, policy.normalizers

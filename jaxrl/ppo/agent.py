@@ -32,23 +32,22 @@ class ParamGroup(NamedTuple):
 
 
 class PPO(PPOSettings):
-    """A recipe sets `recipe`, and may have other `param_groups` and `phases`."""
+    """The base class of the recipes. A subclass sets `recipe`, and may override `param_groups` and `phases`."""
 
     def param_groups(self) -> dict[str, ParamGroup]:
-        """What each phase trains. By default there is one, for everything."""
+        """The parameters that each phase trains. By default one phase trains them all."""
         optimizer = Optimizer(self.learning_rate, self.max_grad_norm, self.recipe.adam_epsilon, self.optimizer)
         return {"policy": ParamGroup(("actor", "action", "critic", "value", ADDONS), optimizer)}
 
     def phases(self, state: PPOState, batch: Batch, rollout_length: int, key: Array) -> dict[str, Phase]:
-        """The phases in the order that they run. The one named "policy" gives the reward signals their minibatches."""
+        """The phases, in the order in which they run. Reward signals train on the minibatches of the phase "policy"."""
         objective, recipe = self.objective(state), self.recipe
+        standardizes = self.normalize_advantages and recipe.standardize_minibatches
         phase = Phase(
             lambda params, minibatch, _: objective.joint_loss(params, minibatch),
             shuffled_order(key, batch.size, self.num_epochs, self.minibatch_size(rollout_length)),
             is_mean=objective.is_mean,
-            standardize=recipe.advantage_epsilon
-            if self.normalize_advantages and recipe.standardize_minibatches
-            else None,
+            standardize=recipe.advantage_epsilon if standardizes else None,
             max_kl=self.target_kl,
         )
         return {"policy": phase}
@@ -76,7 +75,7 @@ class PPO(PPOSettings):
         return {}
 
     def trainable(self, params: Params, addons: dict[str, PyTree]) -> Params:
-        """The policy's `params`, and beside them those that loss terms have in their states `addons`."""
+        """The policy's `params` together with the parameters of the loss terms, which are in their states `addons`."""
         own = {name: addon.params_of(name, addons[name]) for name, x in self.loss_terms.items() if addon.has_params(x)}
         return params | {ADDONS: own} if own else params
 
@@ -128,7 +127,7 @@ class PPO(PPOSettings):
         )
 
     def learn(self, state: PPOState, rollout: Rollout, key: Array) -> UpdateResult:
-        """Estimate advantages, run the phases, train the reward signals, and move the normalisers."""
+        """Estimate advantages, run the phases, train the reward signals, and update the normalisers."""
         old_policy = self.policy(state)
         rollout = rollout.replace(mask=self.model.allowed(rollout.obs, rollout.mask))
         rollout = preparation.with_log_probs(old_policy, rollout, self.recipe.ratio_per_column)

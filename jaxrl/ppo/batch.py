@@ -19,9 +19,9 @@ class Batch(struct.PyTreeNode):
         returns: [L, n, streams], the value targets.
         advantages: [L, n], of all streams together.
         critic_memory: [L, n, M], a separate critic's memory before each step, or None.
-        old_distribution: that of the policy that acted, if there are loss terms.
+        the action distribution of the policy that acted, if there are loss terms.
         prepared: what each loss term computed for these steps, by name.
-        uncut_obs: [T, B, ...], in place of `steps.obs` where cutting would copy large frames. `take` cuts them.
+        [T, B, ...], replaces `steps.obs` where cutting into sequences would copy large frames. `take` cuts them.
         critic_obs: [L, n, ...], what the critic sees, if that is not `steps.obs`.
     """
 

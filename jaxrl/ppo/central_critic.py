@@ -1,7 +1,8 @@
 """A critic that sees the whole team: what it sees, and PPO with such a critic.
 
-The view of an agent has its own observation first, then those of its group in turn, then all others. So one critic can
-give each agent of a group a value of its own. An absent agent is all zeros, and has a zero where the others have a one.
+An agent's view has its own observation first, then those of the rest of its group, then all others. One critic can
+therefore give each agent of a group a different value. Each observation has a flag that says whether the agent is
+present, and an absent agent is all zeros.
 """
 
 import collections
@@ -36,7 +37,7 @@ class CentralPPO(StandardPPO):
     """One group's PPO. Its critic has a body of its own, and takes a `View` in place of the observation.
 
     Attributes:
-        views: those [T, B·n, ...] at the `obs` and at the `next_obs` of the rollout that is being learned from.
+        the views [T, B·n, ...] of `obs` and of `next_obs` in the rollout that is being learned from.
     """
 
     view_space: spaces.Tuple = static()
@@ -66,13 +67,13 @@ class CentralPPO(StandardPPO):
 
 
 def without_critic(policy: Policy) -> Policy:
-    """Unlike `Policy.actor_only`, this keeps the observation space."""
+    """`policy` without its critic. Unlike `Policy.actor_only`, this keeps the observation space."""
     params = {part: policy.params[part] for part in ("actor", "action")}
     return Policy(dataclasses.replace(policy.model, streams=()), params, policy.normalizers)
 
 
 def view_space(models: Sequence[Model]) -> spaces.Tuple:
-    """For a team with these `models`, one for each agent."""
+    """The space of a `View`, for a team that has one of `models` for each agent."""
     leaves = [leaf for model in models for leaf in spaces.leaves(model.critic_space)]
     size = len(models) + sum(math.prod(encoding.feature_shape(leaf)) for leaf in leaves if not _is_image(leaf))
     images = collections.Counter(leaf for leaf in leaves if isinstance(leaf, Box) and leaf.is_image)

@@ -14,7 +14,7 @@ from jaxrl.policies import Policy
 
 
 class Values(NamedTuple):
-    """The critic on a rollout.
+    """The critic's values for a rollout.
 
     Attributes:
         now: [T, B, streams], at `obs`.
@@ -30,7 +30,7 @@ class Values(NamedTuple):
 
 
 def log_probs(policy: Policy, rollout: Rollout) -> Array:
-    """Those [T, B, C + K] of the rollout's samples, each from the memory that it was drawn with."""
+    """The log-probabilities [T, B, C + K] of the rollout's samples, each given the memory that it was drawn with."""
 
     def score(policy: Policy, steps: PyTree) -> Array:
         return policy.distribution(*steps[1:])[0].log_prob_columns(steps[0])
@@ -39,15 +39,17 @@ def log_probs(policy: Policy, rollout: Rollout) -> Array:
 
 
 def distributions(policy: Policy, rollout: Rollout) -> Hybrid:
-    """The policy's distribution [T, B] at each step, likewise."""
+    """The policy's distribution [T, B] at each step, given the memory that the rollout recorded."""
     steps = rollout.obs, rollout.mask, rollout.memory
     return sharding.map_steps(lambda policy, steps: policy.distribution(*steps)[0], policy, steps)
 
 
 def evaluate_critic(policy: Policy, rollout: Rollout, memory: Array | None, bootstrapped: Array) -> Values:
-    """`memory` [B, M] is that of a separate critic with memory, and None for any other critic.
+    """The critic's values before and after each step.
 
-    Next values are right at the steps that are `bootstrapped` [T, B], and finite at the others.
+    `memory` [B, M] is the state of a separate recurrent critic, and None for any other critic.
+
+    Next values are exact at the steps that are `bootstrapped` [T, B], and merely finite at the others.
     """
 
     def evaluate(policy: Policy, obs: Observation, *sequence: Array | None) -> tuple[Array, PyTree]:

@@ -13,8 +13,11 @@ FLOORS = {"learning_rate": 1e-10, "clip_range": 0.1, "entropy_coefficient": 1e-5
 
 
 class MLAgentsPPO(PPO):
-    """ML-Agents' PPO, with its defaults: one ratio for each action column, actions clipped to ±3 and scaled to the
-    bounds, advantages standardised once for the rollout, no gradient clipping, and three linear schedules.
+    """Build a PPO agent that trains as Unity ML-Agents does, with the same defaults.
+
+    It clips one ratio for each action column, clips actions to ±3 and scales them to the bounds, standardises
+    advantages once per rollout, does not clip gradients, and decays the learning rate, the clip range and the entropy
+    bonus linearly.
 
     `num_envs` times `rollout_length` is the original's `buffer_size`. The default network is 128 × 128 with swish, the
     `simple` image encoder and a separate critic.
@@ -47,13 +50,11 @@ class MLAgentsPPO(PPO):
     sequence_length: int | None = 64
     batch_size: int | None = count(
         None,
-        "samples in a minibatch, rounded down to whole sequences; 1024 unless `num_minibatches` is given. What is left "
-        "over in an epoch is dropped, as in the original.",
+        "the number of samples in a minibatch, rounded down to whole sequences. The default is 1024, unless "
+        "`num_minibatches` is given. The remainder of an epoch is dropped, as in ML-Agents.",
     )
-    reward_strength: float = number(1.0, "multiplies the environment's reward.")
-    time_horizon: int | None = count(
-        64, "advantages are bootstrapped after so many steps of an episode.", optional=True
-    )
+    reward_strength: float = number(1.0, "a factor on the env's reward.")
+    time_horizon: int | None = count(64, "bootstrap the advantages after this many steps of an episode.", optional=True)
 
     def completed(self) -> Self:
         return super().completed().replace(batch_size=self.batch_size or (None if self.num_minibatches else 1024))

@@ -24,16 +24,17 @@ _COMMON: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fiel
 
 
 class MultiAgentState(State, kw_only=True):
-    """`groups` has the state of each group's PPO, with None in the fields that the whole team has once."""
+    """`groups` has the state of each group's PPO. Its fields that belong to the whole team are None."""
 
     groups: tuple[PPOState, ...]
 
 
 class MultiAgentPPO(MultiAgentSettings):
-    """PPO for several agents: MAPPO, or IPPO with `critic="own"`. Each agent learns from its own reward.
+    """Build a PPO agent for an env with several agents: MAPPO, or IPPO with `critic="own"`.
 
-    Agents that share their networks are a group, which `ppo.standard` trains as one agent in more envs. A step is one
-    transition of one env, for all its agents. Agents may leave an episode early, or join it late.
+    Each agent learns from its own reward, and may leave an episode early or join it late. Agents that share their
+    networks form a group, which is trained like one `ppo.standard` agent with more envs. One step is one transition of
+    one env, for all of its agents.
 
     >>> multiagent("simple_tag", critic="own")
     Agent(mappo on simple_tag, 16 envs × 128 steps)
@@ -99,7 +100,10 @@ class MultiAgentPPO(MultiAgentSettings):
 
     @staticmethod
     def _for_each_group(function: Any, learners: Sequence[StandardPPO], key: Array, *columns: PyTree) -> list[PyTree]:
-        """Equal groups are traced once. The first gets `key` itself, so that one agent learns as in `ppo.standard`."""
+        """Call `function` for each group, tracing equal groups once.
+
+        The first group gets `key` itself, so that a team of one learns exactly as in `ppo.standard`.
+        """
         keys = [key, *(jax.random.split(jax.random.fold_in(key, 1), len(learners) - 1) if learners[1:] else ())]
         return map_alike(function, [None] * len(learners), learners, keys, *columns, is_large=True)
 
@@ -113,7 +117,7 @@ class _Names:
 
 
 def _over_groups(by_group: Sequence[Metrics], samples: Sequence[Array]) -> Metrics:
-    """Each metric's mean over the samples of the groups that have it. The one count is added up."""
+    """Average each metric over the groups that have it, weighted by their samples. `empty_masks` is summed."""
     if len(by_group) == 1:
         return by_group[0]
     metrics = {}

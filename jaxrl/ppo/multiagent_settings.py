@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl._base import PyTree, UsageError, records, trees
 from jaxrl._base.settings import choice, flag
-from jaxrl.core import Agent, LossTerm, RewardSignal, targets
+from jaxrl.core import Agent, addon, targets
 from jaxrl.networks import Network
 from jaxrl.networks.spec import given_fields
 from jaxrl.policies import MultiAgentPolicy, Policy
@@ -26,12 +26,12 @@ class MultiAgentSettings(StandardPPO):
     critic: str = choice(
         "central",
         ("central", "own"),
-        '"central" sees the observations of all agents, which is MAPPO. "own" sees only its agent\'s, which is IPPO.',
+        '"central" gives the critic the observations of all agents (MAPPO), and "own" only those of its agent (IPPO).',
     )
     shared: bool = flag(
         True,
-        "agents share an actor and a critic if they have equal spaces, and names that agree up to the last underscore. "
-        "False gives each agent its own.",
+        "let agents share an actor and a critic if they have equal spaces and their names agree up to the last "
+        "underscore, like agent_0 and agent_1. False gives each agent its own networks.",
     )
 
     @property
@@ -52,7 +52,7 @@ class MultiAgentSettings(StandardPPO):
         return "; ".join([super().reading.removesuffix("."), *shared]) + "."
 
     def learners(self) -> list[StandardPPO]:
-        """For each group, the PPO of one agent that has a column for each of the group's agents in each env."""
+        """A one-agent PPO for each group. Each of the group's agents in each env counts as one env of that PPO."""
         team, groups = self.env_spec.team, self.groups
         fields = {name: x for name, x in records.fields(self).items() if name in StandardPPO.__dataclass_fields__}
         fields["env"] = None
@@ -96,10 +96,10 @@ class MultiAgentSettings(StandardPPO):
         agent = agent.with_network(self.recipe.network, inherited, self.recipe.fits_actions)
         if not agent._shares_addons:
             return agent
-        return agent.replace(addons={name: addon.set_up(agent.model, name) for name, addon in agent.addons.items()})
+        return agent.replace(addons={name: own.set_up(agent.model, name) for name, own in agent.addons.items()})
 
     def _with_a_separate_critic(self) -> Self:
-        """It starts anew, since a critic in `init_from` has seen only one agent."""
+        """Drop any critic of `init_from`. It has seen only one agent, so the central critic starts from scratch."""
         if self.network.shared_critic:
             raise UsageError(
                 "A central critic sees more than the actor, so it has its own body; leave shared_critic out, or set "
@@ -110,23 +110,13 @@ class MultiAgentSettings(StandardPPO):
         return self.replace(network=Network(**fields), init_from=actors)
 
     def check(self) -> None:
-        names = self.env_spec.team.names
-        for name, addon in self.addons.items():
-            for team in trees.instances(addon, MultiAgentPolicy):
-                if not set(team) <= set(names):
-                    raise UsageError(
-                        f"addons[{name!r}] has a policy for {list(team)}, but the env has {list(names)}; name its "
-                        "agents alike with jaxrl.MultiAgentPolicy(names, policy.policies)."
-                    )
+        addon.check_teams(self.addons, self.env_spec.team.names)
+        for name, own in self.addons.items():
+            for team in trees.instances(own, MultiAgentPolicy):
                 self._check_can_share(f"addons[{name!r}]", team)
         if isinstance(self.init_from, MultiAgentPolicy):
             self._check_can_share("init_from", self.init_from)
-        learners = self.learners()
-        if unused := sorted(set(self.addons).difference(*(learner.addons for learner in learners))):
-            raise UsageError(
-                f"The policies in addons[{unused[0]!r}] have no agent in common; give each its own add-on."
-            )
-        for learner in {(x.env_spec, x.num_envs): x for x in learners}.values():
+        for learner in {(x.env_spec, x.num_envs): x for x in self.learners()}.values():
             learner.replace(target=None).check()
             if self.target is not None:
                 policy = jax.eval_shape(type(learner).first_policy, learner, jax.random.key(0))
@@ -143,14 +133,10 @@ class MultiAgentSettings(StandardPPO):
 
 
 def _with_own_addons(learner: StandardPPO, agent: str) -> StandardPPO:
-    """A multi-agent policy in an add-on stands for that of `agent`, who does without the add-on if there is none."""
-    addons: dict[str, RewardSignal | LossTerm] = {
-        name: trees.map_instances(lambda team: team[agent], addon, MultiAgentPolicy)
-        for name, addon in learner.addons.items()
-        if all(agent in team for team in trees.instances(addon, MultiAgentPolicy))
-    }
+    """`learner` with the add-ons of `agent`, set up for its model."""
+    addons = addon.for_agent(learner.addons, agent)
     model = learner.replace(addons=addons).model
-    return learner.replace(addons={name: addon.set_up(model, name) for name, addon in addons.items()})
+    return learner.replace(addons={name: own.set_up(model, name) for name, own in addons.items()})
 
 
 def _are_equal(first: PyTree, second: PyTree) -> bool:

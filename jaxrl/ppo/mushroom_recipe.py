@@ -28,7 +28,9 @@ def _size(name: str, size: object) -> Coefficient:
 
 
 class MushroomPPO(PPO):
-    """MushroomRL's PPO: a Gaussian or Boltzmann policy, a critic that is fitted first, and no gradient clipping.
+    """Build a PPO agent that trains as MushroomRL does.
+
+    It has a Gaussian or Boltzmann policy, fits the critic before the actor, and does not clip gradients.
 
     As in the original, a schedule counts updates for `gae_lambda` and `num_epochs`, epochs for `batch_size`, and
     minibatches for `clip_range` and `entropy_coefficient`, each from 1. The default network is 64 × 64 with ReLU. Its
@@ -38,29 +40,36 @@ class MushroomPPO(PPO):
     algorithm = "ppo-mushroom"
     recipe = Recipe(network={"activation": "relu", "shared_critic": False})
 
-    num_epochs: int = setting(4, _size, "the actor's passes over each rollout.", static=True, limit=MOST_EPOCHS)
+    num_epochs: int = setting(
+        4, _size, "the number of passes that the actor makes over each rollout.", static=True, limit=MOST_EPOCHS
+    )
     entropy_coefficient: Coefficient = 0.0
     value_clip_range: None = struct.field(default=None)  # Not a setting: the original does not clip values.
     batch_size: int | Schedule | None = setting(
         None,
         _size,
-        "samples in a minibatch; 64 unless `num_minibatches` is given. A short last one is a full step.",
+        "the number of samples in a minibatch. The default is 64, unless `num_minibatches` is given. A shorter last "
+        "minibatch also gets a gradient step.",
         static=True,
         limit=LARGEST_INT32,
     )
-    critic_learning_rate: Coefficient = coefficient(3e-4, "of the critic's own Adam.")
+    critic_learning_rate: Coefficient = coefficient(3e-4, "the learning rate of the critic's own Adam.")
     critic_epochs: int = count(10, "the most passes that the critic makes over a rollout.", limit=MOST_EPOCHS)
-    critic_batch_size: int | None = count(None, "samples in the critic's minibatches. None takes all at once.")
-    critic_tolerance: float | None = number(None, "stop the critic when its loss improves by no more than this.")
-    critic_patience: int = count(1, "how many such epochs in a row it takes.")
+    critic_batch_size: int | None = count(None, "the size of the critic's minibatches. None uses the whole rollout.")
+    critic_tolerance: float | None = number(
+        None, "stop fitting the critic when an epoch improves its loss by no more than this."
+    )
+    critic_patience: int = count(1, "the number of such epochs in a row before the critic stops.")
     critic_validation_split: float = number(
         1.0,
-        "the leading share that the critic trains on. The rest decides when to stop.",
+        "the fraction of the rollout, from its start, that the critic trains on. The rest decides when to stop.",
         high=1,
         above=True,
         static=True,
     )
-    critic_optimizer: CustomOptimizer | None = setting(None, checked_optimizer, "as `optimizer`.", static=True)
+    critic_optimizer: CustomOptimizer | None = setting(
+        None, checked_optimizer, "like `optimizer`, for the critic.", static=True
+    )
 
     def completed(self) -> Self:
         return super().completed().replace(batch_size=self.batch_size or (None if self.num_minibatches else 64))
@@ -165,7 +174,7 @@ def _extremes(size: Any) -> tuple[int, int]:
 
 
 def _whole(size: Coefficient, step: Array) -> Array:
-    """A size rounded down, though not for float32's sake alone."""
+    """The size at `step`, rounded down. A value just below a whole number, from float32 rounding, rounds up."""
     return jnp.floor(value_at(size, step) * (1 + 1e-6)).astype(jnp.int32)
 
 

@@ -105,7 +105,10 @@ class Objective(NamedTuple):
         return actor + self.value_coefficient * critic, actor_metrics | critic_metrics
 
     def _policy_loss(self, log_prob: Array, batch: Batch) -> tuple[Array, Metrics]:
-        """For `log_prob` [L, n, columns]. The function gets arrays [L·n], or [L·n, columns] with a ratio for each."""
+        """The policy loss for `log_prob` [L, n, columns].
+
+        A user's function gets arrays [L·n], or [L·n, columns] if each column has its own ratio.
+        """
         if self.policy_loss is losses.clipped_policy_loss:  # It broadcasts by itself, which takes fewer kernels.
             return losses.clipped_policy_loss(
                 log_prob, batch.old_log_prob, batch.advantages, self.clip_range, batch.steps.valid

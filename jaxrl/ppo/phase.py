@@ -1,4 +1,4 @@
-"""The one minibatch loop. A recipe lists the phases that it runs."""
+"""PPO's minibatch loop. A phase is a series of gradient steps on one loss, and a recipe runs one or more phases."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from jaxrl.core import Optimizer
 from jaxrl.ppo.batch import Batch, take_rows
 
 Loss = Callable[[Params, Batch, Array], tuple[Array, Metrics]]
-"""From all parameters, a minibatch and the number of this gradient step (from 1) to a scalar and its metrics."""
+"""Maps all parameters, a minibatch and the number of the gradient step (from 1) to a scalar and its metrics."""
 
 
 class PhaseState(struct.PyTreeNode):
@@ -73,8 +73,10 @@ class _Progress(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """What needs a whole minibatch, worked out before the loop: for each of its n sequences, the index [n], the
-    advantages [n, L] and the share [n] of the valid steps. Any part of the rows can then be learned from alone."""
+    """The rows of a minibatch, prepared before the loop so that any subset of them can be learned from alone.
+
+    For each of the n sequences it has the index [n], the advantages [n, L] and the share [n] of the valid steps.
+    """
 
     indices: Array
     advantages: Array
@@ -93,7 +95,7 @@ class _Stacked(struct.PyTreeNode):
 
 @dataclass(frozen=True, eq=False)
 class MinibatchStep:
-    """One gradient step of a phase. It trains the part of `params` that `unpack` gives for the optimiser's form."""
+    """One gradient step of a phase. `unpack` turns the optimiser's flat vector into the trained part of `params`."""
 
     phase: Phase
     optimizer: Optimizer
@@ -119,7 +121,7 @@ class MinibatchStep:
         return stepped, _Stacked(values, (*metrics.names, "grad_norm", "visited"))
 
     def _gradient(self, whole: tuple[Params, Params, Batch, Array], rows: _Rows) -> tuple[Params, _Stacked]:
-        """The share that `rows`, which are all or some of a minibatch, have in its gradient and its metrics."""
+        """The contribution of `rows`, which are all or part of a minibatch, to its gradient and its metrics."""
         trained, params, batch, step = whole
         minibatch = batch.take(rows.indices).replace(advantages=rows.advantages.T)
         share = 1.0 if len(rows.indices) == self.phase.order.shape[-1] else rows.shares.sum()
@@ -188,7 +190,7 @@ def _until_no_improvement(
 
 
 def _rows(batch: Batch, epsilon: float | None, order: Array) -> _Rows:
-    """For every minibatch of `order` [epochs, minibatches, n]."""
+    """The rows of every minibatch in `order` [epochs, minibatches, n]."""
     advantages, valid = take_rows((batch.advantages.T, batch.steps.valid.T), order, axis=0)
     valid &= (order >= 0)[..., None]
     if epsilon is not None:

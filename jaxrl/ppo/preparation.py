@@ -87,7 +87,7 @@ def estimate(
 
 
 def _checked_estimate(result: PyTree, valid: Array) -> tuple[Array, Array]:
-    """What a user's estimator returned, with zeros in filler."""
+    """Check what a user's estimator returned, and zero it at padding."""
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise UsageError(f"advantage_estimator returned a {type(result).__name__}; return (advantages, returns).")
     for name, array in zip(("first", "second"), result, strict=True):

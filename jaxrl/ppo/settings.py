@@ -1,4 +1,4 @@
-"""The settings of all PPO recipes: their defaults, what follows from them, and which do not go together."""
+"""The settings of all PPO recipes, with their defaults and their checks."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -35,7 +35,7 @@ class Recipe:
         fits_actions: unless the user gives an `action_range`, the outputs are stretched over any finite bounds.
         ratio_per_column: clip one ratio for each action column, and average the Gaussian's entropy over them.
         standardize_minibatches: standardise advantages in each minibatch instead of once for the rollout.
-        counts_first: the normalisers and the schedules take in a rollout before it is learned from, not after.
+        the normalisers and the schedules are updated with a rollout before learning from it, not after.
         joins_episodes: a stream with `ignore_done` runs on into the next episode, not into the final observation.
         normalizer: the arguments of `Normalizer.create`.
     """
@@ -57,44 +57,51 @@ def _normalization(name: str, value: object) -> bool | str:
 
 
 def _may_read_next_obs(addon: RewardSignal | LossTerm) -> bool:
-    """A user's may, also if it is a subclass of one of ours."""
+    """Whether an add-on may read `next_obs`. A user's always may, even if it is a subclass of one of ours."""
     return not records.is_registered(addon) or getattr(addon, "_reads_next_obs", True)
 
 
 class PPOSettings(Agent[PPOState]):
     recipe: ClassVar[Recipe]
 
-    num_epochs: int = count(4, "passes over each rollout.", limit=MOST_EPOCHS)
+    num_epochs: int = count(4, "the number of passes over each rollout.", limit=MOST_EPOCHS)
     num_minibatches: int | None = count(
-        None, "gradient steps in each pass. It must divide the rollout's samples, or its sequences.", limit=MOST_ROWS
+        None,
+        "the number of minibatches in each epoch. It must divide the rollout's samples, or its sequences.",
+        limit=MOST_ROWS,
     )
-    learning_rate: Coefficient = coefficient(3e-4, "of Adam. Any coefficient takes a `jaxrl.schedules.Linear` too.")
-    gamma: Coefficient = coefficient(0.99, "the discount.", high=1)
-    gae_lambda: Coefficient = coefficient(0.95, "λ of generalised advantage estimation.", high=1)
-    clip_range: Coefficient = coefficient(0.2, "how far the probability ratio may leave 1.")
-    value_clip_range: Coefficient | None = coefficient(None, "how far a value may leave its old one. None is any way.")
+    learning_rate: Coefficient = coefficient(
+        3e-4, "Adam's learning rate. Like any coefficient, it can be a `jaxrl.schedules.Linear`."
+    )
+    gamma: Coefficient = coefficient(0.99, "the discount factor.", high=1)
+    gae_lambda: Coefficient = coefficient(0.95, "the λ of generalised advantage estimation (GAE).", high=1)
+    clip_range: Coefficient = coefficient(0.2, "PPO's ε: the probability ratio is clipped to [1 − ε, 1 + ε].")
+    value_clip_range: Coefficient | None = coefficient(
+        None, "clip a value to within this distance of its old estimate. None turns clipping off."
+    )
     entropy_coefficient: Coefficient = coefficient(0.01, "the weight of the entropy bonus.")
     normalize_observations: bool | str = setting(
         False,
         _normalization,
-        'by running statistics. "unclipped" leaves the result unclipped, so that every export target can hold it.',
+        'standardise observations with a running mean and variance, and clip the result. "unclipped" skips the clip, '
+        "so that every export target can hold the policy.",
         static=True,
     )
     sequence_length: int | None = count(
-        None, "how many steps gradients flow through the memory. None takes the whole rollout.", limit=MOST_ROWS
+        None, "the length of backpropagation through time. None means the whole rollout.", limit=MOST_ROWS
     )
     policy_loss: PolicyLoss = setting(
         losses.clipped_policy_loss,
         checks.function_of(5),
         "the surrogate loss, a function of (log_prob, old_log_prob, advantages, clip_range, mask). The four arrays "
-        "have one shape and cover the whole minibatch. It returns a scalar, or that and a dict of metrics.",
+        "have one shape and cover the whole minibatch. It returns a scalar, or a scalar and a dict of metrics.",
         static=True,
     )
     advantage_estimator: Callable[..., tuple[Array, Array]] = setting(
         advantages.gae,
         checks.function_of(7),
         "a function from (rewards, values, next_values, terminated, truncated, gamma, gae_lambda) to advantages and "
-        "value targets, all [T, B]. It serves the env's reward.",
+        "value targets, all [T, B]. It is used for the env's reward, and add-ons always use GAE.",
         static=True,
     )
 
@@ -109,19 +116,11 @@ class PPOSettings(Agent[PPOState]):
     reward_strength: float = 1.0
 
     @property
-    def reward_signals(self) -> dict[str, RewardSignal]:
-        return {name: addon for name, addon in sorted(self.addons.items()) if isinstance(addon, RewardSignal)}
-
-    @property
-    def loss_terms(self) -> dict[str, LossTerm]:
-        return {name: addon for name, addon in sorted(self.addons.items()) if isinstance(addon, LossTerm)}
-
-    @property
     def model(self) -> Model:
         return self.env_spec.team.models(self.network, (EXTRINSIC, *self.reward_signals))[0]
 
     def active_streams(self) -> Array:
-        """[streams], false for a stream of no strength, which then leaves no trace in any loss."""
+        """[streams], false for a stream of strength 0, which then has no effect on any loss."""
         return jnp.array([self.reward_strength, *(signal.strength for signal in self.reward_signals.values())]) != 0
 
     def steps_per_sequence(self, rollout_length: int) -> int:
@@ -149,7 +148,7 @@ class PPOSettings(Agent[PPOState]):
 
     @property
     def reads_terminal_values(self) -> bool:
-        """Our estimators never read the value after a termination, unless a stream bootstraps from it. A user's may."""
+        """Whether values after a termination are needed: by a stream that ignores it, or by a user's estimator."""
         bootstraps = not self.recipe.joins_episodes and any(x.ignore_done for x in self.reward_signals.values())
         return bootstraps or self.advantage_estimator is not advantages.gae
 
@@ -187,7 +186,7 @@ class PPOSettings(Agent[PPOState]):
         return warm_start.from_policy(fresh, source, self.reward_strength) if isinstance(source, Policy) else fresh
 
     def completed(self) -> Self:
-        """The network has the user's fields, then those of `init_from`, of the target and of the recipe."""
+        """Fill in the network's unset fields from `init_from`, then the target, then the recipe's defaults."""
         if (spec := self.env_spec).agents:
             raise UsageError(
                 f"{spec.name} has {len(spec.agents)} agents, and this PPO trains one; use maddpg, or ppo.multiagent "

@@ -1,4 +1,4 @@
-"""PPO as CleanRL and Stable-Baselines3 have made it usual."""
+"""Standard PPO, as in CleanRL and Stable-Baselines3."""
 
 from jaxrl._base.settings import flag, number
 from jaxrl.core import builder
@@ -8,10 +8,11 @@ from jaxrl.schedules import Coefficient, coefficient
 
 
 class StandardPPO(PPO):
-    """A PPO agent. It minimises policy loss + value_coefficient·value loss − entropy_coefficient·entropy.
+    """Build a PPO agent, as in CleanRL and Stable-Baselines3.
 
-    The default network is 64 × 64 with tanh, and Adam has ε = 1e-5. Observation statistics stand still from acting
-    until learning is done.
+    It minimises policy loss + value_coefficient·value loss − entropy_coefficient·entropy. The default network is 64 ×
+    64 with tanh, and Adam has ε = 1e-5. Observation statistics are updated after learning from a rollout, so learning
+    sees the same inputs as acting did.
 
     >>> standard("CartPole-v1", num_envs=8).steps_per_update
     1024
@@ -24,14 +25,16 @@ class StandardPPO(PPO):
     learning_rate: Coefficient = 2.5e-4
     value_coefficient: Coefficient = coefficient(0.5, "the weight of the critic's mean squared error.")
     max_grad_norm: float | None = number(
-        0.5, "the bound on the gradient's global norm. None does not clip.", above=True, optional=True
+        0.5, "clip the gradient to this global norm. None turns clipping off.", above=True, optional=True
     )
     target_kl: float | None = number(
-        None, "the first minibatch whose approximate KL is above this ends the update, without its step.", above=True
+        None,
+        "end the update early, before the first minibatch whose approximate KL divergence is above this.",
+        above=True,
     )
-    normalize_rewards: bool = flag(False, "divide by the running standard deviation of the discounted return.")
-    normalize_advantages: bool = flag(True, "standardise them in each minibatch.")
-    reward_strength: float = number(1.0, "multiplies the environment's reward. At 0 only the add-ons are learned from.")
+    normalize_rewards: bool = flag(False, "divide rewards by the running standard deviation of the discounted return.")
+    normalize_advantages: bool = flag(True, "standardise the advantages in each minibatch.")
+    reward_strength: float = number(1.0, "a factor on the env's reward. At 0, the agent learns only from its add-ons.")
 
 
 standard = builder(StandardPPO, "standard")

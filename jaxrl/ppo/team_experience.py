@@ -88,7 +88,8 @@ def _flags(rollout: Rollout, count: int) -> dict[str, Array]:
     flags = {name: jnp.repeat(flag[..., None], count, -1) for name, flag in shared.items() if flag is not None}
     if (present := rollout.present) is None:
         return flags
-    # One that is last seen in `next_obs`, and never acts on it, was cut off. After the last row only `restarted` tells.
+    # An agent that is in `next_obs` but never acts on it was truncated. If that happens in the last step, only the next
+    # rollout's `restarted` shows it.
     is_cut = jnp.concatenate([~present[1:] & flags["valid"][1:], jnp.zeros_like(present[:1])])
     return {
         "valid": present,

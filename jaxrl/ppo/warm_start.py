@@ -10,7 +10,7 @@ from jaxrl.policies import Policy
 
 
 def without_q_networks(source: Policy) -> Policy:
-    """The critics of SAC or TD3 are of no use to PPO, and neither are their widths."""
+    """`source` without the Q-networks of SAC or TD3, which PPO cannot use, and without their widths."""
     if source.q_function is None:
         return source
     network = dataclasses.replace(source.model.network, critic_hidden=None)
@@ -35,7 +35,7 @@ def from_policy(fresh: Policy, source: Policy, reward_strength: float) -> Policy
 
 
 def with_reward_scale(policy: Policy, fresh: RewardScaler, source: Policy) -> tuple[Policy, RewardScaler]:
-    """For a run that divides its rewards: the scale that the critic of `source` learned under, and that critic.
+    """For a run that normalises rewards: continue from the reward scale of `source`, and convert the critic to it.
 
     `policy` comes from `from_policy`, so its critic is in the env's units. A `source` without a scale changes nothing.
     """

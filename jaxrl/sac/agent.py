@@ -16,11 +16,11 @@ from jaxrl.schedules import Coefficient, coefficient
 
 
 class SAC(ActorCritic):
-    """A SAC agent. It maximises the return plus the policy's entropy times a temperature, which it learns.
+    """Build a SAC agent. It maximises the return plus the policy's entropy, weighted by a learned temperature.
 
-    The default networks are 256 × 256 with ReLU, and there is one gradient step for each env transition. The
-    continuous actions have one temperature together, and each discrete branch has its own. They are trained at the
-    critics' learning rate.
+    The default networks are 256 × 256 with ReLU, and there is one gradient step for each env transition. All continuous
+    actions share one temperature, and each discrete branch has its own. The temperatures are trained at the critics'
+    learning rate.
 
     >>> standard("Pendulum-v1").buffer_size
     1000000
@@ -30,18 +30,20 @@ class SAC(ActorCritic):
     std = "state"
     diagnostics = ("q_value", "q_target", "entropy", "temperature")
 
-    temperature: Coefficient | None = coefficient(None, "a fixed weight of the entropy. None learns it.")
+    temperature: Coefficient | None = coefficient(
+        None, "a fixed weight for the entropy, often called α. None learns it."
+    )
     initial_temperature: float = number(
-        1.0, "where a learned temperature starts, unless `init_from` has one.", above=True
+        1.0, "the first value of a learned temperature, unless `init_from` has one.", above=True
     )
     target_entropy: float | None = number(
         None,
-        "of the continuous actions, as they are within [−1, 1]. None is −1 for each of them.",
+        "the target entropy of the continuous actions, after scaling them to [−1, 1]. None means −1 per dimension.",
         low=-float("inf"),
     )
     target_entropy_share: float = number(
         0.5,
-        "the target entropy of a discrete branch, as a share of the most that its allowed choices can have.",
+        "the target entropy of a discrete branch, as a fraction of the largest that its allowed choices can have.",
         high=1,
     )
 
@@ -79,7 +81,7 @@ class SAC(ActorCritic):
 
     def as_own_actor(self, policy: Policy) -> Policy:
         if policy.model.continuous_size and policy.model.network.std == "none":
-            raise UsageError("The actor of SAC samples, but init_from is deterministic; go on with it in TD3.")
+            raise UsageError("The actor of SAC samples, but init_from is deterministic; continue it with TD3.")
         return super().as_own_actor(policy)
 
     def check(self) -> None:

@@ -17,11 +17,11 @@ from jaxrl.td3.step import DelayedStep
 
 
 class TD3(ActorCritic):
-    """A TD3 agent: a deterministic actor that explores with Gaussian noise.
+    """Build a TD3 agent, whose deterministic actor explores with Gaussian noise.
 
     The default networks are 256 × 256 with ReLU, and the critics take one gradient step for each env transition. All
-    noise is in units of half the distance between an action's bounds. DDPG is
-    `standard(env, num_critics=1, policy_delay=1, target_noise=0)`.
+    noise is measured as a fraction of half the action range. For DDPG, use `standard(env, num_critics=1,
+    policy_delay=1, target_noise=0)`.
 
     >>> standard("Pendulum-v1").network.std
     'none'
@@ -30,10 +30,10 @@ class TD3(ActorCritic):
     algorithm = "td3"
     std = "none"
 
-    noise_scale: Coefficient = coefficient(0.1, "the standard deviation of the noise that explores.")
-    policy_delay: int = count(2, "the critics' gradient steps for each of the actor's.", limit=MOST_EPOCHS)
+    noise_scale: Coefficient = coefficient(0.1, "the standard deviation of the exploration noise.")
+    policy_delay: int = count(2, "the number of critic updates per actor update.", limit=MOST_EPOCHS)
     target_noise: Coefficient = coefficient(0.2, "the standard deviation of the noise on the target actor's actions.")
-    target_noise_clip: Coefficient = coefficient(0.5, "the bound on that noise.")
+    target_noise_clip: Coefficient = coefficient(0.5, "`target_noise` is clipped to this size.")
 
     @property
     def rhythm(self) -> tuple[int, int]:
@@ -55,7 +55,7 @@ class TD3(ActorCritic):
         return jax.vmap(lambda pair: self.draw_minibatch(state, pair))(jax.random.split(key, (self.policy_delay, 2)))
 
     def train_round(self, state: OffPolicyState, learners: TrainStates, draws: PyTree) -> tuple[TrainStates, Metrics]:
-        """`policy_delay` steps of the critics. The actor follows on the last one's minibatch, whose metrics count."""
+        """Update the critics `policy_delay` times, then the actor on the last minibatch. Report that one's metrics."""
         step = self.minibatch_step()
 
         def step_critics(learners: TrainStates, own: tuple[Array, Array]) -> tuple[TrainStates, Batch, Metrics]:

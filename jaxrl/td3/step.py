@@ -21,9 +21,9 @@ class DelayedStep(MinibatchStep):
     target_noise_clip: Scalar
 
     def target_actions(self, learners: TrainStates, batch: Batch, noise: Array) -> Array:
-        """[L, n, C], those of the target actor at each next observation, smoothed by standard normal `noise`."""
+        """The target actor's actions [L, n, C] at each next observation, smoothed by standard normal `noise`."""
         actions = _actions(self.next_distribution(learners.actors[0].target, batch))
-        offsets = jnp.clip(self.target_noise * noise, -1 * self.target_noise_clip, self.target_noise_clip)
+        offsets = jnp.clip(self.target_noise * noise, -self.target_noise_clip, self.target_noise_clip)
         return jnp.clip(actions + offsets, -1, 1)
 
     def of_critics(self, learners: TrainStates, batch: Batch, noise: Array) -> tuple[TrainStates, Metrics]:
@@ -31,7 +31,7 @@ class DelayedStep(MinibatchStep):
         return self.step_critics(learners, batch, next_values, weight=1.0)
 
     def of_actor(self, learners: TrainStates, batch: Batch) -> tuple[TrainStates, Metrics]:
-        """The actor follows the first critic alone."""
+        """Step the actor, using the first critic only."""
 
         def losses(distribution: Hybrid, value: Value) -> tuple[Array, None]:
             return -self.total(value(_actions(distribution), None)[0]), None

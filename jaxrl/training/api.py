@@ -43,29 +43,33 @@ def train(
     eval_episodes: int | None = None,
     eval_max_steps: int | None = None,
 ) -> Run:
-    """Train `agent` until it has learned from `steps` env transitions in all, rounded up to whole updates.
+    """Train `agent` for `steps` env transitions, rounded up to whole updates, and return the `Run`.
 
-    Ctrl-C and SIGTERM save the run first. In a notebook, an interrupt then returns the run so far.
+    For example, `run = jaxrl.train(ppo.standard("CartPole-v1"), 200_000, out="run")`. On Ctrl-C or SIGTERM the run is
+    saved before training stops. In a notebook, an interrupt returns the run so far.
 
     Args:
-        steps: the total, also on a resume, where it defaults to what the run was first asked for.
-        seed: 0 by default, or on a resume the run's own.
+        the total for the run, including steps made before a resume. A resume defaults to the run's original total.
+        the random seed. The default is 0, and a resume uses the run's own.
         out: a folder for the settings, `metrics.csv` and the checkpoint.
-        resume: go on with the run in `out`, or start it if there is none yet. For a JAX env on the same CPU cores
-            the result is bit for bit that of a run that never stopped. It is logged, evaluated and saved as before,
-            but for the arguments that you give.
-        progress: show a bar, and in a notebook a live curve.
-        log_every: env steps between log points, rounded up to whole updates. The default gives at most 100.
-        eval_every: env steps between evaluations of the deterministic policy, each at the next log point. They give
-            the metric `eval_return` and `run.best_policy`. One that fails gives a warning, and training goes on.
-        checkpoint_seconds: between checkpoints. The default is 30, or more if saving would take over 1% of the time.
+        continue the run in `out`, or start one if there is none. With a JAX env on the same CPU cores, the result is
+            bit-identical to a run that never stopped. The run keeps its options for logging, evaluation and saving,
+            except those that you give again.
+        show a progress bar, and in a notebook a live learning curve.
+        env steps between log points, rounded up to whole updates. The default gives at most 100 points.
+        env steps between evaluations of the deterministic policy. Each runs at the next log point, and updates the
+            metric `eval_return` and `run.best_policy`. If an evaluation fails, training warns and continues.
+        seconds between checkpoints. The default is 30, or more if saving would take over 1% of the time.
         tensorboard: also write the metrics as event files in `out`/tensorboard.
-        callback: called at each log point with a dict of its metrics. It can raise `StopTraining` to get the run so
-            far. Any other error is passed on once the run is saved, and has the run as its attribute `run`.
-        eval_env: anything that `jaxrl.envs.make` takes. The default is the env that trains. If that is a host env
-            and `num_envs` is 1, the one instance serves both, and starts a new episode after each evaluation.
-        eval_episodes: in each evaluation; 10 by default.
-        eval_max_steps: an evaluation episode is cut there. The default is 10,000, or the env's time limit if longer.
+        a function that is called at each log point with a dict of the metrics. Raise `StopTraining` in it to stop early
+            and return the run. Any other exception propagates after the run is saved, and carries the run in its
+            attribute `run`.
+        the env to evaluate in, as anything that `jaxrl.envs.make` takes. The default is the training env. If that is a
+            host env and `num_envs` is 1, training and evaluation share the one instance, and training starts a new
+            episode after each evaluation.
+        episodes per evaluation. The default is 10.
+        an evaluation episode is stopped after this many steps. The default is 10,000, or the env's time limit if that
+            is longer.
 
     Raises:
         FloatingPointError: if an observation, a reward or a loss is not finite. `out` keeps the last good state.
@@ -106,15 +110,17 @@ def sweep(
     eval_max_steps: int | None = None,
     **lists: Iterable[object],
 ) -> Sweep:
-    """Train one run for each seed and each combination of `lists`, all in one compiled program.
+    """Train one run for each seed and each combination of settings, all in one compiled program.
 
-    The other arguments are those of `train`; `steps` is for each run, and the callback gets arrays [runs]. A run
-    that stops being finite is reported, and the others go on.
+    For example, `jaxrl.sweep(agent, 200_000, seeds=range(3), learning_rate=[1e-4, 1e-3])` trains six runs. The other
+    arguments are those of `train`. `steps` counts per run, and the callback receives arrays [runs]. If a run produces a
+    NaN or an infinity, it is reported and the others continue.
 
     Args:
-        seeds: they vary fastest.
-        **lists: values for any coefficient, such as `learning_rate=[1e-4, 1e-3]`. A path reaches into a part:
-            `**{"env.gravity": [5, 10], "addons.curiosity.strength": [0, 1]}`. Sizes cannot be swept.
+        the seeds to train with. In the order of the runs, the seed varies fastest.
+        a list of values for any coefficient. Use a dotted name for a setting of the env or of an add-on, as in
+            `**{"env.gravity": [5, 10], "addons.curiosity.strength": [0, 1]}`. Sizes, such as `num_envs`, cannot be
+            swept.
     """
     chosen_seeds = tuple(checks.count("seed", seed, minimum=0) for seed in _values("seeds", seeds))
     chosen = tuple((name, _values(name, values)) for name, values in lists.items())
@@ -195,12 +201,12 @@ def _drive(
 
 
 def _notice_a_spent_rate(agent: Agent, steps: int) -> None:
-    """A resume keeps its schedules, so a run that is taken further may have no learning rate left."""
+    """Warn if a resumed run continues past the point where its learning rate has decayed to nothing."""
     rate = None if has_own_rate(agent.optimizer) else getattr(agent, "learning_rate", None)
     if isinstance(rate, Linear) and rate.end < 1e-6 * rate.start and steps > (rate.horizon or steps):
         print(
             f"The learning rate falls to {rate.end:g} at step {rate.horizon:,.0f}, so nothing is learned after it. To "
-            "learn on, start a new run from this one with init_from.",
+            "keep learning, start a new run from this one with init_from.",
             file=sys.stderr,
         )
 

@@ -21,18 +21,18 @@ class Best(NamedTuple):
     @classmethod
     @x64.off
     def from_checkpoint(cls, checkpoint: Checkpoint, like: Callable[[], AnyPolicy]) -> "Best | None":
-        """`like` gives the checkpoint's latest policy, which has the same form."""
+        """Read the best policy, if there is one. `like()` returns a policy of the same structure."""
         if "best/score" not in checkpoint.arrays:
             return None
         template = jax.eval_shape(lambda: cls(checkpoint.arrays["best/score"], like()))
         return checkpoints.restore(template, checkpoint.arrays, "best")
 
     def unscored(self) -> "Best":
-        """For a run whose evaluation has changed, so that old and new scores do not compare."""
+        """Forget the score, because the evaluation has changed and old scores cannot be compared with new ones."""
         return self._replace(score=np.full_like(self.score, np.nan))
 
     def against(self, later: "Best") -> "Best":
-        """The winner of each run. A tie goes to the `later`, and any score beats none."""
+        """The better policy of each run. A tie goes to `later`, and any score beats NaN."""
         wins = (later.score >= self.score) | (np.isnan(self.score) & ~np.isnan(later.score))
 
         def winner(new: np.ndarray, old: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ _SHAPES_IN_EVERY_STATE = {"key": (2,), "steps/words": (2,), "fault/name": (NAME_
 
 
 class DamagedCheckpointError(UsageError):
-    """A checkpoint that is cut short or changed, so that the one before it is worth a try."""
+    """A checkpoint is truncated or altered, so the previous one should be tried."""
 
 
 class Checkpoint(NamedTuple):
@@ -105,7 +105,7 @@ def read(path: Path) -> Checkpoint:
 
 
 def _check_shapes(checkpoint: Checkpoint) -> None:
-    """Those that need no agent. An axis of length 0 lets a tiny file declare any number of runs or log points."""
+    """Check the shapes that do not depend on the agent. An empty axis would let a tiny file claim any size."""
     runs = checkpoint.arrays["state/key"].shape[:-1]
     points = len(checkpoint.arrays["metrics/steps"])
     column = (points, *runs) if points else (0,)
@@ -118,7 +118,7 @@ def _check_shapes(checkpoint: Checkpoint) -> None:
 
 @contextlib.contextmanager
 def interpreting() -> Iterator[None]:
-    """Refuse in one line a file that has the right checksum, but was put together by something else."""
+    """Turn errors from a file that has a valid checksum, but was not written by jaxrl, into one `UsageError`."""
     try:
         yield
     except UsageError:

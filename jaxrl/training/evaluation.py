@@ -50,16 +50,19 @@ def evaluate(
     video: PathLike | None = None,
     by_agent: bool = False,
 ) -> np.ndarray | dict[str, np.ndarray]:
-    """The raw, undiscounted returns [episodes] of `policy` in `env`; with several agents, the team's sums.
+    """Play `episodes` episodes with `policy` in `env`, and return their undiscounted returns [episodes].
+
+    For example, `jaxrl.evaluate(run.policy, "CartPole-v1").mean()`. The rewards are the env's own, without scaling.
+    With several agents, each return is the sum over the team.
 
     Args:
         env: anything that `jaxrl.envs.make` takes. A host env is opened once and plays the episodes in turn, and
             episode k is reset with `seed + k`. A vector env plays them side by side.
-        sample: draw actions instead of taking the deterministic ones.
-        max_steps: an episode that has not ended by then is an error.
-        video: an .mp4 or .gif file for one episode with `seed`, cut at 2,000 steps. A built-in env is drawn by its
-            original in Gymnasium or mpe2.
-        by_agent: give a dict of each agent's returns [episodes] in place of their sums.
+        sample actions from the policy instead of taking the deterministic ones.
+        raise an error if an episode has not ended after this many steps.
+        also record one episode, with `seed` and of at most 2,000 steps, to this .mp4 or .gif file. A built-in env is
+            rendered by its original in Gymnasium or mpe2.
+        return a dict of each agent's returns [episodes] instead of their sums.
     """
     episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, minimum=0)
     sample, max_steps = checks.flag("sample", sample), checks.count("max_steps", max_steps)
@@ -72,7 +75,7 @@ def evaluate(
 
 
 def score(policy: AnyPolicy, env: AnyEnv, trial: Trial, video: PathLike | None = None) -> Scores:
-    """`evaluate` with checked arguments. It leaves episodes that were cut to the caller."""
+    """`evaluate` for arguments that are checked already. The caller deals with episodes that were cut off."""
     stored_ids.check_is_registered(env, "import it, or give the env as {!r}")
     spec = registry.describe(env)
     policy = spec.team.fit(policy, "the policy")
@@ -88,7 +91,7 @@ def score(policy: AnyPolicy, env: AnyEnv, trial: Trial, video: PathLike | None =
 
 
 def cut_notice(name: str, scores: Scores, max_steps: int, setting: str) -> str:
-    """For `scores` in the env `name` of which some were cut. `setting` moves the limit."""
+    """The notice that some episodes in the env `name` were cut off. `setting` is the option that raises the limit."""
     return (
         f"{np.sum(~scores.ended)} of {len(scores.ended)} evaluation episodes of {name} had not ended after "
         f"{max_steps:,} steps, and count with their return until then; {setting} sets this limit."

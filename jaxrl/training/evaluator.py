@@ -1,4 +1,4 @@
-"""Evaluation during training. Whatever goes wrong in it costs that score, and never the run."""
+"""Evaluation during training. If an evaluation fails, its score is lost but training continues."""
 
 import warnings
 
@@ -28,24 +28,24 @@ class Evaluator:
     def __init__(self, agents: list[Agent], sources: list[Source], watching: Watching, notices: Notices) -> None:
         self._agents, self._sources, self._watching, self._notices = agents, sources, watching, notices
         env = watching.eval_env
-        # There is only one of a vector env, so the one that trains cannot also be opened as another.
+        # A user's vector env is a single object, so it cannot be opened a second time for evaluation.
         is_own = env is None or (sources[0].fixed_num_envs and getattr(env, "source", None) is sources[0].env.source)
-        self._judged_in = sources
+        self._eval_sources = sources
         if not is_own:
-            self._judged_in = [source_for(env, registry.describe(env), agents[0].network)] * len(sources)
-        registry.warn_of_wrappers(self._judged_in[0].env, "evaluation")
-        self._agent_names = [f"eval_return/agent/{name}" for name in self._judged_in[0].spec.agents]
+            self._eval_sources = [source_for(env, registry.describe(env), agents[0].network)] * len(sources)
+        registry.warn_of_wrappers(self._eval_sources[0].env, "evaluation")
+        self._agent_names = [f"eval_return/agent/{name}" for name in self._eval_sources[0].spec.agents]
 
     @property
     def is_traceable(self) -> bool:
-        return self._judged_in[0].is_traceable
+        return self._eval_sources[0].is_traceable
 
     def blank(self, batch: tuple[int, ...]) -> dict[str, np.ndarray]:
         """The metrics [*batch] of a log point without an evaluation."""
         return {name: np.full(batch, np.nan, np.float32) for name in ("eval_return", *self._agent_names)}
 
     def evaluate(self, state: PyTree, best: Best | None) -> tuple[dict[str, np.ndarray], Best]:
-        """The metrics of each run now, NaN where it or its evaluation has failed, and the best policy so far."""
+        """Return each run's metrics, and the best policy so far. A failed run or evaluation gives NaN."""
         batch, runs = np.shape(state.fault.found), range(len(self._agents))
 
         def of_run(tree: PyTree, run: int) -> PyTree:
@@ -71,7 +71,7 @@ class Evaluator:
 
     def _returns(self, run: int, policy: AnyPolicy) -> np.ndarray:
         """The mean return of the team, and in a multi-agent env then that of each agent."""
-        source, watching = self._judged_in[run], self._watching
+        source, watching = self._eval_sources[run], self._watching
         max_steps = watching.eval_max_steps or max(MAX_STEPS, int(source.time_limit or 0))
         trial = Trial(watching.eval_episodes or EPISODES, SEED, False, max_steps)
         training, name = self._sources[run], source.spec.name

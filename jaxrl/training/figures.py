@@ -11,7 +11,7 @@ from jaxrl._base import extras
 
 
 class Curve(NamedTuple):
-    """One line: for each of its seeds, `steps` [points] and `values` [points]."""
+    """One line of a plot. It has `steps` [points] and `values` [points] for each of its seeds."""
 
     label: str
     steps: Sequence[np.ndarray]
@@ -29,7 +29,7 @@ class Curve(NamedTuple):
 
 
 def draw(curves: Sequence[Curve], metric: str, goal: int | None = None, unit: str = "seeds") -> Any:
-    """A matplotlib figure that pyplot knows nothing of, so that it needs no screen and is freed with its last use."""
+    """Draw on a matplotlib figure made without pyplot, so that it needs no screen and is garbage-collected."""
     figure = _figure_class()(figsize=(7, 3.8), layout="constrained")
     axes, lines = figure.subplots(), []
     for index, curve in enumerate(curves):
@@ -70,6 +70,6 @@ def _short(steps: float) -> str:
 
 @functools.cache
 def _figure_class() -> type:
-    """A notebook shows a plain `Figure` only once pyplot has been used."""
+    """A `Figure` that displays itself in a notebook. A plain one does so only after pyplot has been used."""
     base = extras.require("matplotlib.figure", "plot", "Plotting").Figure
     return type("Figure", (base,), {"_repr_png_": _as_png})

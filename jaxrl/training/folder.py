@@ -1,4 +1,4 @@
-"""A run's folder: its files, its one writer, and the fall back to the previous checkpoint."""
+"""A run's folder: its files, its write lock, and the fallback to the previous checkpoint."""
 
 import contextlib
 import json

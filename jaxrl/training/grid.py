@@ -1,4 +1,4 @@
-"""The runs of a sweep: which values each has, and its agent."""
+"""The grid of a sweep: the seed, the settings and the agent of each run."""
 
 import dataclasses
 import itertools
@@ -32,9 +32,9 @@ class Grid:
 
     @staticmethod
     def from_checkpoint(checkpoint: Checkpoint, given: "Grid | None" = None) -> "Grid | None":
-        """The grid of a stored sweep. Its size is held against the state's before any run is listed.
+        """The grid of a stored sweep. Its size is checked against the state's before any run is listed.
 
-        A `given` grid must have the stored seeds and lists. It brings the user's own objects, which no file holds.
+        A `given` grid must have the stored seeds and lists. It supplies the user's own objects, which are not stored.
         """
         with checkpoints.interpreting():
             stored = checkpoint.description["sweep"]
@@ -65,7 +65,7 @@ class Grid:
         return [dict(zip(names, row, strict=True)) for row in itertools.product(*(values for _, values in self.lists))]
 
     def settings(self) -> list[dict[str, Any]]:
-        """What sets each run apart, its `seed` included."""
+        """The seed and the swept values of each run."""
         return [point | {"seed": seed} for point in self.points() for seed in self.seeds]
 
     def agents(self, base: Agent) -> list[Agent]:

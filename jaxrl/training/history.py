@@ -40,7 +40,7 @@ class Tally(struct.PyTreeNode):
 
     @classmethod
     def continued(cls, tally: "Tally | None", width: int, batch: tuple[int, ...] = ()) -> "Tally":
-        """A resumed run's `tally`. It starts anew if the user's env or add-on has other metrics than it had."""
+        """A resumed run's `tally`, or an empty one if the user's env or add-on now has other metrics."""
         return tally if tally is not None and tally.sums.shape[-1] == width else cls.empty(width, batch)
 
     def add(self, metrics: Mapping[str, Array]) -> "Tally":
@@ -113,7 +113,7 @@ class History:
         return text.getvalue()
 
     def names(self) -> list[str]:
-        """The first row has all metrics of earlier starts of training, and the last has any that this one adds."""
+        """The metrics' names. The first row has those from before any resume, and the last has any added since."""
         names = {*self.rows[0], *self.rows[-1]} if self.rows else set(_FIRST[:2])
         return [name for name in _FIRST if name in names] + sorted(names - set(_FIRST))
 

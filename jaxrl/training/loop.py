@@ -28,7 +28,7 @@ Callback = Callable[[dict[str, Any]], object]
 
 
 class Loop:
-    """Takes a snapshot to its goal. Chunks are sized by the clock, which has no effect on any result.
+    """Trains a snapshot to its goal, in chunks of updates. Their length follows the clock and changes no result.
 
     A small state is copied after every chunk, so that it can be saved whatever goes wrong in the next. A large one,
     such as a replay buffer, exists only once: the snapshot borrows it from the engine between chunks. The user's code
@@ -95,7 +95,7 @@ class Loop:
                 warnings.warn(f"An env could not be closed: {type(error).__name__}: {error}", stacklevel=2)
 
     def _train(self, progress: Progress) -> None:
-        """Chunk after chunk, until the goal, a signal or the callback ends it."""
+        """Train chunk by chunk, until the goal is reached or a signal or the callback stops it."""
         snapshot, engine, guard, evaluator = self._snapshot, self._engine, self._guard, self._evaluator()
         status, chunk, is_stopped = engine.read(), 1, False
         mark = _counts(status.steps), snapshot.seconds
@@ -129,7 +129,7 @@ class Loop:
             snapshot.tally, self._is_saved = None if is_point else status.tally, False
             snapshot.history.rows += rows
             if evaluator and is_evaluated:
-                # Compiled code cannot hang, and may well take a while.
+                # Compiled code cannot hang, so it is not interrupted even if it takes long.
                 with contextlib.nullcontext() if evaluator.is_traceable else self._in_users_code():
                     metrics, winner = evaluator.evaluate(snapshot.state, snapshot.best)
                 rows[0] |= metrics
@@ -163,7 +163,7 @@ class Loop:
 
     @x64.off
     def _rescue(self) -> None:
-        """Save the last finished update, if it is to be had. The guard calls this too, while the user's code hangs."""
+        """Save the last finished update, if there is one. The guard also calls this while the user's code hangs."""
         snapshot = self._snapshot
         if self._is_in_users_code and jax.process_count() == 1:
             self._is_in_users_code, status = False, self._engine.read()
@@ -180,7 +180,7 @@ class Loop:
         return f"Stopped{'' if state is None else f' after {int(_counts(state.steps).min()):,} steps'}.{saved}"
 
     def _updates_left(self, status: Status) -> int:
-        """For the run that is furthest behind, among those that have not failed."""
+        """The updates left for the run that is furthest behind, not counting runs that have failed."""
         steps = _counts(status.steps).min(where=~status.fault.found, initial=self._goal)
         return -(-(self._goal - int(steps)) // self._per_update)
 
@@ -195,7 +195,7 @@ class Loop:
         )
 
     def _check(self, status: Status) -> None:
-        """Raise for a run that is no longer finite. A sweep goes on while any of its runs is."""
+        """Raise if the run has a NaN or an infinity. A sweep only warns, until all of its runs have failed."""
         advice = f"The last good checkpoint is in {self._folder.path}." if self._folder else ""
         if self._snapshot.grid is None:
             status.fault.raise_if_found(advice)
@@ -223,7 +223,7 @@ class Loop:
         self._saving_took = self._saved_at - began
 
     def _report(self) -> bool:
-        """Pass a log point on. The result says whether the callback has stopped the run, on all processes alike."""
+        """Write the latest log point and call the callback. Return whether it stopped the run, on every process."""
         history, is_stopped = self._snapshot.history, False
         if devices.is_writer():
             if self._folder is not None:
@@ -248,14 +248,15 @@ class Loop:
         metrics = {name: np.array(value) if value.ndim else value.item() for name, value in row.items()}
         with self._in_users_code():
             answer = x64.as_the_user_set_it(self._callback)(metrics)
-        if answer is False or answer is np.False_:  # It stops Stable-Baselines3, but here it may be an accident.
+        # False stops Stable-Baselines3, but here it may be returned by accident.
+        if answer is False or answer is np.False_:
             self._notices.once(
                 "false", "The callback returned False, which is ignored; raise jaxrl.StopTraining to stop."
             )
 
 
 def updates_per_chunk(updates: int, seconds: float, copying_seconds: float) -> int:
-    """From a chunk of `updates` that took `seconds`, of which a part went to copies that any chunk needs."""
+    """The length of the next chunk, given that the last took `seconds`, including a fixed `copying_seconds`."""
     wanted = max(_CHUNK_SECONDS, copying_seconds / _MOST_COPYING_SHARE)
     return max(int(updates * wanted / max(seconds - copying_seconds, 1e-6)), 1)
 

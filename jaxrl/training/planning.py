@@ -32,7 +32,7 @@ def first_state(agent: Agent, seed: int) -> State:
 
 
 def first_states(agent: Agent, grid: Grid) -> State:
-    """Each run's first state, stacked on the host. They are made in groups, so that few are ever there twice."""
+    """Each run's first state, stacked on the host. They are made in groups to limit the peak memory."""
     stacked, shapes = grid.stacked(agent), stepping.state_shapes(grid.agents(agent)[0])
     by_seed = np.array([keys.store(keys.from_seed(seed)) for seed in grid.seeds])
     states = jax.tree.map(lambda leaf: np.empty((len(grid), *leaf.shape), leaf.dtype), shapes)
@@ -68,7 +68,7 @@ def make_engine(snapshot: Snapshot) -> engines.Engine:
 
 
 def is_small(state: State) -> bool:
-    """Whether a copy of `state` costs neither time nor memory worth a thought."""
+    """Whether `state` is small enough to copy after every chunk."""
     return size_in_bytes(state) <= _MOST_BYTES_COPIED
 
 
@@ -78,7 +78,7 @@ def runs_per_device(runs: int, bytes_each: int, room: int) -> int:
 
 
 def devices_for(agent: Agent, state: State) -> int:
-    """The most devices among which both the envs and a minibatch divide."""
+    """The largest useful number of devices that divides both the envs and a minibatch evenly."""
     rows, most = agent.rows_per_gradient_step(), jax.device_count()
     if jax.process_count() > 1:
         return most

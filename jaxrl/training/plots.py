@@ -45,7 +45,7 @@ def draw(named: list[tuple[str | None, Trace]], metric: str, out: PathLike | Non
 
 
 def _label(name: str | None, trace: Trace, firsts: list[tuple[str | None, Trace]]) -> str:
-    """The name or the title, and what sets a curve apart from its namesakes. `firsts` has a trace of every curve."""
+    """A curve's name or title, plus the settings that tell it from curves of that name. `firsts` has all curves."""
     namesakes = [other for label, other in firsts if label == name and other.title == trace.title]
     apart = {
         key: value

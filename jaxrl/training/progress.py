@@ -20,7 +20,7 @@ def in_notebook() -> bool:
 
 
 class Notices:
-    """Lines for the user, which stay clear of the bar."""
+    """Prints messages for the user without breaking the progress bar."""
 
     def __init__(self, shown: bool) -> None:
         self._shown, self._topics = shown, set[str]()

@@ -42,7 +42,7 @@ class _Results:
             folder.write(snapshot.to_checkpoint(), snapshot.history)
 
     def plot(self, metric: str = "episode_return", out: PathLike | None = None) -> "Figure":
-        """`jaxrl.plot` of these results alone."""
+        """Draw the learning curve. This is `jaxrl.plot(self, metric, out)`."""
         return plot(self, metric, out)
 
     def to_frame(self) -> "DataFrame":
@@ -67,7 +67,11 @@ class _Results:
 
 
 class Run(_Results):
-    """An agent with a state. `train` and `load` return one, and `Run(agent, state)` wraps a loop of your own."""
+    """An agent and its training state.
+
+    `train` and `load` return one. To save or export from a training loop of your own, make one with `Run(agent,
+    state)`.
+    """
 
     def __init__(self, agent: Agent, state: State) -> None:
         if not isinstance(agent, Agent) or not hasattr(state, "fault"):
@@ -86,17 +90,17 @@ class Run(_Results):
 
     @property
     def agent(self) -> Agent:
-        """The agent, with the horizons that training filled in."""
+        """The agent that was trained. Schedules that had no horizon now span the run."""
         return self._source.whole().agent
 
     @property
     def state(self) -> PyTree:
-        """Everything that training changes, for `jaxrl.step`."""
+        """The training state. Pass it to `jaxrl.step` to continue in a loop of your own."""
         return self._source.whole().state
 
     @property
     def policy(self) -> AnyPolicy:
-        """The policy as it is now."""
+        """The latest policy."""
         self._source.fault.raise_if_found()
         return self._source.policy()
 
@@ -107,7 +111,7 @@ class Run(_Results):
             raise UsageError("This run has not been evaluated, so it has no best policy; train with eval_every.")
         if np.isnan(best.score) and np.isnan(self.metrics["eval_return"]).all():
             self._source.fault.raise_if_found()  # A run of a sweep that failed before its first evaluation.
-            raise UsageError("Every evaluation of this run has failed, so it has no best policy; take its last one.")
+            raise UsageError("Every evaluation of this run has failed, so it has no best policy; use its last one.")
         return jax.device_put(best.policy)
 
     @property
@@ -117,7 +121,7 @@ class Run(_Results):
 
     @property
     def steps(self) -> int:
-        """How many env transitions have been learned from."""
+        """The number of env transitions trained on so far."""
         return int(self._source.steps)
 
     def __repr__(self) -> str:
@@ -130,8 +134,8 @@ class Sweep(_Results, Sequence[Run]):
     """The runs of a sweep. `runs[i]` is a whole `Run`, which can be saved, resumed and exported alone.
 
     Attributes:
-        settings: for each run, its seed and its value of each list.
-        metrics: each metric as [runs, log points].
+        a dict for each run, with its seed and its swept values.
+        each metric as an array [runs, log points].
     """
 
     def __init__(self, source: Snapshot | Stored) -> None:
@@ -158,10 +162,10 @@ class Sweep(_Results, Sequence[Run]):
 
 @x64.off
 def load(path: PathLike, agent: Agent | None = None) -> Run | Sweep:
-    """The `Run`, or the `Sweep`, in the folder `path`. Loading never runs code from it.
+    """Load the `Run` or the `Sweep` in the folder `path`. Loading never runs code from the folder.
 
-    If the agent has an env, an add-on, an optimiser or a module of your own, the metrics and a built-in network's
-    policy load alone. Pass the `agent` to get its state as well.
+    Your own code is never stored. If the agent used your own env, add-on, optimiser or module, pass the same `agent` to
+    load the full state. Without it you get the metrics, and the policy if its network is a built-in one.
     """
     if agent is not None:
         check_is_agent(agent)
@@ -175,10 +179,11 @@ def load(path: PathLike, agent: Agent | None = None) -> Run | Sweep:
 def plot(runs: object, metric: str = "episode_return", out: PathLike | None = None) -> "Figure":
     """Draw `metric` against steps, and return the matplotlib figure.
 
-    Runs that differ only in their seed share a line, their median, and a band between their quartiles.
+    Runs that differ only in their seed are drawn as one line, their median, with a band between the quartiles.
 
     Args:
-        runs: a run, a sweep or the folder of either; a list of those; or a dict of any of these by label.
+        a run, a sweep or a run folder. Give a list to draw several, or a dict to label them, as in `{"ours": sweep,
+            "baseline": "runs/ppo"}`.
         out: a .png, .svg, .pdf or .jpg file to write.
     """
     named: list[tuple[str | None, Trace]] = []
@@ -201,7 +206,7 @@ def _results(source: Snapshot | Stored) -> Run | Sweep:
 
 
 def _check_belongs(agent: Agent, state: State) -> None:
-    """A state that is saved with another agent could never be loaded."""
+    """Refuse a state that came from another agent, since the checkpoint could never be loaded."""
 
     def forms(tree: PyTree) -> set[tuple[str, tuple[int, ...], str]]:
         leaves = jax.tree.leaves_with_path(tree)

@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C and SIGTERM until training can be saved, but never waiting for long on the user's code."""
+"""Delays Ctrl-C and SIGTERM until the run can be saved, with a time limit if the user's code hangs."""
 
 import contextlib
 import os
@@ -20,21 +20,21 @@ _DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.S
 
 
 class Interrupted(BaseException):
-    """Training ends for a signal. Like `KeyboardInterrupt`, it passes an env's `except Exception`."""
+    """A signal has ended training. Like `KeyboardInterrupt`, it is not caught by an env's `except Exception`."""
 
 
 class _Wait:
-    """One stay in the user's code."""
+    """One call into the user's code."""
 
     is_given_up = False
 
 
 class Guard:
-    """In its block, a signal is only noted, as `number`. A second Ctrl-C interrupts at once.
+    """A context in which a signal is only recorded, in `number`. A second Ctrl-C interrupts at once.
 
-    Code that may hang runs under `waiting`. If it is still running three seconds after a signal, a thread calls
-    `save` and then interrupts it. If that does not help either, as in a C library, the thread ends the process with
-    the words of `farewell`.
+    Code that may hang runs under `waiting`. If it is still running three seconds after a signal, a thread calls `save`
+    and then interrupts it. If that fails too, as it can in a C library, the thread prints `farewell()` and ends the
+    process.
     """
 
     def __init__(self, save: Callable[[], None], farewell: Callable[[], str]) -> None:
@@ -51,11 +51,11 @@ class Guard:
         if not self.taken:
             return self
         # A Python handler runs only once the main thread is back in Python. The wake-up socket is written at once.
-        self._bell, self._ear = map(self._undo.enter_context, socket.socketpair())
-        self._bell.setblocking(False)
+        self._sender, self._receiver = map(self._undo.enter_context, socket.socketpair())
+        self._sender.setblocking(False)
         for number in self.taken:
             self._undo.callback(signal.signal, number, signal.signal(number, self._handle))
-        if (other := signal.set_wakeup_fd(self._bell.fileno())) != -1:
+        if (other := signal.set_wakeup_fd(self._sender.fileno())) != -1:
             signal.set_wakeup_fd(other)  # An event loop depends on it.
         else:
             self._undo.callback(signal.set_wakeup_fd, -1)
@@ -64,7 +64,7 @@ class Guard:
         watcher = threading.Thread(target=self._watch, daemon=True)
         watcher.start()
         self._undo.callback(watcher.join)
-        self._undo.callback(self._ring, 0)
+        self._undo.callback(self._wake_watcher, 0)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -93,14 +93,14 @@ class Guard:
             raise KeyboardInterrupt
         self._had_ctrl_c |= number == signal.SIGINT
         self.number = max(self.number, number)
-        self._ring(number)
+        self._wake_watcher(number)
 
-    def _ring(self, number: int) -> None:
+    def _wake_watcher(self, number: int) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._bell.send(bytes([number]))
+            self._sender.send(bytes([number]))
 
     def _watch(self) -> None:
-        while (number := self._ear.recv(1)[0]) not in self.taken:
+        while (number := self._receiver.recv(1)[0]) not in self.taken:
             if not number:
                 return
         self.number = max(self.number, number)
@@ -144,7 +144,7 @@ def _after_fork() -> None:
 
 
 def _in_forked_child() -> None:
-    """A process that an env or a callback forks has the socket too, so a signal for it would end the training."""
+    """Restore the signals in a process that an env or a callback forked, or its signals would end the training."""
     if _guards:
         signal.set_wakeup_fd(-1)
         if signal.SIGINT in _guards[-1].taken:  # Ctrl-C reaches the whole group, and the parent still needs it.

@@ -26,15 +26,17 @@ from jaxrl.training.watching import Watching
 
 @dataclasses.dataclass
 class Snapshot:
-    """With a `grid`, the state, the tally and each row of the history have a leading axis of runs.
+    """A run or a sweep at one moment.
+
+    With a `grid`, the state, the tally and each row of the history have a leading axis of runs.
 
     Attributes:
         agent: for a sweep, the one that the grid varies.
         goal: the steps that training was asked for.
-        horizon: the steps that open schedules were spread over, which a resume keeps.
+        the steps that schedules without a horizon were stretched over. A resume keeps it.
         tally: the metrics since the last log point, if training stopped between two.
         seconds: spent training so far, without compiling.
-        best: the winner of the periodic evaluations, if there have been any.
+        the best policy of the periodic evaluations, if there have been any.
         watching: how it is logged, evaluated and saved.
     """
 
@@ -107,7 +109,7 @@ class Snapshot:
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, agent: Agent | None, grid: Grid | None = None) -> "Snapshot":
-        """`agent` must be the stored one, up to the horizons that training filled in. None rebuilds it."""
+        """Restore a snapshot. `agent` must have the stored settings. If it is None, it is rebuilt from them."""
         (stored, arrays), grid = checkpoint, Grid.from_checkpoint(checkpoint, grid)
         with checkpoints.interpreting():
             agent = rebuild_agent(checkpoint) if agent is None else _matched(agent, checkpoint)
@@ -123,7 +125,7 @@ class Snapshot:
 
 @jax.jit
 def _policies(stacked: Agent, states: State) -> AnyPolicy:
-    """Compiled, because that leaves out the arguments that it does not use, such as replay buffers."""
+    """The policies of a sweep. Under `jit`, unused arguments such as replay buffers are not copied to the device."""
     return jax.vmap(lambda agent, state: agent.policy(state))(stacked, states)
 
 
@@ -141,7 +143,7 @@ def rebuild_agent(checkpoint: Checkpoint) -> Agent:
     try:
         _, given = records.decode([stored.get("subclass"), stored["settings"]], arrays)
     except CustomPartError as error:
-        raise CustomPartError(f"{error}; to go on, use jaxrl.load(path, agent=agent).") from None
+        raise CustomPartError(f"{error}; to load it all, use jaxrl.load(path, agent=agent).") from None
     # Builders import the module of a `module:id`, which a file must not be able to ask for.
     if isinstance(given["env"], str):
         raise UsageError(f"The checkpoint names its env as {given['env']!r}, which is not how runs are stored.")
@@ -174,7 +176,7 @@ def _matched(agent: Agent, checkpoint: Checkpoint) -> Agent:
 
 
 def _with_stored_reading(agent: Agent, network: Json) -> Agent:
-    """A run reads its env as it did in training, whatever a builder would work out today."""
+    """Keep the image layout, mask and action range that the run was trained with, even if a new run would differ."""
     stored = {name: records.decode(network[name], {}) for name in (*reading.FIELDS, "encoder")}
     given = given_fields(agent.network)
     if agent.network.action_mask is False and stored["action_mask"] is None and not registry.has_usual_mask(agent.env):

@@ -20,10 +20,10 @@ from jaxrl.training.history import History
 
 @dataclasses.dataclass
 class Stored:
-    """It answers as a `Snapshot` does, as far as it can without the agent.
+    """Stands in for a `Snapshot` whose agent cannot be rebuilt.
 
     Attributes:
-        reason: the error for whatever takes the agent.
+        the message of the error that is raised by whatever needs the agent.
         run: picks one run of a sweep.
     """
 
@@ -46,7 +46,7 @@ class Stored:
 
     @functools.cached_property
     def grid(self) -> Grid | None:
-        """A swept value that is the user's own object stands as its place in its list, such as "env[0]"."""
+        """The sweep's grid. A swept value that is the user's own object is shown by position, such as "env[0]"."""
         description, arrays = self.checkpoint
         if self.run is not None:
             return None

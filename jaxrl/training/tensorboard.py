@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl._base import extras
 from jaxrl.training.history import History
 
-_MOST_RUNS = 64  # Of a sweep. Each takes an open file and a thread, and TensorBoard cannot tell more colours apart.
+_MOST_RUNS = 64  # TensorBoard gets at most this many runs of a sweep. Each takes an open file and a thread.
 
 
 def writer_class() -> Any:
@@ -16,7 +16,7 @@ def writer_class() -> Any:
 
 
 class Events:
-    """Writes the whole history anew, which drops any points that a killed run logged past its checkpoint."""
+    """Writes event files. It starts from scratch, to drop points that a killed run logged after its checkpoint."""
 
     def __init__(self, path: Path, runs: int | None) -> None:
         for old in path.rglob("events.out.tfevents.*"):

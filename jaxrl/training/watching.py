@@ -21,14 +21,14 @@ _OF_EVALUATION = ("eval_env", "eval_episodes", "eval_max_steps")
 
 
 class OwnEnv(NamedTuple):
-    """What a checkpoint has of an env that is the user's own code."""
+    """The placeholder that a checkpoint stores for an env that is the user's own code."""
 
     stored: Json
 
 
 @dataclasses.dataclass(frozen=True)
 class Watching:
-    """Arguments of `train`, which explains each. None is one that was not given."""
+    """The arguments of `train` for logging, evaluation and saving. None means that one was not given."""
 
     log_every: int | None = None
     eval_every: int | None = None
@@ -77,7 +77,7 @@ class Watching:
         return dataclasses.replace(before, **given)
 
     def scores_as(self, other: "Watching") -> bool:
-        """Whether both evaluations play the same episodes."""
+        """Whether the two evaluate on the same episodes, so that their scores can be compared."""
         own, theirs = self.encode({}), other.encode({})
         return not any(any(records.differences(theirs[name], own[name])) for name in _OF_EVALUATION)
 
@@ -107,7 +107,7 @@ class Watching:
 
 
 def _usual_gap(checkpoint: Checkpoint) -> int | None:
-    """The steps between the evaluations of a run that does not say how it was watched."""
+    """Estimate `eval_every` from the metrics, for a checkpoint that does not store it."""
     metrics = checkpoint.section("metrics")
     if "eval_return" not in metrics:
         return None

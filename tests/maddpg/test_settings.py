@@ -29,7 +29,7 @@ REFUSED = [
     (Clock(), {"stepwise": True}, "permutations=0"),
     (Clock(), {"critics": "madpg"}, "did you mean 'maddpg'"),
     (Clock(), {"critics": ["ddpg"]}, "one entry for each"),
-    (Clock(), {"critics": {"adversary": "ddpg"}}, "no agent or team"),
+    (Clock(), {"critics": {"adversary": "ddpg"}}, "not an agent or a team"),
     (Clock(), {"critics": {"a": "ddpg"}, "shared": True}, "two kinds"),
     (Clock(), {"tau": 1.5}, "tau=1.5"),
     (Clock(), {"gamma": Linear(0.9, 2)}, "gamma.end=2"),

@@ -36,7 +36,7 @@ class ActorCritic(ActorCriticSettings):
 
     @property
     def inherited_factor(self) -> Array:
-        """What turns the values of the `inherited` critics into the units that this run learns in."""
+        """The factor that converts the values of the `inherited` critics to this run's units."""
         assert isinstance(self.init_from, Policy)
         scale = jnp.asarray(self.init_from.value_scale, jnp.float32)
         return self.reward_strength * (jnp.ones_like(scale) if self.normalize_rewards else scale)
@@ -119,7 +119,7 @@ class ActorCritic(ActorCriticSettings):
         return state.replace(replay=sharding.replicate(state.replay.add(rows, rows.steps.valid.any(1))))
 
     def draw_minibatch(self, state: OffPolicyState, key_pair: Array, *copies: int) -> tuple[Array, Array]:
-        """The places [n] of a minibatch in replay, and standard normal noise [*copies, L, n, C] for its actions."""
+        """The indices [n] of a minibatch in replay, and standard normal noise [*copies, L, n, C] for its actions."""
         count, size = self.rows_per_gradient_step(), self.model.continuous_size
         noise = jax.random.normal(key_pair[1], (*copies, self.steps_per_sequence, count, size), jnp.float32)
         return state.replay.draw_places(key_pair[0], count), noise
@@ -127,7 +127,7 @@ class ActorCritic(ActorCriticSettings):
     def batch_at(
         self, state: OffPolicyState, learners: TrainStates, places: Array
     ) -> tuple[Batch, TrainStates, Metrics]:
-        """The minibatch at `places` [n], the `learners` once the reward signals have learned from it, and metrics."""
+        """Return the minibatch at `places` [n], `learners` after the reward signals have trained on it, and metrics."""
         rows = sharding.split(state.replay.take(places))
         model, policy, steps = self.model, learners.policies(self.models)[0], sequences.time_first(rows.steps)
         masks = {
@@ -166,7 +166,7 @@ class ActorCritic(ActorCriticSettings):
         return self.q_ensemble, self.actor_optimizer, self.critic_optimizer, self.loss_terms, active
 
     def _with_stored_fields(self, rollout: Rollout) -> Rollout:
-        """With exactly those of the optional fields that replay has room for."""
+        """`rollout` with exactly the optional fields that replay stores."""
         shape, size = rollout.valid.shape, self.network.memory_size
         if size:
             if rollout.memory is None:

@@ -9,21 +9,23 @@ from jaxrl.experience import Minibatch
 from jaxrl.spaces.encoding import Features
 
 Embed = Callable[..., tuple[Array, Array | None]]
-"""A body with its weights: from features, and a memory, `ended` and `valid`, to an embedding and the next memory."""
+"""Maps features, a memory, `ended` and `valid` to an embedding and the next memory."""
 
 
 class Batch(NamedTuple):
-    """n sequences of L steps, where L is 1 without memory. Replay is raw, so all this is by today's statistics.
+    """n sequences of L steps, where L is 1 without memory.
+
+    Replay stores raw values, so they are normalised with the current statistics.
 
     Attributes:
-        steps: [L, n, ...], as add-ons see them. The masks take in any that is part of the observation.
+        [L, n, ...], as add-ons see them. The masks include any mask that is part of the observation.
         features: the encoded and normalised observations [L, n, ...].
         continuous: [L, n, C], the actions that were taken, within [−1, 1].
         choices: [L, n, N], their one-hot vectors. None without discrete actions.
         rewards: [L, n, streams], scaled.
         discounts: [L, n, streams], γ, or 0 where a stream has ended.
-        memory: [n, M], the actor's before the first step.
-        critic_memory: likewise.
+        [n, M], the actor's memory before the first step.
+        [n, M], the critics' memory before the first step.
     """
 
     steps: Minibatch
@@ -37,11 +39,11 @@ class Batch(NamedTuple):
     critic_memory: Array | None = None
 
     def embedded(self, embed: Embed, memory: Array | None) -> Array:
-        """[L, n, E], at each observation."""
+        """The embedding [L, n, E] of each observation."""
         return embed(self.features, memory, self.steps.ended, self.steps.valid)[0]
 
     def next_embedded(self, embed: Embed, memory: Array | None) -> Array:
-        """[L, n, E], at each next observation. One that ends an episode is seen with the memory of that episode."""
+        """The embedding [L, n, E] of each next observation. A final observation uses the memory of its episode."""
         if memory is not None:
             memory = embed(self.features, memory, self.steps.ended, self.steps.valid)[1]
         return embed(self.next_features, memory)[0]

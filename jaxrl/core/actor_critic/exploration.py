@@ -17,8 +17,8 @@ class Explorer(struct.PyTreeNode):
     """A policy that draws its own actions, or a deterministic one with Gaussian noise.
 
     Attributes:
-        is_random: act uniformly within the bounds and among the allowed choices. The memory runs on all the same.
-        noise_scale: the noise's deviation, in units of half the distance between the bounds. None for a policy's own.
+        act uniformly within the bounds and among the allowed choices. The memory is still updated.
+        the noise's standard deviation, as a fraction of half the action range. None samples from the policy instead.
     """
 
     policy: Policy
@@ -26,7 +26,7 @@ class Explorer(struct.PyTreeNode):
     noise_scale: Scalar | None = None
 
     def as_policy(self) -> Policy | None:
-        """The policy, if its own draws are the actions at present. Outside `jit` only."""
+        """The policy, if the actions are currently its own samples, and else None. Call this outside `jit` only."""
         return self.policy if self.noise_scale is None and not self.is_random else None
 
     def initial_memory(self, batch: int) -> Array | None:

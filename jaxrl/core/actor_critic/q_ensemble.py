@@ -86,7 +86,10 @@ class QEnsemble:
 
     @property
     def _encoder(self) -> Body:
-        """A memory gets a layer in front of it. It does not see the action, so one pass serves any number of those."""
+        """The shared encoder. It does not see the action, so one pass serves any number of actions.
+
+        With memory, it has one dense layer in front of the recurrent cell.
+        """
         network = self.model.network.of_critic
         first = network.hidden[:1]
         fields = {"hidden": first if network.memory_size else (), "memory_first": False}

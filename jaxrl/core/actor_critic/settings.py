@@ -1,4 +1,4 @@
-"""The settings that SAC and TD3 share: their defaults, what follows from them, and which do not go together."""
+"""The settings that SAC and TD3 share, with their defaults and their checks."""
 
 import dataclasses
 import warnings
@@ -30,55 +30,49 @@ _USUAL_BUFFER_SIZE, _USUAL_BUFFER_BYTES = 1_000_000, 4 * 10**9
 
 
 class ActorCriticSettings(OffPolicy):
-    """`std` is the kind of σ that the algorithm's actor has unless the user chooses another."""
+    """A subclass sets `std` to the default `Network.std` of its actor."""
 
     std: ClassVar[str]
 
     num_envs: int = 1
     rollout_length: int = 20
-    buffer_size: int = count(None, "the transitions that replay holds. None is a million, or as many as take 4 GB.")
-    batch_size: int = count(256, "the transitions in a minibatch.")
-    update_period: int = count(1, "`gradient_steps` minibatches are learned from for every so many env transitions.")
-    gradient_steps: int = count(1, "minibatches for each `update_period`.", limit=MOST_EPOCHS)
-    target_period: int = count(1, "the actor's gradient steps between two moves of the target networks.")
+    buffer_size: int = count(
+        None, "the size of the replay buffer in transitions. None means a million, or as many as fit in 4 GB."
+    )
+    batch_size: int = count(256, "the number of transitions in a minibatch.")
+    update_period: int = count(1, "take `gradient_steps` gradient steps after every `update_period` env transitions.")
+    gradient_steps: int = count(1, "the number of gradient steps per `update_period`.", limit=MOST_EPOCHS)
+    target_period: int = count(1, "update the target networks once per this many gradient steps of the actor.")
     learning_rate: Coefficient = 1e-3
-    gamma: Coefficient = coefficient(0.99, "the discount.", high=1)
+    gamma: Coefficient = coefficient(0.99, "the discount factor.", high=1)
     tau: Coefficient = 0.005
     max_grad_norm: float | None = None
     learning_starts: int = count(
         1000,
-        "the transitions that replay holds before learning starts. Until then actions are uniformly random, unless "
-        "there is an `init_from`.",
+        "the number of transitions to collect before learning starts. Until then actions are uniformly random, unless "
+        "`init_from` is given.",
         minimum=0,
     )
     num_critics: int = count(
         None,
-        "how many Q-networks there are. A target takes the least of their values. None is 2, or as many as "
+        "the number of Q-networks. The TD target uses the minimum of their values. None means 2, or as many as "
         "`init_from` has.",
         limit=64,
     )
     sequence_length: int | None = count(
-        None, "how many steps gradients flow through the memory. None takes `rollout_length`.", limit=MOST_ROWS
+        None, "the length of backpropagation through time. None means `rollout_length`.", limit=MOST_ROWS
     )
-    normalize_observations: bool = flag(False, "by running statistics. Replay holds raw values.")
-    normalize_rewards: bool = flag(False, "divide by the running standard deviation of the discounted return.")
-    reward_strength: float = number(1.0, "multiplies the env's reward. At 0 only the add-ons teach.")
+    normalize_observations: bool = flag(False, "standardise observations with a running mean and variance.")
+    normalize_rewards: bool = flag(False, "divide rewards by the running standard deviation of the discounted return.")
+    reward_strength: float = number(1.0, "a factor on the env's reward. At 0, the agent learns only from its add-ons.")
 
     @property
     def model(self) -> Model:
         return self.models[0]
 
     @property
-    def reward_signals(self) -> dict[str, RewardSignal]:
-        return {name: addon for name, addon in sorted(self.addons.items()) if isinstance(addon, RewardSignal)}
-
-    @property
-    def loss_terms(self) -> dict[str, LossTerm]:
-        return {name: addon for name, addon in sorted(self.addons.items()) if isinstance(addon, LossTerm)}
-
-    @property
     def actor_optimizer(self) -> Optimizer:
-        """Adam layer by layer. To copy wide layers into one vector costs more than the kernels that it saves."""
+        """Adam layer by layer. Copying wide layers into one flat vector would cost more than it saves."""
         return super().actor_optimizer._replace(custom=self.optimizer or optax.adam)
 
     @property
@@ -91,7 +85,7 @@ class ActorCriticSettings(OffPolicy):
         return min(self.sequence_length or length, length) if self.network.memory_size else 1
 
     def sequences_in(self, transitions: int) -> int:
-        """How many rows of replay hold so many `transitions`."""
+        """The number of rows of replay that hold this many `transitions`."""
         return -(-transitions // self.steps_per_sequence)
 
     @property
@@ -124,7 +118,7 @@ class ActorCriticSettings(OffPolicy):
         return Policy(model, params, tuple(new if given is None else given for given, new in pairs))
 
     def completed(self) -> Self:
-        """The network has the user's fields, then those of `init_from`, of the target and of the algorithm."""
+        """Fill in the network's unset fields from `init_from`, then the target, then the algorithm's defaults."""
         self.check_spaces()
         agent = super().completed()
         if isinstance(agent.init_from, Policy):
@@ -158,7 +152,7 @@ class ActorCriticSettings(OffPolicy):
         return wanted
 
     def as_own_actor(self, policy: Policy) -> Policy:
-        """`init_from` without what this algorithm has no use for."""
+        """Check `policy` as a starting point, and drop its value heads, which this algorithm does not use."""
         if self._is_continuous and not policy.model.network.squash:
             raise UsageError(
                 f"{self.title} squashes its actions with tanh, and init_from does not; start from a policy with "

@@ -32,7 +32,7 @@ class MinibatchStep:
     """The networks and the coefficients of one update. An algorithm adds its targets and its actor's loss.
 
     Attributes:
-        active: [streams], false for a reward signal of no strength, which then leaves no trace in any loss.
+        [streams], false for a reward signal of strength 0, which then has no effect on any loss.
     """
 
     critics: QEnsemble
@@ -42,13 +42,13 @@ class MinibatchStep:
     active: Array
 
     def next_distribution(self, actor: Params, batch: Batch) -> Hybrid:
-        """That of the `actor` at each next observation."""
+        """The action distribution of `actor` at each next observation."""
         model = self.critics.model
         embedding = batch.next_embedded(lambda *inputs: model.embed(actor, "actor", *inputs), batch.memory)
         return model.distribution(actor, embedding, batch.steps.next_mask)
 
     def next_values(self, learners: TrainStates, batch: Batch, continuous: Array, choices: Array | None) -> Array:
-        """[L, n, streams], the least value that a target network gives to an action at each next observation."""
+        """[L, n, streams], the minimum over the target networks of an action's value at each next observation."""
         target = learners.critics[0].target
         embedding = batch.next_embedded(lambda *inputs: self.critics.embed(target, *inputs), batch.critic_memory)
         return self.critics(target, embedding, continuous, choices).min(0)

@@ -7,9 +7,9 @@ from jaxrl.networks import EXTRINSIC
 
 
 def critics_from(fresh: Params, source: Params, factor: Scalar) -> Params:
-    """The weights of `source`, with the env's values times `factor`. What it lacks stays `fresh`.
+    """The weights of `source`, with its values for the env's reward multiplied by `factor`.
 
-    That can be a further Q-network, or the last layer for a further reward stream.
+    Parts that `source` lacks, such as a further Q-network or reward stream, keep their `fresh` weights.
     """
 
     def of_network(name: str) -> Params:

@@ -26,7 +26,7 @@ _LEAST_NATIVE_ENVS = 10
 
 @dataclass
 class Running:
-    """An open session, what it shows, and the stored key of the one state that it can continue."""
+    """An open session, its latest observations, and the stored key of the only state that may continue it."""
 
     session: Session
     close: Callable[[], object]
@@ -50,8 +50,8 @@ class HostEnv:
         mask: where the mask comes from, as in `Network.action_mask`.
         mask_fault: what is wrong with a `mask` that was found, and not chosen.
         mask_hint: where the env seems to have a mask in a form that is not read.
-        wrappers: the names of those that `host.wrappers` warns of.
-        module: the one that was imported to register the id. It is only ever named in a message.
+        the names of the env's wrappers that `host.wrappers` warns about.
+        the module that was imported to register the id. It is only used in messages, and never imported.
     """
 
     source: Any
@@ -127,7 +127,7 @@ class HostEnv:
             self._open.pop().close()
 
     def _native(self, num_envs: int) -> Session | None:
-        """The id's own vector env, if it has one that pays and that shows what a single env shows."""
+        """The id's native vector env, if it has one that is faster and has the same spaces as a single env."""
         is_id = isinstance(self.source, str) and self.source in gymnasium.registry
         if not is_id or self.subprocesses or self.spec_in_use.masked or num_envs < _LEAST_NATIVE_ENVS:
             return None
@@ -149,7 +149,8 @@ class HostEnv:
             return worker.pack(make)
         except (TypeError, pickle.PicklingError) as error:
             raise UsageError(
-                f"What makes {self.spec.name} cannot be sent to a subprocess ({error}); let it open such things itself."
+                f"The function that makes {self.spec.name} cannot be sent to a subprocess ({error}); create such "
+                "objects inside the function."
             ) from error
 
 

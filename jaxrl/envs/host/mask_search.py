@@ -12,7 +12,7 @@ from jaxrl._base import UsageError
 from jaxrl.envs.protocol import EnvSpec
 from jaxrl.spaces import masks
 
-# Such a thing may be a list of actions, need an argument or be out of date, so the user is only told of it.
+# These are never used as masks, only reported. They may be lists of actions, need an argument or be out of date.
 _HINTS = (*masks.NAMES, "get_action_mask", "valid_action_mask", "legal_actions", "valid_actions", "legal_moves")
 
 
@@ -30,9 +30,7 @@ def find(spec: EnvSpec, info: Mapping[str, Any], by_method: Mapping[str, Callabl
         except Exception as error:
             if source.partition(".")[2] in masks.LOOSE_NAMES:
                 continue
-            fault = (
-                str(error) if isinstance(error, UsageError) else f"{source} of {spec.name} raised {error!r}; mend it"
-            )
+            fault = str(error) if isinstance(error, UsageError) else f"{source} of {spec.name} raised {error!r}; fix it"
             # The user may yet choose another source, or none, so this is raised only when the mask is taken.
             return {"spec": spec, "mask": source, "mask_fault": fault}
         return {"spec": spec, "mask": source}

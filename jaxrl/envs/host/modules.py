@@ -7,7 +7,7 @@ from jaxrl._base import UsageError
 
 
 def imported(module: str, env_id: str) -> ModuleType | None:
-    """The module, or None if there is no such one. One that lacks what it imports itself is refused for that."""
+    """Import `module`, or return None if it does not exist. If one of its own imports fails, raise a `UsageError`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -18,7 +18,10 @@ _HINT = "name the module that has parallel_env, such as pettingzoo:mpe2.simple_s
 
 
 class AllAgents(gymnasium.Env):
-    """An episode lasts until its last agent has left. An absent one shows its last observation and earns nothing."""
+    """All agents as one env, whose episode lasts until the last agent has left.
+
+    An absent agent repeats its last observation and gets no reward.
+    """
 
     def __init__(self, env: Any) -> None:
         self.env, self.agents = env, tuple(map(str, env.possible_agents))

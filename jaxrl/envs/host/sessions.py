@@ -1,4 +1,4 @@
-"""Live host envs behind one interface, and single envs as such a session, here or in processes of their own."""
+"""`Session`, the interface of running host envs, and its forms for single envs in this process or in workers."""
 
 import contextlib
 import operator
@@ -18,7 +18,7 @@ _INFO = (dict, Mapping, type(None))  # The usual type comes first, since this is
 
 
 class View(NamedTuple):
-    """What B envs show now: `obs` [B, ...], and `mask` [B, N] or None."""
+    """The current observations `obs` [B, ...] of B envs, and their `mask` [B, N] or None."""
 
     obs: Observation
     mask: np.ndarray | None
@@ -124,7 +124,7 @@ class InProcess:
         return (self._envs[b].reset(seed=seed) for b, seed in seeds.items())
 
     def _restarted(self, seeds: Mapping[int, int | None], rows: list[Any], allowed: list[np.ndarray | None]) -> View:
-        """The view of `rows` and their masks, once the envs in `seeds` have been reset and have replaced theirs."""
+        """Reset the envs in `seeds`, replace their entries of `rows` and `allowed`, and return the view of all envs."""
         for b, result in zip(seeds, self._reset_each(seeds), strict=True):
             obs, info = checked_reset(self._spec.name, result)
             rows[b], allowed[b] = stacking.snapshot(obs), self._reader.read(info)

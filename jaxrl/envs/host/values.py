@@ -95,7 +95,7 @@ class ActedOn:
 
 
 def warn_of_far_values(spec: EnvSpec, obs: Observation) -> bool:
-    """Whether `obs` [..., *shape] has a value that is many times its Box's width outside it, as unscaled pixels are.
+    """Warn, and return True, if `obs` [..., *shape] has a value far outside its Box, as unscaled pixels do.
 
     The network does not use a Box's bounds, so training goes on. But such values are rarely what was meant.
     """
@@ -110,7 +110,7 @@ def warn_of_far_values(spec: EnvSpec, obs: Observation) -> bool:
                 continue  # Training stops for that, and says where it was.
             warnings.warn(
                 f"{spaces.label('obs', path)} of {spec.name} holds {far[0]:g}, far outside its space "
-                f"{spaces.describe(leaf)}. The network gets it as it is; scale it in the env, or mend the bounds.",
+                f"{spaces.describe(leaf)}. The network gets it as it is; scale it in the env, or correct the bounds.",
                 stacklevel=2,
             )
             return True

@@ -27,7 +27,7 @@ def is_vector_env(env: object) -> bool:
 
 
 def _is_baselines(env: object) -> bool:
-    """Nothing is imported to find out."""
+    """Whether `env` is a `VecEnv` of Stable-Baselines3. It does not import that package."""
     module = sys.modules.get("stable_baselines3.common.vec_env")
     return module is not None and isinstance(env, module.VecEnv)
 
@@ -87,7 +87,7 @@ class SuperSuitDriver(GymnasiumDriver):
 
 
 class BaselinesDriver(SuperSuitDriver):
-    """Stable-Baselines3's has one flag for both kinds of ending, and keeps the `info` of a reset aside."""
+    """A `VecEnv` of Stable-Baselines3. It has one flag for both kinds of ending, and keeps a reset's `info` apart."""
 
     def __init__(self, env: Any) -> None:
         self.env, self.name = env, type(env).__name__

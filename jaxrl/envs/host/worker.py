@@ -139,7 +139,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 
 
 def _outlive_no_parent(parent: int) -> None:
-    """An env that is stuck in a step would never notice that the pipe has closed."""
+    """End this process soon after its parent. An env that is stuck in a step would not notice the closed pipe."""
     while os.getppid() == parent:
         time.sleep(0.5)
     time.sleep(_SECONDS_TO_CLOSE)

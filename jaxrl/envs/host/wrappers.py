@@ -1,4 +1,4 @@
-"""Wrappers that hold part of the truth: statistics that no policy gets, and rewards that are not the env's own."""
+"""Warnings about wrappers that keep statistics which the policy never gets, or that change the env's rewards."""
 
 import re
 import warnings
@@ -19,7 +19,7 @@ _SCORES = ("RecordEpisodeStatistics", "Monitor", "VecMonitor")
 
 
 def names(env: Any) -> tuple[str, ...]:
-    """Those of the wrappers around `env` that change what is measured, or measure it, from the outside inwards."""
+    """The names of the wrappers around `env` that change or record its observations and rewards, outermost first."""
     return tuple(name for name in _chain(env) if name in (_NORMALIZER, _CLIPPER, *_SCORES) or _REWARDS.match(name))
 
 

@@ -19,7 +19,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _in_float32(function: _Function) -> _Function:
-    """An env's own products are in full float32, whatever precision the networks or the card's default have."""
+    """Run an env's own matrix products in full float32, whatever precision the networks use."""
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -141,7 +141,7 @@ def describe(env: Env, name: str) -> EnvSpec:
 
 
 def _refuse_additive_mask(env: Env, spec: EnvSpec) -> None:
-    """Compiled code cannot raise, so a mask of floats is looked at once, here. An additive one allows nothing."""
+    """Refuse a float mask that is meant to be added to the logits. Compiled code cannot raise, so check once here."""
 
     def first_mask(key: Array) -> Array:
         return jnp.asarray(env.action_mask(env.reset(key)[0]))

@@ -21,7 +21,7 @@ _INSTALL = "run pip install --no-deps 'gymnax>=1.0.1' and pip install matplotlib
 
 @records.register("gymnax")
 class Gymnax(adapters.Adapter):
-    """It calls the transition beneath gymnax's automatic reset, so the final observation is the true one.
+    """A gymnax env. It bypasses gymnax's automatic reset, so the final observation is the true one.
 
     Attributes:
         options: the constructor's keywords, and the fields of `EnvParams` that are not floats.

@@ -1,4 +1,4 @@
-"""What every engine has."""
+"""The base class of the engines, which run many updates between two visits of the training loop."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ Collecting = Callable[[], AbstractContextManager[None]]
 
 
 class Status(NamedTuple):
-    """The little that the loop looks at between chunks, on the host. In a sweep it has a leading axis of runs."""
+    """What the loop reads on the host between chunks of updates. In a sweep it has a leading axis of runs."""
 
     steps: Counter
     updates: Counter
@@ -29,7 +29,7 @@ class Status(NamedTuple):
 
 
 class Engine:
-    """Takes over a state and a tally, whose buffers `advance` reuses for the next ones.
+    """Runs updates on a state and a tally of metrics. It owns both, and `advance` reuses their buffers.
 
     Attributes:
         copying_seconds: what the last `advance` spent on moving states, which is the same for any number of updates.
@@ -42,7 +42,7 @@ class Engine:
     copying_seconds = 0.0
 
     def advance(self, updates: int, collecting: Collecting = nullcontext) -> None:
-        """Start that many updates. Envs on the host step within `collecting()`, where the state is between updates."""
+        """Start `updates` updates. Host envs step inside `collecting()`, while the state is safe to save."""
         raise NotImplementedError
 
     def prepare(self) -> None:
@@ -50,7 +50,7 @@ class Engine:
         self.advance(0)
 
     def read(self) -> Status:
-        """Wait for the updates."""
+        """Wait for the updates to finish, and return the status."""
         return devices.fetch(Status(self.state.steps, self.state.updates, self.state.fault, self.tally))
 
     def fetch_state(self, copy: bool) -> State:
@@ -60,19 +60,19 @@ class Engine:
         self.tally = Tally.empty(len(self.names), np.shape(self.tally.updates))
 
     def host_metrics(self) -> dict[str, np.ndarray]:
-        """The means of what host envs have said about their episodes since the tally was cleared."""
+        """The means of the episode metrics that host envs have reported since the tally was cleared."""
         return {}
 
     def running_sources(self) -> list[Source]:
-        """That of each run, if the engine has opened envs of its own."""
+        """The source of each run, if the engine has opened envs of its own."""
         return []
 
     def close(self) -> None:
-        """Free what is not memory."""
+        """Close any envs that the engine has opened."""
 
 
 def canonical(agent: Agent) -> Agent:
-    """Leaves as arrays, so that an agent from a file, a builder or `replace` finds the same compiled program."""
+    """Make all leaves arrays, so that an agent from a file, a builder or `replace` uses the same compiled program."""
     return jax.tree.map(lambda leaf: np.asarray(leaf, jax.dtypes.result_type(leaf)), agent)
 
 

@@ -54,7 +54,7 @@ class Compiled(Engine):
 
     @classmethod
     def lower_ahead(cls, agent: Agent, shapes: State, count: int) -> None:
-        """Trace and lower the updates, into JAX's own cache, for a state of these `shapes` that is yet to be made."""
+        """Trace and lower the updates into JAX's cache, while the first state, of these `shapes`, is being made."""
         mesh = devices.mesh(count, sharding.ENVS)
         whole = jax.NamedSharding(mesh, PartitionSpec())
 
@@ -105,7 +105,7 @@ def run_many(stacked: Agent, states: State, tallies: Tally, updates: Array, mesh
 
 
 class Vectorized(Engine):
-    """Runs of a JAX env under `vmap`, shared out among `count` devices. With `offload` they rest in host memory."""
+    """Runs of a JAX env under `vmap`, divided among `count` devices. `offload` keeps idle states in host memory."""
 
     def __init__(
         self, stacked: Agent, states: State, tallies: Tally | None, names: list[str], count: int, offload: bool

@@ -13,7 +13,7 @@ from jaxrl.training.engines.stepped import Stepped, step_together
 
 
 class Groups(Engine):
-    """The engines of a sweep as one. The last group is padded to the size of the rest, and `size` drops the padding."""
+    """Several engines of a sweep, used as one. The last group of runs is padded, and `size` drops the padding."""
 
     def __init__(self, engines: list[Engine], size: int) -> None:
         self._engines, self._size, self.names = engines, size, engines[0].names
@@ -49,7 +49,7 @@ class Groups(Engine):
         return [source for engine in self._engines for source in engine.running_sources()]
 
     def close(self) -> None:
-        with ExitStack() as closing:  # One that raises does not keep the others open.
+        with ExitStack() as closing:  # If one fails to close, the others are still closed.
             for engine in self._engines:
                 closing.callback(engine.close)
 
