@@ -1,10 +1,9 @@
 """Reading a checkpoint of any target into a policy."""
 
-import contextlib
 import dataclasses
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -30,7 +29,7 @@ def load(path: Path, source: str | None, hints: dict[str, object]) -> AnyPolicy:
     checks.known_settings("export.load", hints, set(brax.HINTS).union(*(x.hints for x in TARGETS.values())))
     hints = {name: value for name, value in hints.items() if value is not None}
     try:
-        with _blaming_the_file():
+        with archive.blaming_the_file():
             policy = _read_path(path, source, hints)
     except UsageError as error:
         raise UsageError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
@@ -49,7 +48,7 @@ def _read_path(path: Path, source: str | None, hints: dict[str, object]) -> AnyP
 
 def read(data: bytes, source: str | None, hints: dict[str, object]) -> AnyPolicy:
     """The policy, in NumPy, in the bytes of a file. An error is a clause that calls the file "it"."""
-    with _blaming_the_file():
+    with archive.blaming_the_file():
         contents, described = _open(data)
         name = _recognise(contents, described, source)
         target = TARGETS[name]
@@ -60,17 +59,6 @@ def read(data: bytes, source: str | None, hints: dict[str, object]) -> AnyPolicy
         else:
             _check_hints(hints, described.details)
         return target.read(contents, described._replace(details=described.details | hints))
-
-
-@contextlib.contextmanager
-def _blaming_the_file() -> Iterator[None]:
-    try:
-        yield
-    except (UsageError, Warning):  # A warning is raised if the user has made warnings errors.
-        raise
-    except Exception as error:  # A malformed file can make a reader raise anything.
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:120]
-        raise UsageError(f"it is damaged or is not a checkpoint ({cause})") from error
 
 
 def _open(data: bytes) -> tuple[Contents, Description | None]:

@@ -1,7 +1,9 @@
 """Opening a file that anyone may have written, within stated limits."""
 
+import contextlib
 import io
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from jaxrl._base import UsageError
@@ -10,6 +12,18 @@ MAX_BYTES = 2**30
 """Of a file, of what it unpacks to, and of the arrays that it declares."""
 MAX_ENTRIES = 20_000
 MAX_DEPTH = 32
+
+
+@contextlib.contextmanager
+def blaming_the_file() -> Iterator[None]:
+    """Turn any other error of a reader into one that says that the file is damaged."""
+    try:
+        yield
+    except (UsageError, Warning):  # A warning is raised if the user has made warnings errors.
+        raise
+    except Exception as error:  # A malformed file can make a reader raise anything.
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:120]
+        raise UsageError(f"it is damaged or is not a checkpoint ({cause})") from error
 
 
 def read_bytes(path: Path) -> bytes:

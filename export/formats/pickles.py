@@ -219,10 +219,17 @@ class Global(NamedTuple):
 
 
 class Call(NamedTuple):
-    """For `dumps`: what the class or function `name` returns for `arguments`."""
+    """For `dumps`: what the class or function `name` returns for `arguments`, with any further attributes `state`."""
 
     name: str
     arguments: tuple[object, ...]
+    state: Mapping[str, object] | None = None
+
+
+class Persistent(NamedTuple):
+    """For `dumps`: what the reader's `persistent_load` finds for a `reference`."""
+
+    reference: tuple[object, ...]
 
 
 def shaped(array: np.ndarray) -> Call:
@@ -239,7 +246,10 @@ def dumps(value: object) -> bytes:
             made = b"" if item.state is None else pickle.EMPTY_TUPLE + pickle.NEWOBJ + emit(item.state) + pickle.BUILD
             return named + made
         if isinstance(item, Call):
-            return emit(Global(item.name)) + emit(item.arguments) + pickle.REDUCE
+            made = emit(Global(item.name)) + emit(item.arguments) + pickle.REDUCE
+            return made if item.state is None else made + emit(item.state) + pickle.BUILD
+        if isinstance(item, Persistent):
+            return emit(item.reference) + pickle.BINPERSID
         if isinstance(item, tuple):
             return pickle.MARK + b"".join(map(emit, item)) + pickle.TUPLE
         if isinstance(item, np.ndarray):

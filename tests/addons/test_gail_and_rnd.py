@@ -106,7 +106,7 @@ def test_rnd_pays_and_learns_as_the_original(shapes, normalize):
     reward, update = (jax.jit(method, static_argnums=1) for method in (ours.reward, ours.update))
     assert (ours.ignore_done, ours.learning_rate) == (theirs.ignore_done, theirs.optimizer.defaults["lr"])
 
-    layout = functools.partial(keys._body, "_encoder", model, statistics=keys.statistics_of(state.normalizers))
+    layout = functools.partial(keys.body, "_encoder", model, statistics=keys.statistics_of(state.normalizers))
     load(theirs._training_network, layout(state.params))
     load(theirs._random_network, layout(jax.device_get(state.target)))
     for seed in range(3):
@@ -168,7 +168,7 @@ def test_gail_pays_and_learns_as_the_original(monkeypatch, same_draws, shapes, u
     assert (ours.ignore_done, ours.learning_rate) == (theirs.ignore_done, theirs.optimizer.defaults["lr"])
 
     def layout(params):
-        found = keys._body("encoder", model, params["encoder"], keys.statistics_of(state.normalizers))
+        found = keys.body("encoder", model, params["encoder"], keys.statistics_of(state.normalizers))
         found |= weights.dense("_estimator.0", params["logit"])
         return found | (weights.dense("_z_mu_layer", params["mean"]) | {"_z_sigma": params["std"]} if use_vail else {})
 

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl
-from export.targets.mlagents import keys
+from export import weights
+from export.targets.mlagents import keys, signals
 from jaxrl import ppo, schedules
 from jaxrl._base.counter import Counter
 from jaxrl.advantages import standardize
@@ -27,6 +28,11 @@ SCHEDULED = {
 """Our name and the original's default for each setting that has a schedule."""
 
 
+def read_curiosity(model, shapes, recording):
+    template = shapes, keys.blank_statistics(model, recording)
+    return weights.gather(lambda tree: signals.curiosity_state(model, *tree), template, recording)[0]
+
+
 @each("mlagents", "icm")
 def test_curiosity(case):
     icm, model = (
@@ -39,7 +45,7 @@ def test_curiosity(case):
     steps = jaxrl.Rollout(obs, None, None, next_obs, None, None, recorded.sample_of(case, "in"), valid=valid)
     shapes = jax.eval_shape(lambda: icm.init(KEY, model, 1))
     state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    state = state.replace(params=keys.read_curiosity(model, shapes.params, case.under("w")))
+    state = state.replace(params=read_curiosity(model, shapes.params, case.under("w")))
 
     @jax.jit
     def run(state):
@@ -68,7 +74,7 @@ def test_curiosity(case):
     for name in case.under("out"):
         case.check(outputs[name], f"out/{name}", after_adam=name in ("update_losses", "evaluate_after_updates"))
     for prefix, tree in grads.items():
-        recorded.check_gradients(case, keys.curiosity_state(model, tree), prefix)
+        recorded.check_gradients(case, signals.curiosity_state(model, tree), prefix)
 
 
 def coefficients_of(given):
@@ -121,7 +127,7 @@ def first_state(case, agent):
     state = jaxrl.init(agent, KEY)
     addons = {
         name: own.replace(
-            params=keys.read_curiosity(agent.model, own.params, case.under("w/Module:Curiosity")), updated=np.True_
+            params=read_curiosity(agent.model, own.params, case.under("w/Module:Curiosity")), updated=np.True_
         )
         for name, own in state.addons.items()
     }

@@ -89,7 +89,7 @@ def test_actor_outputs_and_gradients(case):
 @each("mlagents", "critic")
 def test_critic_values(case):
     model, length = recorded.model_of(case.config), recorded.sequence_length(case.config)
-    blank = keys.blank_statistics(model, "network_body", case.under("w"))
+    blank = keys.blank_statistics(model, case.under("w"))
     assert any(blank) == recorded.normalizes(case.config)
     case.config.require(batch=len(case["in/obs/0"]))
     shapes = {part: weights.param_shapes(model)[part] for part in ("critic", "value")}

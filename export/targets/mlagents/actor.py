@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from jaxrl.policies import Policy
 
 from ... import layers
-from . import heads, keys, unity
+from . import heads, keys, signatures
 from .bodies import NetworkBody, ValueHeads
 from .decisions import ActionLogProbs, AgentAction, DecisionSteps, PolicyBase, to_numpy
 
@@ -95,7 +95,7 @@ class SimpleActor(PolicyBase):
     def __init__(self, policy: Policy) -> None:
         self.memory_size = policy.model.network.memory_size
         super().__init__(keys.constants(policy.model), self.memory_size)
-        self.output_names = [spec.name for spec in unity.signature(policy.model)[1]]
+        self.output_names = [spec.name for spec in signatures.current(policy.model)[1]]
         self.network_body = NetworkBody(policy, "actor")
         self.action_model = ActionModel(policy)
 

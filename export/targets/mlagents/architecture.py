@@ -15,8 +15,6 @@ from jaxrl.networks.spec import CONVOLUTIONS
 
 from ... import description, weights
 from ...weights import StateDict
-from .. import vector
-from ..base import missing_hint
 from . import keys
 
 Shape = tuple[int, ...]
@@ -42,20 +40,62 @@ CURRENT = Layout("processors", "processors", "_body_endoder", keys.CONTINUOUS, k
 LEGACY = Layout("vector_processors", "visual_processors", "linear_encoder", "distribution", "distribution", False)
 
 
-def model_of(actor: StateDict, layout: Layout, streams: tuple[str, ...], hint: object, squashing: object) -> Model:
-    """`hint` has the user's observation_shapes and `squashing` their action_squashing, or None."""
+class Sizes(NamedTuple):
+    """What the keys and the shapes of an actor's state_dict say. `inputs` are those of its first hidden layer."""
+
+    inputs: int
+    hidden_units: int
+    num_layers: int
+    memory_size: int
+    normalize: bool
+    encoders: tuple[str, ...]
+    continuous_size: int
+    branches: tuple[int, ...]
+    has_conditional_sigma: bool
+
+    def in_words(self) -> dict[str, str]:
+        """Each size as someone who has written a trainer file knows it."""
+        return {
+            "vectors": f"{self.inputs - len(self.encoders) * self.hidden_units} numbers in its vector observations",
+            "images": f"{len(self.encoders)} visual observations"
+            + (f" with vis_encode_type: {self.encoders[0]}" if self.encoders else ""),
+            "width": f"hidden_units: {self.hidden_units}",
+            "depth": f"num_layers: {self.num_layers}",
+            "memory": f"memory_size: {self.memory_size}" if self.memory_size else "no memory",
+            "normalize": f"normalize: {str(self.normalize).lower()}",
+            "continuous": f"{self.continuous_size} continuous actions"
+            + (f" of {'SAC' if self.has_conditional_sigma else 'PPO'}" if self.continuous_size else ""),
+            "discrete": f"the discrete branches {list(self.branches)}" if self.branches else "no discrete actions",
+        }
+
+
+def sizes_of(actor: StateDict, layout: Layout) -> Sizes:
     for feature, marks in _UNSUPPORTED.items():
         if key := next((key for key in actor for mark in marks if mark in key), None):
             raise UsageError(f"its key {key!r} belongs to {feature}, which jaxrl's networks do not have")
-    first = f"network_body.{layout.mlp}.seq_layers.0.weight"
-    width, inputs = weights.shape_of(actor, first, 2)
-    hidden = tuple(_sizes(actor, f"network_body.{layout.mlp}.seq_layers", step=2))
-    branches = tuple(_sizes(actor, f"{layout.discrete}.branches", step=1))
-    is_continuous = not branches or any(key.startswith(f"{layout.continuous}.mu.") for key in actor)
-    size = weights.shape_of(actor, f"{layout.continuous}.mu.weight", 2)[0] if is_continuous else 0
-    recurrent = bool(weights.unprefixed(actor, "network_body.lstm"))
-    conditional = bool(weights.unprefixed(actor, f"{layout.continuous}.log_sigma"))
-    if squashing is None and conditional:
+    width, inputs = weights.shape_of(actor, f"network_body.{layout.mlp}.seq_layers.0.weight", 2)
+    depth = len(list(_outputs(actor, f"network_body.{layout.mlp}.seq_layers", step=2)))
+    branches = tuple(_outputs(actor, f"{layout.discrete}.branches", step=1))
+    is_continuous = not branches or bool(weights.unprefixed(actor, f"{layout.continuous}.mu"))
+    has_memory = bool(weights.unprefixed(actor, "network_body.lstm"))
+    return Sizes(
+        inputs=inputs,
+        hidden_units=width,
+        num_layers=depth,
+        continuous_size=weights.shape_of(actor, f"{layout.continuous}.mu.weight", 2)[0] if is_continuous else 0,
+        memory_size=2 * weights.shape_of(actor, "network_body.lstm.lstm.weight_hh_l0", 2)[1] if has_memory else 0,
+        normalize=any(".normalizer." in key for key in actor),
+        encoders=tuple(_encoders(weights.unprefixed(actor, f"network_body.{layout.images}"))),
+        branches=branches,
+        has_conditional_sigma=bool(weights.unprefixed(actor, f"{layout.continuous}.log_sigma")),
+    )
+
+
+def model_of(actor: StateDict, layout: Layout, streams: tuple[str, ...], hint: object, squashing: object) -> Model:
+    """`hint` is the user's observation_shapes and `squashing` is their action_squashing. Either may be None."""
+    sizes = sizes_of(actor, layout)
+    size, branches = sizes.continuous_size, sizes.branches
+    if squashing is None and sizes.has_conditional_sigma:
         warnings.warn(
             "This actor has a conditional σ, which ML-Agents' PPO never builds. It is read as unsquashed; if it is "
             "SAC's, give the hint action_squashing='tanh'.",
@@ -63,23 +103,20 @@ def model_of(actor: StateDict, layout: Layout, streams: tuple[str, ...], hint: o
         )
 
     processors = weights.unprefixed(actor, f"network_body.{layout.images}")
-    encoders = _encoders(processors)
-    if hint is None and encoders:
-        order = "channels, height, width" if layout.channels_first else "height, width, channels"
-        raise missing_hint("how large its images are", f"observation_shapes=[({order}), (size,), ...]")
-    shapes = _vector_shapes(actor, layout, inputs) if hint is None else _checked(hint, layout, processors)
-    if (images := sum(len(shape) == 3 for shape in shapes)) != len(encoders):
-        raise UsageError(f"it encodes {len(encoders)} images, and observation_shapes has {images}")
-    if (given := sum(shape[0] if len(shape) == 1 else width for shape in shapes)) != inputs:
-        raise UsageError(f"{first!r} takes {inputs} features, and its observations give {given}")
+    shapes = _vector_shapes(actor, layout, sizes.inputs) if hint is None else _checked(hint, layout, processors)
+    if (images := sum(len(shape) == 3 for shape in shapes)) != len(sizes.encoders):
+        raise UsageError(f"it encodes {len(sizes.encoders)} images, and observation_shapes has {images}")
+    if (given := sum(shape[0] if len(shape) == 1 else sizes.hidden_units for shape in shapes)) != sizes.inputs:
+        first = f"network_body.{layout.mlp}.seq_layers.0.weight"
+        raise UsageError(f"{first!r} takes {sizes.inputs} features, and its observations give {given}")
 
     network = Network(
-        hidden=(width,) * len(hidden),
+        hidden=(sizes.hidden_units,) * sizes.num_layers,
         activation="swish",
-        memory_size=2 * weights.shape_of(actor, "network_body.lstm.lstm.weight_hh_l0", 2)[1] if recurrent else 0,
-        encoder=next(iter(encoders), "simple"),
+        memory_size=sizes.memory_size,
+        encoder=next(iter(sizes.encoders), "simple"),
         shared_critic=bool(streams and weights.unprefixed(actor, keys.VALUE_HEADS)),
-        std="state" if conditional else "free",
+        std="state" if sizes.has_conditional_sigma else "free",
         squash=checks.choice("action_squashing", squashing or "none", ("none", "tanh")) == "tanh" and bool(size),
         action_range=keys.ACTION_RANGE,
         initializer="mlagents",
@@ -88,11 +125,11 @@ def model_of(actor: StateDict, layout: Layout, streams: tuple[str, ...], hint: o
     observed = [
         spaces.Box(shape) if len(shape) == 1 else spaces.Box(shape, low=(0.0,), high=(1.0,)) for shape in shapes
     ]
-    actions: list[spaces.Space] = [vector.unit_box(size)] if size else []
+    actions: list[spaces.Space] = [spaces.Box((size,), low=(-1.0,), high=(1.0,))] if size else []
     if branches:
         actions.append(spaces.Discrete(branches, (0,) * len(branches), (len(branches),) if len(branches) > 1 else ()))
     description.check_limits(
-        {"layers": len(hidden), "parts of spaces": len(shapes), "discrete branches": len(branches)}
+        {"layers": sizes.num_layers, "parts of spaces": len(shapes), "discrete branches": len(branches)}
     )
     return Model(_one_or_tuple(observed), _one_or_tuple(actions), network, streams)
 
@@ -104,9 +141,7 @@ def streams_of(actor: StateDict, critic: StateDict) -> tuple[str, ...]:
         raise UsageError(f"the key '{keys.VALUE_HEADS}.{EXTRINSIC}.weight' of its critic is missing")
     if EXTRINSIC not in names:
         return ()
-    # The counts tell. The mean and the variance of a sensor that always reads zero never move.
-    counts = [key for key in critic if key.endswith(".normalizer.normalization_steps") and key in actor]
-    if any(not np.array_equal(actor[key].ravel(), critic[key].ravel()) for key in counts):
+    if has_own_statistics(critic, actor):
         warnings.warn(
             "The critic has observation statistics of its own, so only the actor is read. ML-Agents leaves it so "
             "before release 0.28, and in a run that started from a file without a critic.",
@@ -114,6 +149,12 @@ def streams_of(actor: StateDict, critic: StateDict) -> tuple[str, ...]:
         )
         return ()
     return (EXTRINSIC, *(name for name in names if name != EXTRINSIC))
+
+
+def has_own_statistics(critic: StateDict, actor: StateDict) -> bool:
+    """It compares the counts, since the mean and the variance of a sensor that always reads zero never move."""
+    counts = [key for key in critic if key.endswith(".normalizer.normalization_steps") and key in actor]
+    return any(not np.array_equal(actor[key].ravel(), critic[key].ravel()) for key in counts)
 
 
 def warn_if_sensors_are_joined(model: Model, actor: StateDict, modules: Sequence[str]) -> None:
@@ -130,8 +171,8 @@ def warn_if_sensors_are_joined(model: Model, actor: StateDict, modules: Sequence
     )
 
 
-def _sizes(state: StateDict, prefix: str, step: int) -> Iterator[int]:
-    """The outputs of numbered layers."""
+def _outputs(state: StateDict, prefix: str, step: int) -> Iterator[int]:
+    """How many outputs each of the numbered layers under `prefix` has."""
     for index in itertools.count(0, step):
         if not any(f"{prefix}.{index}.{name}" in state for name in ("weight", "bias")):
             return

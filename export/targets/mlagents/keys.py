@@ -1,4 +1,4 @@
-"""ML-Agents' state_dicts of the actor, the critic and curiosity, to and from our parameters, in NumPy alone."""
+"""ML-Agents' state_dicts of the actor and the critic, to and from our parameters, in NumPy alone."""
 
 import jax
 import numpy as np
@@ -23,13 +23,9 @@ VALUE_HEADS = "value_heads.value_heads"
 PROCESSORS = ("observation_encoder.processors", "processors")
 """The original reaches each observation's processor by two paths, so its keys appear twice."""
 
-_CURIOSITY = {
-    "inverse_hidden": "inverse_model_action_encoding.0.seq_layers.0",
-    "inverse_continuous": "continuous_action_prediction",
-    "inverse_discrete": "discrete_action_prediction",
-    "forward_hidden": "forward_model_next_state_prediction.0.seq_layers.0",
-    "forward_output": "forward_model_next_state_prediction.1",
-}
+ACTOR, CRITIC, OPTIMIZER, STEP = "Policy", "Optimizer:critic", "Optimizer:value_optimizer", "global_step"
+"""The entries of PPO's checkpoint."""
+STEP_KEY = "_GlobalSteps__global_step"
 
 
 def observation_shapes(model: Model) -> list[tuple[int, ...]]:
@@ -53,19 +49,23 @@ def constants(model: Model) -> StateDict:
 
 def actor_state(model: Model, params: Params, statistics: Statistics = ()) -> StateDict:
     """`SimpleActor`, or `SharedActorCritic` for a shared critic, without the `constants`."""
-    state = _body("network_body", model, params["actor"], statistics) | heads(CONTINUOUS, DISCRETE, model, params)
+    state = body("network_body", model, params["actor"], statistics) | heads(CONTINUOUS, DISCRETE, model, params)
     return state | value_heads(model, params) if model.shared_critic else state
 
 
 def critic_state(model: Model, params: Params, statistics: Statistics = ()) -> StateDict:
     """`ValueNetwork`, for a critic with its own body."""
-    return _body("network_body", model, params["critic"], statistics) | value_heads(model, params)
+    return body("network_body", model, params["critic"], statistics) | value_heads(model, params)
 
 
-def curiosity_state(model: Model, params: Params, statistics: Statistics = ()) -> StateDict:
-    """`CuriosityNetwork`, for the parameters of an `ICM`."""
-    layers = (weights.dense(key, params[name]) for name, key in _CURIOSITY.items() if name in params)
-    return weights.merge(_body("_state_encoder", model, params["encoder"], statistics), *layers)
+def actor_entry(policy: Policy) -> StateDict:
+    """The actor's whole state_dict."""
+    return constants(policy.model) | actor_state(policy.model, policy.params, statistics_of(policy.normalizers))
+
+
+def critic_entry(policy: Policy) -> StateDict:
+    """A separate critic's whole state_dict."""
+    return critic_state(policy.model, policy.params, statistics_of(policy.normalizers))
 
 
 def heads(continuous: str, discrete: str, model: Model, params: Params) -> StateDict:
@@ -111,14 +111,25 @@ def normalizer_from(entries: StateDict) -> Normalizer:
     return weights.normalizer(entries["running_mean"], entries["running_variance"] / np.float64(count), count, 0, CLIP)
 
 
+def with_statistics(normalizers: Normalizers, statistics: Statistics) -> Normalizers:
+    """A run's `normalizers` with the numbers of `statistics`, where that has any. Each keeps its own epsilon."""
+
+    def filled(own: Normalizer, entries: StateDict) -> Normalizer:
+        given = normalizer_from(entries)
+        return given.replace(variance=np.maximum(given.variance - own.epsilon, 0), epsilon=own.epsilon)
+
+    pairs = zip(normalizers, statistics, strict=True)
+    return tuple(filled(own, entries) if own and entries else own for own, entries in pairs)
+
+
 def identity(size: int, count: int) -> Normalizer:
     """A normaliser that only clips."""
     return weights.normalizer(np.zeros(size), np.ones(size), count, 0, CLIP)
 
 
-def blank_statistics(model: Model, body: str, state: StateDict) -> PyTree:
-    """A template of the `Statistics` under `body` in `state`. `normalize` gives every vector a normaliser."""
-    normalizes = any(key.startswith(body) and ".normalizer." in key for key in state)
+def blank_statistics(model: Model, state: StateDict) -> PyTree:
+    """A template of the `Statistics` in `state`. `normalize` gives every vector a normaliser."""
+    normalizes = any(".normalizer." in key for key in state)
 
     def entries(size: int) -> dict[str, jax.ShapeDtypeStruct]:
         count, vector = jax.ShapeDtypeStruct((), np.int64), weights.placeholder(size)
@@ -130,34 +141,26 @@ def blank_statistics(model: Model, body: str, state: StateDict) -> PyTree:
 def read_policy(model: Model, actor: StateDict, critic: StateDict | None = None) -> Policy:
     """The policy in the state_dicts of an actor and, unless it is shared or `model` has no streams, of its critic."""
     has_critic = bool(model.streams) and not model.shared_critic
-    state = weights.prefixed("Policy", _without_constants(actor, constants(model)))
+    state = weights.prefixed(ACTOR, without_constants(actor, constants(model)))
     if has_critic:
-        state |= weights.prefixed("Optimizer:critic", critic or {})
+        state |= weights.prefixed(CRITIC, critic or {})
 
     def arrange(tree: tuple[Params, Statistics]) -> StateDict:
-        own = weights.prefixed("Policy", actor_state(model, *tree))
-        return own | weights.prefixed("Optimizer:critic", critic_state(model, *tree)) if has_critic else own
+        own = weights.prefixed(ACTOR, actor_state(model, *tree))
+        return own | weights.prefixed(CRITIC, critic_state(model, *tree)) if has_critic else own
 
-    template = weights.param_shapes(model), blank_statistics(model, "network_body", actor)
+    template = weights.param_shapes(model), blank_statistics(model, actor)
     params, statistics = weights.gather(arrange, template, state)
     return Policy(model, params, tuple(entries and normalizer_from(entries) for entries in statistics))
 
 
-def read_curiosity(model: Model, template: Params, state: StateDict) -> Params:
-    """The parameters of an `ICM`, shaped as `template`. The original never updates its normalisers."""
-    statistics = blank_statistics(model, "_state_encoder", state)
-    return weights.gather(lambda tree: curiosity_state(model, *tree), (template, statistics), state)[0]
-
-
 def with_current_names(state: StateDict) -> StateDict:
-    """The state_dict of an actor or a critic, whose MLP release 0.25 calls `linear_encoder`."""
-    old, new = "network_body.linear_encoder", "network_body._body_endoder"
-    if weights.unprefixed(state, new):
-        return state
-    return weights.without(state, f"{old}.") | weights.prefixed(new, weights.unprefixed(state, old))
+    """`state` with today's name for the MLP of a body, which release 0.25 calls `linear_encoder`."""
+    renamed = {key.replace(".linear_encoder.", "._body_endoder."): array for key, array in state.items()}
+    return state if any("._body_endoder." in key for key in state) else renamed
 
 
-def _without_constants(actor: StateDict, expected: StateDict) -> StateDict:
+def without_constants(actor: StateDict, expected: StateDict) -> StateDict:
     """The layers of `actor`, once its constants have the right shapes.
 
     Their values say nothing of the layers. ML-Agents loads them like weights, so they are those of the first run when
@@ -174,13 +177,14 @@ def _without_constants(actor: StateDict, expected: StateDict) -> StateDict:
     return {key: array for key, array in actor.items() if key not in expected}
 
 
-def _body(prefix: str, model: Model, body: Params, statistics: Statistics) -> StateDict:
+def body(prefix: str, model: Model, params: Params, statistics: Statistics = ()) -> StateDict:
+    """A `NetworkBody` under `prefix`, for the `params` of one of our bodies."""
     processors: StateDict = {}
     for index in range(len(spaces.leaves(model.observation_space))):
-        if f"encoder_{index}" in body:
-            processors |= weights.encoder(str(index), body[f"encoder_{index}"])
+        if f"encoder_{index}" in params:
+            processors |= weights.encoder(str(index), params[f"encoder_{index}"])
         elif statistics and (entries := statistics[index]):
             processors |= weights.prefixed(f"{index}.normalizer", entries)
     aliases = (weights.prefixed(path, processors) for path in PROCESSORS)
-    state = weights.merge(*aliases, weights.mlp("_body_endoder.seq_layers", body), weights.lstm("lstm.lstm", body))
-    return weights.prefixed(prefix, state)
+    layers = weights.mlp("_body_endoder.seq_layers", params) | weights.lstm("lstm.lstm", params)
+    return weights.prefixed(prefix, weights.merge(*aliases, layers))

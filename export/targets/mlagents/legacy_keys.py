@@ -55,7 +55,7 @@ def state(model: Model, params: Params, statistics: weights.Statistics) -> State
 def read_policy(model: Model, given: StateDict) -> Policy:
     """The policy, with the spaces of `model`, in a state_dict."""
     inner = joined_model(model)
-    template = weights.param_shapes(inner), keys.blank_statistics(inner, "network_body", given)
+    template = weights.param_shapes(inner), keys.blank_statistics(inner, given)
     rest = _without_constants(given, constants(model))
     params, statistics = weights.gather(lambda tree: state(inner, *tree), template, rest)
 

@@ -3,62 +3,49 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 
 from jaxrl._base import UsageError, checks
 from jaxrl.core import TrainingParts
 from jaxrl.networks import EXTRINSIC, Model
 from jaxrl.policies import Policy
 
-from ... import folding, layers, weights
+from ... import layers, weights
 from ...description import Description, Signature
-from ...formats import checkpoint, onnx_network
+from ...formats import checkpoint
 from ...formats.checkpoint import Contents
 from ...formats.onnx_graph import Graph, Session, Value
-from ...verification import Inputs, Outputs, in_env_units
+from ...verification import Inputs, Outputs
 from ...weights import StateDict
-from ..base import ModuleT, Target
-from . import actor, architecture, keys, legacy_actor, legacy_keys, training, unity
+from ..base import ModuleT, Target, missing_hint
+from . import actor, architecture, keys, legacy_actor, legacy_keys, signatures, training, unity
 
 
 class _MLAgents(Target[Policy, ModuleT]):
     """What both releases share."""
 
     hints = ("observation_shapes", "action_squashing", "reward_strength")
-    opset = unity.OPSET
+    opset = signatures.OPSET
     layout: ClassVar[architecture.Layout]
 
     def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
-        policy = training.with_reward_streams(policy, parts, separate=self.layout is architecture.LEGACY)
-        policy = folding.without_temperature(folding.in_units(policy, keys.ACTION_RANGE))
-        policy = folding.without_input_layers(policy, keys.CLIP)
-        if not (counts := [int(each.count) for each in policy.normalizers if each is not None]):
-            return policy
-        # The original normalises every vector or none. Those without statistics are one-hot, so never clipped.
-        pairs = zip(weights.feature_shapes(policy.model), policy.normalizers, strict=True)
-        normalizers = (
-            each or (keys.identity(*shape, max(counts)) if len(shape) == 1 else None) for shape, each in pairs
-        )
-        return policy.replace(normalizers=tuple(normalizers))
+        return training.adapted(policy, parts, separate_critic=self.layout is architecture.LEGACY)
 
     def details(self, policy: Policy) -> Mapping[str, object]:
         shapes = keys.observation_shapes if self.layout.channels_first else weights.feature_shapes
-        return {
-            "observation_shapes": shapes(policy.model),
-            "action_squashing": "tanh" if policy.model.network.squash else "none",
-            "reward_strength": np.float32(1 / policy.value_scale),
-        }
+        return training.details(policy, shapes(policy.model))
 
     def recognises(self, contents: Contents) -> bool:
-        return isinstance(state := contents.get("Policy", contents), dict) and super().recognises(state)
+        return isinstance(state := contents.get(keys.ACTOR, contents), dict) and super().recognises(state)
 
     def infer(self, contents: Contents, hints: Mapping[str, object]) -> Model:
         own, critic = self._state_dicts(contents)
         is_sac = "Optimizer:q_network" in contents
         squashing = hints.get("action_squashing", "tanh" if is_sac else None)
         streams = architecture.streams_of(own, critic)
+        if "observation_shapes" not in hints and architecture.sizes_of(own, self.layout).encoders:
+            order = "channels, height, width" if self.layout.channels_first else "height, width, channels"
+            raise missing_hint("how large its images are", f"observation_shapes=[({order}), (size,), ...]")
         return architecture.model_of(own, self.layout, streams, hints.get("observation_shapes"), squashing)
 
     def read(self, contents: Contents, description: Description) -> Policy:
@@ -79,53 +66,45 @@ class MLAgents(_MLAgents[actor.SimpleActor]):
 
     def module(self, policy: Policy) -> actor.SimpleActor:
         kind = actor.SharedActorCritic if policy.model.shared_critic else actor.SimpleActor
-        return layers.build(lambda: kind(policy), _actor_state(policy))
+        return layers.build(lambda: kind(policy), keys.actor_entry(policy))
 
     def run_one(self, module: actor.SimpleActor, policy: Policy, inputs: Inputs) -> Outputs:
-        model, names = policy.model, [spec.name for spec in unity.signature(policy.model)[1]]
+        model, names = policy.model, [spec.name for spec in signatures.current(policy.model)[1]]
         obs = [layers.tensor(unity.channels_first(each)) for each in inputs.features]
         masks, memories = _masks_and_memories(inputs)
         results = dict(zip(names, module(obs, masks, memories), strict=True))
         critic: Any = module
         if not model.shared_critic:
-            critic = layers.build(lambda: actor.separate_critic(policy), _critic_state(policy))
+            critic = layers.build(lambda: actor.separate_critic(policy), keys.critic_entry(policy))
         value = critic.value_heads(critic.network_body(obs, memories)[0])[EXTRINSIC] * float(policy.value_scale)
         after = None if memories is None else results["recurrent_out"][0]
-        return Outputs(*_deterministic(model, results), *module.heads(obs, memories), after, value)
+        return Outputs(*unity.deterministic(model, results), *module.heads(obs, memories), after, value)
 
     def signature(self, policy: Policy) -> Signature:
         inputs, outputs = self.onnx_signature(policy)
-        return list(map(unity.in_pytorch, inputs)), list(map(unity.in_pytorch, outputs))
+        return list(map(signatures.in_pytorch, inputs)), list(map(signatures.in_pytorch, outputs))
 
     def onnx_signature(self, policy: Policy) -> Signature:
-        return unity.signature(policy.model)
+        return signatures.current(policy.model)
 
     def build_onnx(self, graph: Graph, policy: Policy) -> list[Value]:
         return unity.build(graph, policy)
 
     def run_onnx(self, session: Session, policy: Policy, team: list[Inputs]) -> list[Outputs]:
-        results = session(unity.feeds(self.onnx_signature(policy)[0], team[0]))
-        after = results["recurrent_out"][:, 0] if "recurrent_out" in results else None
-        return [Outputs(*_deterministic(policy.model, results), **onnx_network.head_outputs(results), memory=after)]
+        return [unity.run(session, policy.model, *team)]
 
     def contents(self, policy: Policy, parts: TrainingParts) -> Contents:
-        curiosity = training.curiosity(policy, parts)
-        return {
-            "Policy": _actor_state(policy),
-            "global_step": {"_GlobalSteps__global_step": np.array([parts.steps], np.int64)},
-            "Optimizer:value_optimizer": training.optimizer(policy, parts),
-            "Optimizer:critic": (_actor_state if policy.model.shared_critic else _critic_state)(policy),
-        } | ({} if curiosity is None else {"Module:Curiosity": curiosity})
+        return training.contents(policy, parts)
 
     def infer(self, contents: Contents, hints: Mapping[str, object]) -> Model:
         model = super().infer(contents, hints)
         if "observation_shapes" not in hints:
-            state: Any = contents.get("Policy", contents)
+            state: Any = contents.get(keys.ACTOR, contents)
             architecture.warn_if_sensors_are_joined(model, state, getattr(state, "modules", ()))
         return model
 
     def _state_dicts(self, contents: Contents) -> tuple[StateDict, StateDict]:
-        own = keys.with_current_names(checkpoint.state_dict(contents.get("Policy", contents), "Policy"))
+        own = keys.with_current_names(checkpoint.state_dict(contents.get(keys.ACTOR, contents), keys.ACTOR))
         if weights.unprefixed(own, "critic"):
             raise UsageError(
                 "it has its critic inside its actor, as releases 0.23 and 0.24 of ML-Agents write it, and only "
@@ -134,9 +113,9 @@ class MLAgents(_MLAgents[actor.SimpleActor]):
         if weights.unprefixed(own, keys.VALUE_HEADS):
             return own, own
         # Only POCA has "Optimizer:adam". Its critic values a whole team, so it is not read.
-        if "Optimizer:critic" not in contents or "Optimizer:adam" in contents:
+        if keys.CRITIC not in contents or "Optimizer:adam" in contents:
             return own, {}
-        return own, keys.with_current_names(checkpoint.state_dict(contents["Optimizer:critic"], "Optimizer:critic"))
+        return own, keys.with_current_names(checkpoint.state_dict(contents[keys.CRITIC], keys.CRITIC))
 
     def _read(self, model: Model, own: StateDict, critic: StateDict) -> Policy:
         if not model.streams:
@@ -167,54 +146,30 @@ class LegacyMLAgents(_MLAgents[legacy_actor.SeparateActorCritic]):
             action = action + (bounded(mean) - bounded(mean + noise))[..., None]
         value = module.critic(vectors, images, memories)[0][EXTRINSIC] * float(policy.value_scale)
         after = None if memories is None else module.network_body(vectors, images, memories)[1][0]
-        return Outputs(*_legacy_action(model, action.numpy()), mean, log_std, scores, after, value)
+        return Outputs(*unity.legacy_deterministic(model, action.numpy()), mean, log_std, scores, after, value)
 
     def signature(self, policy: Policy) -> Signature:
         inputs, (action, *constants) = self.onnx_signature(policy)
         action = action._replace(shape=(*action.shape, 1)) if policy.model.continuous_size else action
-        return list(map(unity.in_pytorch, inputs)), [action, *constants]
+        return list(map(signatures.in_pytorch, inputs)), [action, *constants]
 
     def onnx_signature(self, policy: Policy) -> Signature:
-        return unity.legacy_signature(legacy_keys.joined_model(policy.model))
+        return signatures.legacy(legacy_keys.joined_model(policy.model))
 
     def build_onnx(self, graph: Graph, policy: Policy) -> list[Value]:
         return unity.build_legacy(graph, legacy_keys.joined(policy))
 
     def run_onnx(self, session: Session, policy: Policy, team: list[Inputs]) -> list[Outputs]:
-        inputs = team[0]._replace(features=legacy_keys.join_features(team[0].features))
-        results = session(unity.feeds(self.onnx_signature(policy)[0], inputs))
-        return [Outputs(*_legacy_action(policy.model, results["action"]), **onnx_network.head_outputs(results))]
+        return [unity.run_legacy(session, policy.model, *team)]
 
     def _state_dicts(self, contents: Contents) -> tuple[StateDict, StateDict]:
-        state = checkpoint.state_dict(contents.get("Policy", contents), "Policy")
+        state = checkpoint.state_dict(contents.get(keys.ACTOR, contents), keys.ACTOR)
         return weights.without(state, "critic."), weights.unprefixed(state, "critic")
 
     def _read(self, model: Model, own: StateDict, critic: StateDict) -> Policy:
         return legacy_keys.read_policy(model, own | weights.prefixed("critic", critic if model.streams else {}))
 
 
-def _actor_state(policy: Policy) -> StateDict:
-    statistics = keys.statistics_of(policy.normalizers)
-    return keys.constants(policy.model) | keys.actor_state(policy.model, policy.params, statistics)
-
-
-def _critic_state(policy: Policy) -> StateDict:
-    return keys.critic_state(policy.model, policy.params, keys.statistics_of(policy.normalizers))
-
-
 def _masks_and_memories(inputs: Inputs) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     masks = None if inputs.mask is None else layers.tensor(inputs.mask).float()
     return masks, None if inputs.memory is None else layers.tensor(inputs.memory[None])
-
-
-def _deterministic(model: Model, results: Mapping[str, ArrayLike]) -> tuple[ArrayLike | None, ArrayLike | None]:
-    """The action in the env's units and the choices, from the current outputs by name."""
-    numbers, choices = (results.get(f"deterministic_{kind}_actions") for kind in ("continuous", "discrete"))
-    return None if numbers is None else in_env_units(model, numbers, 1.0), choices
-
-
-def _legacy_action(model: Model, action: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """The same from the legacy `action`, without its noise."""
-    if model.continuous_size:
-        return in_env_units(model, action[..., 0], 1.0), None
-    return None, np.stack([branch.argmax(1) for branch in np.split(action, np.cumsum(model.branches)[:-1], 1)], 1)

@@ -1,42 +1,26 @@
-"""The ONNX graphs that Unity reads, which finds every tensor by its name."""
+"""Building the ONNX graphs that Unity reads, and running them for verification."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxrl.networks import Model
 from jaxrl.policies import Policy
 
-from ...description import Signature, TensorSpec
+from ...description import TensorSpec
 from ...formats import onnx_network
-from ...formats.onnx_graph import Graph, Value, element_type
-from ...verification import Inputs
-from . import keys, legacy_keys
+from ...formats.onnx_graph import Graph, Session, Value, element_type
+from ...verification import Inputs, Outputs, in_env_units
+from . import keys, legacy_keys, signatures
 
-OPSET = 9
 _FLOAT32, _INT64 = element_type("float32"), element_type("int64")
 
 
-def signature(model: Model) -> Signature:
-    """The inputs and the outputs, in the order of the current `forward`."""
-    size, branches, memory = model.continuous_size, len(model.branches), model.network.memory_size
-    inputs = [TensorSpec.batch(f"obs_{index}", *shape) for index, shape in enumerate(keys.observation_shapes(model))]
-    outputs = [_constant("version_number"), _constant("memory_size")]
-    if size:
-        outputs += [TensorSpec.batch("continuous_actions", size), _constant("continuous_action_output_shape")]
-        outputs.append(TensorSpec.batch("deterministic_continuous_actions", size))
-    if branches:
-        choices = TensorSpec.batch("discrete_actions", branches, dtype="int64")
-        outputs += [choices, TensorSpec("discrete_action_output_shape", "float32", (1, branches))]
-        outputs.append(choices._replace(name="deterministic_discrete_actions"))
-    if memory:
-        outputs.append(TensorSpec.batch("recurrent_out", 1, memory))
-    return inputs + _masks_and_memory(model, "recurrent_in"), outputs
-
-
 def build(graph: Graph, policy: Policy) -> list[Value]:
+    """Add the current graph's nodes, and return the value of each of its outputs."""
     model, constants = policy.model, keys.constants(policy.model)
-    heads = _network(graph, policy, signature(model)[0])
+    heads = _network(graph, policy, signatures.current(model)[0])
     values = [graph.constant(constants[name]) for name in ("version_number", "memory_size_vector")]
     if model.continuous_size:
         values += [_sample(graph, model, heads), graph.constant(constants["continuous_act_size_vector"])]
@@ -52,18 +36,10 @@ def build(graph: Graph, policy: Policy) -> list[Value]:
     return values
 
 
-def legacy_signature(model: Model) -> Signature:
-    """For a `legacy_keys.joined` model. As in the original, a continuous action declares [B, C] and is [B, C, 1]."""
-    shapes = keys.observation_shapes(model)
-    inputs = [TensorSpec.batch("vector_observation", *shape) for shape in shapes if len(shape) == 1]
-    inputs += [TensorSpec.batch(f"visual_observation_{k}", *shape) for k, shape in enumerate(shapes[len(inputs) :])]
-    action = TensorSpec.batch("action", model.continuous_size + sum(model.branches))
-    return inputs + _masks_and_memory(model, "memories"), [action, *map(_constant, legacy_keys.output_constants(model))]
-
-
 def build_legacy(graph: Graph, policy: Policy) -> list[Value]:
+    """The same for the legacy graph and a `legacy_keys.joined` policy."""
     model = policy.model
-    heads = _network(graph, policy, legacy_signature(model)[0])
+    heads = _network(graph, policy, signatures.legacy(model)[0])
 
     def log(probabilities: Value) -> Value:
         return graph("Log", graph("Add", probabilities, keys.DELTA))
@@ -75,32 +51,43 @@ def build_legacy(graph: Graph, policy: Policy) -> list[Value]:
     return [action, *map(graph.constant, legacy_keys.output_constants(model).values())]
 
 
-def in_pytorch(spec: TensorSpec) -> TensorSpec:
-    """`spec` as the module has it: a memory has its batch axis second, and a legacy image its channels last."""
-    if spec.name.startswith("visual"):
-        return spec._replace(shape=("batch", *spec.shape[2:], spec.shape[1]))
-    return spec._replace(shape=(1, "batch", spec.shape[2])) if len(spec.shape) == 3 else spec
+def run(session: Session, model: Model, inputs: Inputs) -> Outputs:
+    """One step of the current graph."""
+    results = session(_feeds(signatures.current(model)[0], inputs))
+    after = results["recurrent_out"][:, 0] if "recurrent_out" in results else None
+    return Outputs(*deterministic(model, results), **onnx_network.head_outputs(results), memory=after)
 
 
-def feeds(specs: Sequence[TensorSpec], inputs: Inputs) -> dict[str, np.ndarray]:
-    """One step as either graph takes it."""
-    memory = None if inputs.memory is None else inputs.memory[:, None]
-    arrays = [*map(channels_first, inputs.features), inputs.mask, memory]
-    given = (np.ascontiguousarray(array, np.float32) for array in arrays if array is not None)
-    return {spec.name: array for spec, array in zip(specs, given, strict=True)}
+def run_legacy(session: Session, model: Model, inputs: Inputs) -> Outputs:
+    """One step of the legacy graph."""
+    specs = signatures.legacy(legacy_keys.joined_model(model))[0]
+    results = session(_feeds(specs, inputs._replace(features=legacy_keys.join_features(inputs.features))))
+    return Outputs(*legacy_deterministic(model, results["action"]), **onnx_network.head_outputs(results))
+
+
+def deterministic(model: Model, results: Mapping[str, ArrayLike]) -> tuple[ArrayLike | None, ArrayLike | None]:
+    """The continuous action in the env's units and the choices, from the current outputs by name."""
+    numbers, choices = (results.get(f"deterministic_{kind}_actions") for kind in ("continuous", "discrete"))
+    return None if numbers is None else in_env_units(model, numbers, 1.0), choices
+
+
+def legacy_deterministic(model: Model, action: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The same from the legacy output `action`, once its noise has been taken out."""
+    if model.continuous_size:
+        return in_env_units(model, action[..., 0], 1.0), None
+    return None, np.stack([branch.argmax(1) for branch in np.split(action, np.cumsum(model.branches)[:-1], 1)], 1)
 
 
 def channels_first(features: np.ndarray) -> np.ndarray:
     return np.moveaxis(features, -1, 1)
 
 
-def _constant(name: str) -> TensorSpec:
-    return TensorSpec(name, "float32", (1,))
-
-
-def _masks_and_memory(model: Model, memory_name: str) -> list[TensorSpec]:
-    shapes = {"action_masks": [sum(model.branches)], memory_name: [1, model.network.memory_size]}
-    return [TensorSpec.batch(name, *shape) for name, shape in shapes.items() if shape[-1]]
+def _feeds(specs: Sequence[TensorSpec], inputs: Inputs) -> dict[str, np.ndarray]:
+    """One step as either graph takes it."""
+    memory = None if inputs.memory is None else inputs.memory[:, None]
+    arrays = [*map(channels_first, inputs.features), inputs.mask, memory]
+    given = (np.ascontiguousarray(array, np.float32) for array in arrays if array is not None)
+    return {spec.name: array for spec, array in zip(specs, given, strict=True)}
 
 
 def _network(graph: Graph, policy: Policy, inputs: list[TensorSpec]) -> onnx_network.Heads:

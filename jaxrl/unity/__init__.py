@@ -1,0 +1,1 @@
+"""Training against a live Unity game, in place of `mlagents-learn`."""
