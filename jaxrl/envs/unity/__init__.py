@@ -1,1 +1,1 @@
-"""Unity ML-Agents: its messages, what they say about an agent, and its `.demo` files."""
+"""Unity ML-Agents: the connection to a running game, its messages, and its `.demo` files."""

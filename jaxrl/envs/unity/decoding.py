@@ -16,14 +16,14 @@ _PNG, _SPATIAL = 1, 2
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 
 
-def action_space(brain: Message) -> Space:
-    """A Box, the discrete branches, or a Tuple of both. Unity does not declare bounds."""
+def action_space(brain: Message, bound: float = math.inf) -> Space:
+    """A Box within ±`bound`, the discrete branches, or a Tuple of both. Unity does not declare bounds."""
     size, branches = brain.actions.continuous_size, tuple(brain.actions.branches)
     if not size and not brain.actions.branch_count:  # Before protocol 1.3.
         size, branches = (sum(brain.old_sizes[:1]), ()) if brain.old_is_continuous else (0, tuple(brain.old_sizes))
     if size < 0 or min(branches, default=size) < 1:
         raise UsageError(f"it declares {size} continuous actions and the branches {list(branches)}")
-    parts: list[Leaf] = [Box((size,))] if size else []
+    parts: list[Leaf] = [Box((size,), low=(-bound,), high=(bound,))] if size else []
     parts += [spaces.Discrete(branches, (0,) * len(branches), (len(branches),), "int32")] if branches else []
     return _joined(parts)
 
@@ -53,10 +53,30 @@ def observation_space(agent: Message) -> Space:
 
 def observation(agent: Message, space: Space) -> list[np.ndarray]:
     """A float32 array for each leaf of `space`."""
+    return [batch[0] for batch in observations([agent], space)]
+
+
+def observations(agents: Sequence[Message], space: Space) -> list[np.ndarray]:
+    """A float32 array [n, ...] for each leaf of `space`, from n agents."""
     boxes: Sequence[Any] = spaces.leaves(space)
-    if (shapes := [tuple(each.shape) for each in agent.observations]) != [box.shape for box in boxes]:
-        raise UsageError(f"its observations change from the shapes {[box.shape for box in boxes]} to {shapes}")
-    return list(map(_values, agent.observations, boxes))
+    expected, rows = [list(box.shape) for box in boxes], [agent.observations[:] for agent in agents]
+    for row in rows:
+        if (shapes := [each.shape[:] for each in row]) != expected:
+            raise UsageError(
+                f"its observations change from the shapes {[box.shape for box in boxes]} to {list(map(tuple, shapes))}"
+            )
+    return list(map(_batch, zip(*rows, strict=True), boxes))
+
+
+def masks(agents: Sequence[Message], width: int) -> np.ndarray:
+    """[n, `width`], true for the allowed choices. An agent that sends no mask may choose any."""
+    allowed = np.ones((len(agents), width), bool)
+    for row, agent in enumerate(agents):
+        if blocked := agent.blocked[:]:
+            if len(blocked) != width:
+                raise UsageError(f"an action mask has {len(blocked)} entries, but {width} choices are declared")
+            allowed[row] = np.logical_not(blocked)
+    return allowed
 
 
 def _joined(parts: Sequence[Leaf]) -> Space:
@@ -80,13 +100,25 @@ def _sensor(message: Message) -> Box:
     return Box(shape, low=(0.0,), high=(1.0,), layout=layout) if is_png else Box(shape, layout=layout)
 
 
-def _values(message: Message, box: Box) -> np.ndarray:
-    if message.compression == _PNG and box.is_image:
-        pixels = _pixels(message.png, list(message.channel_mapping), box.image_shape)
-        return pixels.transpose(np.argsort(box.image_order))
-    if len(values := message.floats.values) != math.prod(box.shape):
-        raise UsageError(f"an observation of shape {box.shape} has {len(values)} numbers")
-    return np.array(values, np.float32).reshape(box.shape)
+def _batch(sensors: Sequence[Message], box: Box) -> np.ndarray:
+    """[n, ...], from one sensor of n agents."""
+    if box.is_image:
+        return np.stack([_image(each, box) for each in sensors])
+    return _floats(sensors, box.shape)
+
+
+def _image(message: Message, box: Box) -> np.ndarray:
+    if message.compression != _PNG:
+        return _floats([message], box.shape)[0]
+    pixels = _pixels(message.png, list(message.channel_mapping), box.image_shape)
+    return pixels.transpose(np.argsort(box.image_order))
+
+
+def _floats(sensors: Sequence[Message], shape: tuple[int, ...]) -> np.ndarray:
+    packed = [each.floats.packed for each in sensors]
+    if wrong := set(map(len, packed)) - {4 * math.prod(shape)}:
+        raise UsageError(f"an observation of shape {shape} has {min(wrong) // 4} numbers")
+    return np.frombuffer(bytearray().join(packed), "<f4").reshape(len(sensors), *shape)
 
 
 def _pixels(data: bytes, mapping: list[int], shape: tuple[int, int, int]) -> np.ndarray:

@@ -14,7 +14,7 @@ _PACKAGE = "jaxrl.unity"
 _FIELDS: dict[str, dict[int, str]] = {  # A * marks a repeated field.
     "ActionSpec": {1: "int32 continuous_size", 2: "int32 branch_count", 3: "int32* branches"},
     "Brain": {3: "int32* old_sizes", 6: "int32 old_is_continuous", 7: "string name", 9: "ActionSpec actions"},
-    "Floats": {1: "float* values"},
+    "Floats": {1: "bytes packed"},  # Repeated floats are sent as their bytes, which NumPy reads without a loop.
     "Observation": {
         1: "int32* shape",
         2: "int32 compression",
@@ -36,6 +36,32 @@ _FIELDS: dict[str, dict[int, str]] = {  # A * marks a repeated field.
         15: "float group_reward",
     },
     "Action": {1: "float* joined", 6: "float* continuous", 7: "int32* discrete"},
+    "Agents": {1: "Agent* agents"},
+    "Actions": {1: "Action* actions"},
+    "NamedAgents": {1: "string name", 2: "Agents value"},  # An entry of a map.
+    "NamedActions": {1: "string name", 2: "Actions value"},
+    "Capabilities": {
+        1: "bool base",
+        2: "bool joined_pngs",
+        3: "bool channel_mapping",
+        4: "bool hybrid_actions",
+        6: "bool variable_length",
+        7: "bool groups",
+    },
+    "InitOutput": {2: "string version", 5: "Brain* brains", 7: "string package_version"},
+    "InitInput": {
+        1: "int32 seed",
+        2: "string version",
+        3: "string package_version",
+        4: "Capabilities capabilities",
+        5: "int32 num_areas",
+    },
+    "StepOutput": {2: "NamedAgents* behaviors", 3: "bytes side_channels"},
+    "StepInput": {1: "NamedActions* behaviors", 4: "int32 command", 5: "bytes side_channels"},
+    "Header": {1: "int32 status"},
+    "Output": {1: "StepOutput step", 2: "InitOutput init"},
+    "Input": {1: "StepInput step", 2: "InitInput init"},
+    "Exchange": {1: "Header header", 2: "Output output", 3: "Input input"},
     "DemoHeader": {1: "int32 version", 3: "int32 records"},
     "DemoRecord": {1: "Agent agent", 2: "Action action"},
 }
@@ -48,6 +74,11 @@ def parse(name: str, data: bytes | memoryview) -> Message:
         return cls.FromString(data)
     except _protobuf("message").DecodeError:
         raise UsageError(f"its {name} message is damaged") from None
+
+
+def new(name: str, /, **fields: Any) -> Message:
+    """A message of the type `name`. A dict stands for a message within it."""
+    return message_class(name)(**fields)
 
 
 @functools.cache
