@@ -43,7 +43,7 @@ def _read_path(path: Path, source: str | None, hints: dict[str, object]) -> AnyP
 
 
 def read(data: bytes, source: str | None, hints: dict[str, object]) -> AnyPolicy:
-    """The policy, in NumPy, in the bytes of a file. An error is a clause that calls the file "it"."""
+    """Read the bytes of a file into a policy of NumPy arrays. Errors are clauses that call the file "it"."""
     with archive.blaming_the_file():
         contents, described = _open(data)
         name = _recognise(contents, described, source)
@@ -71,12 +71,15 @@ def _open(data: bytes) -> tuple[Contents, Description | None]:
     elif file is not None and archive.find(file, "data.pkl"):
         contents, text = checkpoint.read(data, pickled=pickles.main_pickle(file))
     else:
-        raise UsageError("it is not a PyTorch or MushroomRL checkpoint, and .onnx and .pt2 files are not read back")
+        raise UsageError(
+            "it is not a checkpoint of PyTorch, Stable-Baselines3, MushroomRL or Brax, and .onnx and .pt2 files "
+            "cannot be imported"
+        )
     return contents, None if text is None else description.read(text)
 
 
 def _open_torchscript(file: zipfile.ZipFile) -> tuple[Contents, Description | None]:
-    """The tensors in our own TorchScript or in rsl_rl's, whose code is not run, as a checkpoint has them."""
+    """Read the tensors of our own TorchScript or of rsl_rl's, as if it were a checkpoint. Its code is not run."""
     entry = archive.find(file, f"extra/{description.FILE}")
     if entry is None:
         return deployed.contents(file), None
@@ -111,7 +114,10 @@ def _recognise(contents: Contents, described: Description | None, source: str | 
     name = name if name in TARGETS else None
     if name is None:
         keys = ", ".join(repr(key)[:40] for key in list(contents)[:3]) or "none"
-        raise UsageError(f"its keys ({keys}) are not those of any target's checkpoint")
+        raise UsageError(
+            f"its keys ({keys}) are not those of any target's checkpoint; if it is the state_dict of your own module, "
+            "load it into the module and use export.from_torch"
+        )
     if source is not None and type(TARGETS.get(source)) is not type(TARGETS[name]):  # Versions share a reader.
         raise UsageError(f"it is a {name} checkpoint, not source={source!r}; leave the source out")
     return name

@@ -1,4 +1,4 @@
-"""Opening a file that anyone may have written, within stated limits."""
+"""Opening a file that may be damaged or hostile, within fixed limits."""
 
 import contextlib
 import io
@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxrl._base import UsageError
 
 MAX_BYTES = 2**30
-"""Of a file, of what it unpacks to, and of the arrays that it declares."""
+"""The limit on a file's size, on what it unpacks to, and on the arrays that it declares."""
 MAX_ENTRIES = 20_000
 MAX_DEPTH = 32
 
@@ -40,7 +40,7 @@ def is_zip(data: bytes) -> bool:
 
 
 def open_zip(data: bytes) -> zipfile.ZipFile:
-    """The archive, once its sizes and checksums are known to be right. PyTorch itself checks neither."""
+    """Open an archive after checking its sizes and checksums. PyTorch itself checks neither."""
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
     except zipfile.BadZipFile as error:
@@ -64,5 +64,6 @@ def open_zip(data: bytes) -> zipfile.ZipFile:
 
 
 def find(archive: zipfile.ZipFile, name: str) -> str | None:
-    """The entry `name` in PyTorch's archive, which keeps everything in one folder."""
-    return next((entry for entry in archive.namelist() if entry.partition("/")[2] == name), None)
+    """Return the full name of the entry `name`, or None. Like PyTorch, this looks only in the first entry's folder."""
+    folder = next(iter(archive.NameToInfo), "").partition("/")[0]
+    return entry if (entry := f"{folder}/{name}") in archive.NameToInfo else None

@@ -9,8 +9,8 @@ import numpy as np
 from jaxrl._base import UsageError
 
 from .. import description
-from . import archive, checkpoint, pickles
-from .pickles import Global
+from . import archive, checkpoint, pickle_writer, pickles
+from .pickle_writer import Global
 
 ROOT = "mushroom_rl"
 """The key under which `read` returns the saved object."""
@@ -47,7 +47,7 @@ def read(file: zipfile.ZipFile) -> tuple[checkpoint.Contents, bytes | None]:
 def _write(file: zipfile.ZipFile, folder: str, saved: Serializable | list[Serializable]) -> None:
     def config(name: str, methods: dict[str, str], primitives: dict[str, object]) -> None:
         entries = {"type": Global(name), "save_attributes": methods, "primitive_dictionary": primitives}
-        file.writestr(zipfile.ZipInfo(f"{folder}config"), pickles.dumps(entries))
+        file.writestr(zipfile.ZipInfo(f"{folder}config"), pickle_writer.dumps(entries))
 
     if isinstance(saved, list):
         config("builtins.list", {}, {"len": len(saved)})
@@ -56,7 +56,7 @@ def _write(file: zipfile.ZipFile, folder: str, saved: Serializable | list[Serial
         return
     primitives = {name: value for name, (method, value) in saved.attributes.items() if method == "primitive"}
     config(saved.name, {name: method for name, (method, _) in saved.attributes.items()}, primitives)
-    encoders = {"pickle": pickles.dumps, "torch": checkpoint.dumps, "numpy": _npy}
+    encoders = {"pickle": pickle_writer.dumps, "torch": checkpoint.dumps, "numpy": _npy}
     for name, (method, value) in saved.attributes.items():
         if method == "mushroom":
             _write(file, f"{folder}{name}.mushroom/", value)

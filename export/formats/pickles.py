@@ -1,7 +1,7 @@
-"""Pickles that name other libraries' classes, read and written without importing or running any of them.
+"""Reading pickles that name other libraries' classes, without importing or running any of them.
 
-Only what `_ALLOWED` lists can be called, and all of that is defined here or builds a plain container. Any other class
-becomes a `Stub`, which has a name and the attributes that were stored.
+A pickle can call only what `_ALLOWED` lists, which is defined here or builds a plain container. Any other class becomes
+a `Stub`, which holds the name of the class and the stored attributes.
 """
 
 import collections
@@ -10,8 +10,8 @@ import math
 import pickle
 import pickletools
 import zipfile
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -27,7 +27,7 @@ _STORAGES = {
 
 
 class Stub:
-    """Stands in for an object of the class `name`. A class or function that is only mentioned is a subclass."""
+    """Stands in for an object of the class `name`. A pickled class or function becomes a subclass of `Stub`."""
 
     name: ClassVar[str]
     state: Any = None
@@ -44,7 +44,7 @@ class Stub:
 
 
 class Record(Stub):
-    """For `loads`: a `Stub` that also stands in for the result of a call, which was to have these `arguments`."""
+    """A `Stub` that can also stand in for the result of a call. The call is not made, but its `arguments` are kept."""
 
     arguments: tuple[Any, ...] = ()
 
@@ -55,14 +55,14 @@ class Record(Stub):
         return type(self)(*arguments)
 
     def __setitem__(self, key: object, value: object) -> None:
-        """The items of an unknown container are left out."""
+        """Ignore the items of an unknown mapping."""
 
     def extend(self, items: object) -> None:
-        """Likewise."""
+        """Ignore the items of an unknown sequence."""
 
 
 class Array:
-    """A tensor or a NumPy array. It can be a key, as the parameters in an optimiser's state are."""
+    """A tensor or a NumPy array. It is hashable, since an optimiser's state uses parameters as keys."""
 
     def __init__(self, values: np.ndarray | None = None) -> None:
         self.values: Any = values
@@ -158,7 +158,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Recorder(_Unpickler):
-    """Reads on past what it does not know, such as a random generator, a lambda or an array of strings."""
+    """Keeps reading after something unknown, such as a random generator, a lambda or an array of strings."""
 
     def find_class(self, module: str, name: str) -> Callable[..., object]:
         full = _full_name(module, name)
@@ -179,23 +179,23 @@ def _full_name(module: str, name: str) -> str:
 
 
 def loads(data: bytes) -> Any:
-    """The object in a plain pickle, with a `Record` for whatever is not a plain value, a container or an array."""
+    """Read a pickle. Whatever is not a plain value, a container or an array becomes a `Record`."""
     _check_size(len(data))
     return _Recorder(data, None).load()
 
 
 def load(file: zipfile.ZipFile, entry: str) -> Any:
-    """The object in an entry that is a plain pickle."""
+    """Read a pickle in a zip. Unlike `loads`, this refuses a call of anything unknown."""
     return _Unpickler(_read(file, entry), None).load()
 
 
 def load_torch(file: zipfile.ZipFile) -> Any:
-    """The object in an archive of `torch.save` or `torch.jit.save`."""
+    """Read the object in an archive of `torch.save` or `torch.jit.save`."""
     return _Unpickler(main_pickle(file), file).load()
 
 
 def main_pickle(file: zipfile.ZipFile) -> bytes:
-    """The entry of PyTorch's archive that has everything but the tensors' numbers."""
+    """Return `data.pkl`, which holds everything in a PyTorch archive except the tensors' numbers."""
     if (entry := archive.find(file, "data.pkl")) is None:
         raise UsageError("one of its parts is not a PyTorch file")
     return _read(file, entry)
@@ -209,53 +209,3 @@ def _read(file: zipfile.ZipFile, entry: str) -> bytes:
 def _check_size(size: int) -> None:
     if size > MAX_PICKLE_BYTES:
         raise UsageError(f"it has a pickle of {size:,} bytes, and the limit is {MAX_PICKLE_BYTES:,}")
-
-
-class Global(NamedTuple):
-    """For `dumps`: the class or function `name`, or with a `state` an object of that class."""
-
-    name: str
-    state: Mapping[str, object] | None = None
-
-
-class Call(NamedTuple):
-    """For `dumps`: what the class or function `name` returns for `arguments`, with any further attributes `state`."""
-
-    name: str
-    arguments: tuple[object, ...]
-    state: Mapping[str, object] | None = None
-
-
-class Persistent(NamedTuple):
-    """For `dumps`: what the reader's `persistent_load` finds for a `reference`."""
-
-    reference: tuple[object, ...]
-
-
-def shaped(array: np.ndarray) -> Call:
-    """For `dumps`: an array of any shape, which keeps its dtype."""
-    return Call("numpy.reshape", (Call("numpy.array", (array.ravel().tolist(), array.dtype.name)), array.shape))
-
-
-def dumps(value: object) -> bytes:
-    """A pickle of containers, plain values, vectors, `Global` things and calls, which any NumPy release can read."""
-
-    def emit(item: object) -> bytes:
-        if isinstance(item, Global):
-            named = pickle.GLOBAL + "\n".join(item.name.rsplit(".", 1)).encode() + b"\n"
-            made = b"" if item.state is None else pickle.EMPTY_TUPLE + pickle.NEWOBJ + emit(item.state) + pickle.BUILD
-            return named + made
-        if isinstance(item, Call):
-            made = emit(Global(item.name)) + emit(item.arguments) + pickle.REDUCE
-            return made if item.state is None else made + emit(item.state) + pickle.BUILD
-        if isinstance(item, Persistent):
-            return emit(item.reference) + pickle.BINPERSID
-        if isinstance(item, tuple):
-            return pickle.MARK + b"".join(map(emit, item)) + pickle.TUPLE
-        if isinstance(item, np.ndarray):
-            return emit(Global("numpy.array")) + emit(item.tolist()) + pickle.TUPLE1 + pickle.REDUCE
-        if isinstance(item, dict):
-            return pickle.EMPTY_DICT + b"".join(emit(key) + emit(part) + pickle.SETITEM for key, part in item.items())
-        return pickle.dumps(item, 2)[2:-1]
-
-    return pickle.PROTO + b"\x02" + emit(value) + pickle.STOP

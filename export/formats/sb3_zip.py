@@ -11,7 +11,7 @@ from jaxrl._base import UsageError
 
 from .. import description
 from ..weights import StateDict
-from . import archive, checkpoint, pickles
+from . import archive, checkpoint, pickle_writer, pickles
 
 ROOT = "stable_baselines3"
 """The key under which `read` returns what was saved."""
@@ -49,8 +49,8 @@ class Saved(NamedTuple):
 
 
 def pickled(value: object) -> dict[str, str]:
-    """Encode a `value` that `pickles.dumps` accepts as an entry of `data`."""
-    return {_PICKLED: base64.b64encode(pickles.dumps(value)).decode()}
+    """Encode a `value` that `pickle_writer.dumps` accepts as an entry of `data`."""
+    return {_PICKLED: base64.b64encode(pickle_writer.dumps(value)).decode()}
 
 
 def write(saved: Saved, others: Mapping[str, Mapping[str, object]], text: str) -> bytes:

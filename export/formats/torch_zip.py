@@ -12,8 +12,8 @@ from jaxrl._base import UsageError
 
 from .. import description
 from ..weights import StateDict
-from . import archive, pickles
-from .pickles import Call, Global
+from . import archive, pickle_writer, pickles
+from .pickle_writer import Call, Global
 
 _STORAGES = {"float32": "torch.FloatStorage", "int64": "torch.LongStorage", "uint8": "torch.ByteStorage"}
 
@@ -31,11 +31,11 @@ def write(contents: Mapping[str, object], text: str) -> bytes:
         storages.append(tree)
         strides = tuple(math.prod(tree.shape[axis + 1 :]) for axis in range(tree.ndim))
         no_hooks = Call("collections.OrderedDict", ())
-        arguments = pickles.Persistent(reference), 0, tree.shape, strides, False, no_hooks
+        arguments = pickle_writer.Persistent(reference), 0, tree.shape, strides, False, no_hooks
         return Call("torch._utils._rebuild_tensor_v2", arguments)
 
     metadata = {"_metadata": {description.FILE: {"text": text}}}
-    pickled = pickles.dumps(Call("collections.OrderedDict", (with_tensors(contents),), metadata))
+    pickled = pickle_writer.dumps(Call("collections.OrderedDict", (with_tensors(contents),), metadata))
     entries = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
     entries |= {f"data/{key}": array.tobytes() for key, array in enumerate(storages)}
     data = io.BytesIO()

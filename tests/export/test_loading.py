@@ -199,7 +199,7 @@ def test_a_foreign_file_says_what_it_is(policy, refusal, tmp_path):
     torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), file := io.BytesIO())
     assert "it is TorchScript, which is code and is never run here" in refusal(file.getvalue())
     for data in (b"", b"steps,return\n", export.save(policy, tmp_path / "policy.onnx").path.read_bytes()):
-        assert "not a PyTorch or MushroomRL checkpoint" in refusal(data)
+        assert "not a checkpoint of PyTorch, Stable-Baselines3, MushroomRL or Brax" in refusal(data)
     for path, problem in [(tmp_path, "is a folder"), (tmp_path / "absent.pt", "does not exist")]:
         with pytest.raises(UsageError, match=problem):
             export.load(path)

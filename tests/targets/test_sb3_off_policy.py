@@ -154,7 +154,7 @@ def test_a_fixed_temperature_is_read_also_under_the_older_name(fixed, tmp_path):
         (
             "pytorch_variables.pth",
             lambda state: state["ent_coef_tensor"].fill_(-1),
-            "-1.0, which is not a valid temperature",
+            "-1.0, which is not a valid temp",
         ),
     ],
 )

@@ -19,7 +19,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
 import export
-from export.formats import pickles
+from export.formats import pickle_writer
 from jaxrl import UsageError
 from tests.support.policies import random_policy
 from tests.support.sb3 import assert_same_behaviour, saved_agent, vec_env
@@ -137,7 +137,7 @@ def test_code_that_has_no_part_in_acting_is_passed_over(tmp_path):
 
 @pytest.mark.parametrize("entry", ["policy_class", "policy_kwargs", "observation_space", "action_space", "normalizer"])
 def test_a_call_in_a_pickle_is_not_made(entry, folder, tmp_path):
-    call, hint = pickles.dumps(pickles.Call("os.mkdir", (str(tmp_path / "made"),))), False
+    call, hint = pickle_writer.dumps(pickle_writer.Call("os.mkdir", (str(tmp_path / "made"),))), False
     stored = {entry: {":serialized:": base64.b64encode(call).decode()}}
     if entry == "normalizer":
         (hint := tmp_path / "call.pkl").write_bytes(call)
@@ -163,7 +163,7 @@ def test_no_weight_is_dropped_or_made_up(change, words, folder, tmp_path):
 
 
 def test_a_space_past_the_limit_is_refused_before_it_is_built(folder, tmp_path):
-    huge = pickles.dumps(pickles.Call("gymnasium.spaces.Box", (0, 1, (2**20, 2**20), "float32")))
+    huge = pickle_writer.dumps(pickle_writer.Call("gymnasium.spaces.Box", (0, 1, (2**20, 2**20), "float32")))
     stored = {"observation_space": {":serialized:": base64.b64encode(huge).decode()}}
     path = edited(folder / "model.zip", tmp_path / "model.zip", lambda data, _: data.update(stored))
     assert "numbers in its spaces, and the limit is" in refusal(path, normalizer=False)
@@ -187,7 +187,7 @@ CNN = {"encoder": "nature_cnn", "encoder_activation": "relu"}
         (FRAME, CHOICE, CNN | {"critic_hidden": (3,)}, "encoders of two widths"),
         (Box(0, 1, (36, 36, 3)), CHOICE, CNN, "float32 read as 'hwc'"),
         (Dict(a=FRAME), CHOICE, {"image_layout": "flat"}, "obs.a .* read as 'flat'"),
-        (Dict({"a.b": VECTOR}), CHOICE, {}, "'a.b' cannot name one"),
+        (Dict({"a.b": VECTOR}), CHOICE, {}, "'a.b' is not a valid name"),
     ],
 )
 def test_a_policy_that_no_stock_class_holds_is_refused(observed, acted, network, words, tmp_path):

@@ -38,7 +38,7 @@ _SMALLEST_STD = 1e-6  # Of Brax's normaliser.
 
 
 class _Settings:
-    """Looks a setting up in the checkpoint, then in the hints, and otherwise assumes a default, which `warn` reports."""
+    """Looks a setting up in the checkpoint and then in the hints. Failing that it assumes one, and `warn` says so."""
 
     def __init__(self, stored: Mapping[str, Any], hints: Mapping[str, object]) -> None:
         self._stored, self._hints = dict(stored), hints

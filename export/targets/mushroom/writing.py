@@ -18,7 +18,7 @@ from jaxrl.policies import Policy
 from ... import adam, layers, weights
 from ...formats import checkpoint
 from ...formats.msh import Serializable
-from ...formats.pickles import Global
+from ...formats.pickle_writer import Global
 from ...weights import StateDict
 from .. import vector
 

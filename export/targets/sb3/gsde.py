@@ -1,4 +1,4 @@
-"""Reading agents with generalised state-dependent exploration, gSDE (Raffin, Kober and Stulp 2021, arXiv 2005.05719)."""
+"""Reading agents that use generalised state-dependent exploration (Raffin, Kober and Stulp 2021, arXiv 2005.05719)."""
 
 import math
 import warnings

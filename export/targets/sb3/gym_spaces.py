@@ -10,8 +10,9 @@ from jaxrl._base import UsageError
 from jaxrl.spaces import Space
 
 from ... import description
-from ...formats import pickles
-from ...formats.pickles import Array, Call, Record
+from ...formats import pickle_writer
+from ...formats.pickle_writer import Call
+from ...formats.pickles import Array, Record
 
 _ARGUMENTS = {
     "Box": ("low", "high", "shape", "dtype"),
@@ -31,12 +32,12 @@ def write(space: Space) -> Call:
     elif isinstance(space, spaces.Box):
         sides = [np.array(side, space.dtype) for side in (space.low, space.high)]
         is_uniform = all(side.size == 1 for side in sides) and space.dtype != "bool"
-        bounds = [side.item() if is_uniform else pickles.shaped(np.resize(side, space.shape)) for side in sides]
+        bounds = [side.item() if is_uniform else pickle_writer.shaped(np.resize(side, space.shape)) for side in sides]
         kind, arguments = "Box", (*bounds, space.shape, space.dtype)
     elif isinstance(space, spaces.Discrete) and space.binary:
         kind, arguments = "MultiBinary", (space.size if len(space.shape) == 1 else space.shape,)
     elif isinstance(space, spaces.Discrete) and space.shape:
-        kind, arguments = "MultiDiscrete", (pickles.shaped(np.array(space.sizes)), space.dtype)
+        kind, arguments = "MultiDiscrete", (pickle_writer.shaped(np.array(space.sizes)), space.dtype)
     else:
         assert isinstance(space, spaces.Discrete)
         kind, arguments = "Discrete", (*space.sizes, *(() if space.dtype == "int64" else (None, 0, space.dtype)))

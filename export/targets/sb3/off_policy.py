@@ -14,7 +14,7 @@ from jaxrl.core import Trained, TrainingParts
 from jaxrl.policies import Policy
 
 from ... import adam, folding, layers, q_networks, weights
-from ...formats import pickles, sb3_zip
+from ...formats import pickle_writer, sb3_zip
 from ...verification import Inputs, Outputs, in_env_units
 from ...weights import StateDict
 from . import classes, keys, writing
@@ -121,8 +121,8 @@ def _action_noise(policy: Policy, parts: TrainingParts) -> dict[str, str]:
     """Return TD3's `action_noise`. Without one, Stable-Baselines3 would not explore at all."""
     scale = adam.value_at(parts.settings["noise_scale"], parts.steps) if parts.q_ensemble else _NOISE_SCALE
     shape = spaces.leaves(policy.model.action_space)[0].shape
-    arguments = pickles.shaped(np.zeros(shape)), pickles.shaped(np.full(shape, scale))
-    return sb3_zip.pickled(pickles.Call("stable_baselines3.common.noise.NormalActionNoise", arguments))
+    arguments = pickle_writer.shaped(np.zeros(shape)), pickle_writer.shaped(np.full(shape, scale))
+    return sb3_zip.pickled(pickle_writer.Call("stable_baselines3.common.noise.NormalActionNoise", arguments))
 
 
 def _settings(parts: TrainingParts, kind: classes.Kind) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from jaxrl.policies import Normalizers, Policy
 from jaxrl.spaces import Box, Leaf, Space
 
 from ... import weights
-from ...formats import pickles
-from ...formats.pickles import Array, Global, Record
+from ...formats import pickle_writer, pickles
+from ...formats.pickle_writer import Global
+from ...formats.pickles import Array, Record
 from ...formats.sb3_zip import Saved
 from . import gym_spaces
 
@@ -56,11 +57,11 @@ def write(policy: Policy, space: Space, gamma: float, steps: int) -> bytes | Non
         "gamma": gamma,
         "training": True,
     }
-    return pickles.dumps(Global(_CLASS, state))
+    return pickle_writer.dumps(Global(_CLASS, state))
 
 
 def _statistics(mean: Any, variance: Any, count: int, shape: tuple[int, ...]) -> Global:
-    mean, variance = (pickles.shaped(np.asarray(array, np.float64).reshape(shape)) for array in (mean, variance))
+    mean, variance = (pickle_writer.shaped(np.asarray(array, np.float64).reshape(shape)) for array in (mean, variance))
     return Global(_STATISTICS, {"mean": mean, "var": variance, "count": float(count) or 1e-4})
 
 
@@ -132,7 +133,7 @@ def check_is_not_needed(saved: Saved, space: Space, is_off_policy: bool) -> None
 
 
 def _looks_normalized(saved: Saved, space: Space) -> bool:
-    """Whether the last observation differs from the raw one in its dtype, or is out of bounds where the raw one is not."""
+    """Whether the last observation has another dtype than the raw one, or is the only one out of bounds."""
     if any(len(leaf.shape) > 2 for leaf in spaces.leaves(space)):  # A batch of images may be too large a pickle.
         return False
     both = [saved.attribute(name) for name in ("_last_obs", "_last_original_obs")]

@@ -14,7 +14,7 @@ from jaxrl.policies import Policy
 
 from ... import adam
 from ...formats import sb3_zip
-from ...formats.pickles import Global
+from ...formats.pickle_writer import Global
 from ...weights import StateDict
 from . import classes, gym_spaces, keys, units, vec_normalize
 from .units import Units
