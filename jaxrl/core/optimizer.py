@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
@@ -74,5 +75,11 @@ def adam_moments(state: optax.OptState, params: PyTree) -> tuple[int, PyTree, Py
     structures: list[PyTree] = [jax.tree.structure(tree) for tree in (first, params)]
     if structures[0] == structures[1]:
         return int(count), first, second
-    unpack = ravel_pytree(params)[1]
-    return (int(count), unpack(first), unpack(second)) if hasattr(first, "shape") else None
+    return (int(count), _unpacked(first, params), _unpacked(second, params)) if hasattr(first, "shape") else None
+
+
+def _unpacked(flat: Array, params: PyTree) -> PyTree:
+    """The inverse of `ravel_pytree`, in NumPy. JAX would compile a program for each shape."""
+    leaves, structure = jax.tree.flatten(params)
+    pieces = np.split(np.asarray(flat), np.cumsum([np.size(leaf) for leaf in leaves])[:-1])
+    return jax.tree.unflatten(structure, [x.reshape(np.shape(leaf)) for x, leaf in zip(pieces, leaves, strict=True)])

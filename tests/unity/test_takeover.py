@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnxruntime
+import optax
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -459,7 +460,7 @@ def test_the_runs_of_every_release_are_taken_over_with_their_adam(release, tmp_p
         ({"depth": 1, "memory": 4}, "num_layers: 1 and memory_size: 4", "num_layers: 2 and no memory"),
         ({"normalize": False}, "normalize: false", "normalize: true"),
         ({"shapes": ((4,), (2,))}, "6 numbers in its vector observations", "5 numbers"),
-        ({"shapes": ((3,), (2,), (1, 20, 20))}, "1 visual observations with vis_encode_type: simple", "0 visual"),
+        ({"shapes": ((3,), (2,), (1, 20, 20))}, "visual observations with vis_encode_type: simple", "no visual"),
         ({"branches": (3,)}, "the discrete branches [3]", "no discrete actions"),
         ({"trainer": "sac"}, "2 continuous actions of SAC", "2 continuous actions of PPO"),
     ],
@@ -469,6 +470,36 @@ def test_an_actor_that_does_not_fit_is_refused_with_the_cause(change, theirs, ou
     with pytest.raises(UsageError) as caught:
         Ours(PLAIN).take_over(path)
     assert f"{path}: its actor has {theirs}, but the game and the trainer file give {ours}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("setup", "shapes"), [(PLAIN, ((2,), (3,))), heavy(SHARED, ((2,), (2, 28, 28))), heavy(SHARED, ((2, 20, 24), (2,)))]
+)
+def test_sensors_of_other_sizes_or_in_another_order_are_refused(setup, shapes, tmp_path):
+    path = Theirs(dataclasses.replace(setup, shapes=shapes), tmp_path).trained().path
+    with pytest.raises(UsageError, match="observations have other sizes or another order than the game's"):
+        Ours(setup).take_over(path)
+
+
+class Bonus(jaxrl.addons.RewardSignal):
+    """It pays nothing, and keeps a key and the least of no numbers."""
+
+    def init(self, key, model, num_envs):
+        return key, jnp.float32(jnp.inf)
+
+
+@pytest.mark.heavy
+def test_a_users_optimiser_and_reward_signal_are_left_out(tmp_path):
+    ours, plain = Ours(PLAIN), agent_of(PLAIN)
+    options = {"normalize_observations": True, "reward_strength": STRENGTH, "num_envs": 1}
+    ours.agent = ppo.mlagents(plain.env, network=plain.network, optimizer=optax.sgd, addons={"a": Bonus()}, **options)
+    ours.state = jaxrl.init(ours.agent, jax.random.key(0))
+    path, expected = ours.write(tmp_path), ours.outputs(5)
+    theirs = Theirs(PLAIN, tmp_path, resume=True)
+    assert theirs.complaints == [] and not theirs.optimizer.optimizer.state
+    assert_same(expected, theirs.outputs(5))
+    with pytest.warns(UserWarning, match="value head for a starts anew"):
+        ours.take_over(path)
 
 
 class Touch:

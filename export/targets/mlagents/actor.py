@@ -1,4 +1,4 @@
-"""The current actor and critic, with the original's methods and state_dict."""
+"""The current actor and critic as PyTorch modules, with ML-Agents' methods and state_dict."""
 
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -21,7 +21,7 @@ def forward(self, inputs: List[Tensor], masks: Optional[Tensor] = None, memories
 
 
 class ActionModel(nn.Module):
-    """From an encoding [B, E] to actions. With `deterministic` set, a call gives the likeliest one."""
+    """It maps an encoding [B, E] to actions. With `deterministic` set, a call gives the likeliest one."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -32,7 +32,11 @@ class ActionModel(nn.Module):
     def get_action_out(
         self, inputs: Tensor, masks: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-        """Drawn numbers, drawn choices, whichever of them is alone, and both deterministic; None for what is absent."""
+        """Return five actions, each of which is None if the actor has no such part.
+
+        They are the drawn continuous and discrete actions, the one of those two if there is only one, and the
+        deterministic continuous and discrete actions.
+        """
         numbers: Tensor | None = None
         choices: Tensor | None = None
         mean_numbers: Tensor | None = None
@@ -49,7 +53,10 @@ class ActionModel(nn.Module):
         return numbers, choices, alone, mean_numbers, best_choices
 
     def __call__(self, inputs: Tensor, masks: Tensor | None) -> tuple[AgentAction, ActionLogProbs, Tensor]:
-        """A sample, its log-probabilities and the entropy [B]. As `forward`, TorchScript would try to compile it."""
+        """Return a sample, its log-probabilities and the entropy [B].
+
+        This is not called `forward`, since TorchScript would then try to compile it.
+        """
         return self._sample_or_score(inputs, masks, None)
 
     def evaluate(self, inputs: Tensor, masks: Tensor | None, actions: AgentAction) -> tuple[ActionLogProbs, Tensor]:
@@ -59,6 +66,7 @@ class ActionModel(nn.Module):
     def _sample_or_score(
         self, encoding: Tensor, masks: Tensor | None, given: Any
     ) -> tuple[AgentAction, ActionLogProbs, Tensor]:
+        """Score the `given` action, or draw one if that is None."""
         gaussian, discrete = self._continuous_distribution, self._discrete_distribution
         numbers = choices = densities = chosen = every = None
         entropy = encoding.new_zeros(len(encoding))
@@ -102,7 +110,7 @@ class SimpleActor(PolicyBase):
     def forward(
         self, inputs: list[Tensor], masks: Tensor | None = None, memories: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        """One step. The tuple holds the outputs of Unity's ONNX file, which `output_names` lists."""
+        """Take one step. The tuple holds the outputs of Unity's ONNX file, which `output_names` lists."""
         return tuple(self._outputs(inputs, masks, memories))
 
     def get_action_out(
@@ -128,7 +136,7 @@ class SimpleActor(PolicyBase):
         memories: Tensor | None = None,
         sequence_length: int = 1,
     ) -> tuple[AgentAction, dict[str, Any], Tensor | None]:
-        """A sample; its `env_action`, `log_probs` and `entropy`; and the next memory."""
+        """Return a sample, a dict with its `env_action`, `log_probs` and `entropy`, and the next memory."""
         encoding, memories = self.network_body(inputs, memories, sequence_length)
         action, log_probs, entropy = self.action_model(encoding, masks)
         env_action = action.to_action_tuple(self.action_model.clip_action)
@@ -148,7 +156,7 @@ class SimpleActor(PolicyBase):
 
     @torch.no_grad()
     def evaluate(self, decision_requests: DecisionSteps, global_agent_ids: Sequence[Hashable]) -> dict[str, Any]:
-        """For Unity's `DecisionSteps`: `action`, `env_action`, `log_probs`, `entropy` and any `memory_out`."""
+        """Act on `DecisionSteps`, and return `action`, `env_action`, `log_probs`, `entropy` and any `memory_out`."""
         action, stats, memories = self.get_action_and_stats(*self._inputs_from(decision_requests, global_agent_ids))
         stats |= {"log_probs": stats["log_probs"].to_log_probs_tuple(), "entropy": to_numpy(stats["entropy"])}
         stats["action"] = action.to_action_tuple()

@@ -57,8 +57,9 @@ class Sizes(NamedTuple):
         """Each size as someone who has written a trainer file knows it."""
         return {
             "vectors": f"{self.inputs - len(self.encoders) * self.hidden_units} numbers in its vector observations",
-            "images": f"{len(self.encoders)} visual observations"
-            + (f" with vis_encode_type: {self.encoders[0]}" if self.encoders else ""),
+            "images": f"visual observations with vis_encode_type: {', '.join(self.encoders)}"
+            if self.encoders
+            else "no visual observations",
             "width": f"hidden_units: {self.hidden_units}",
             "depth": f"num_layers: {self.num_layers}",
             "memory": f"memory_size: {self.memory_size}" if self.memory_size else "no memory",
@@ -70,6 +71,7 @@ class Sizes(NamedTuple):
 
 
 def sizes_of(actor: StateDict, layout: Layout) -> Sizes:
+    """Measure an actor, and refuse one with layers that we do not have."""
     for feature, marks in _UNSUPPORTED.items():
         if key := next((key for key in actor for mark in marks if mark in key), None):
             raise UsageError(f"its key {key!r} belongs to {feature}, which jaxrl's networks do not have")
@@ -92,7 +94,10 @@ def sizes_of(actor: StateDict, layout: Layout) -> Sizes:
 
 
 def model_of(actor: StateDict, layout: Layout, streams: tuple[str, ...], hint: object, squashing: object) -> Model:
-    """`hint` is the user's observation_shapes and `squashing` is their action_squashing. Either may be None."""
+    """Work out the spaces and the network of an actor.
+
+    `hint` is the user's observation_shapes and `squashing` is their action_squashing. Either may be None.
+    """
     sizes = sizes_of(actor, layout)
     size, branches = sizes.continuous_size, sizes.branches
     if squashing is None and sizes.has_conditional_sigma:
@@ -135,7 +140,7 @@ def model_of(actor: StateDict, layout: Layout, streams: tuple[str, ...], hint: o
 
 
 def streams_of(actor: StateDict, critic: StateDict) -> tuple[str, ...]:
-    """The reward streams of a critic that a policy can keep, the environment's first."""
+    """The critic's reward streams, the environment's first. There are none if a `Policy` cannot hold this critic."""
     names = dict.fromkeys(key.split(".")[0] for key in weights.unprefixed(critic, keys.VALUE_HEADS))
     if critic and not names:
         raise UsageError(f"the key '{keys.VALUE_HEADS}.{EXTRINSIC}.weight' of its critic is missing")
@@ -152,13 +157,16 @@ def streams_of(actor: StateDict, critic: StateDict) -> tuple[str, ...]:
 
 
 def has_own_statistics(critic: StateDict, actor: StateDict) -> bool:
-    """It compares the counts, since the mean and the variance of a sensor that always reads zero never move."""
+    """This compares the counts, since the mean and the variance of a sensor that always reads zero never move."""
     counts = [key for key in critic if key.endswith(".normalizer.normalization_steps") and key in actor]
     return any(not np.array_equal(actor[key].ravel(), critic[key].ravel()) for key in counts)
 
 
 def warn_if_sensors_are_joined(model: Model, actor: StateDict, modules: Sequence[str]) -> None:
-    """For a `model` that was read without a hint. `modules` are those of the actor, if the file names them."""
+    """Warn if `model`, which was read without a hint, may have one vector in place of several.
+
+    `modules` are the names of the actor's submodules, if the file has them.
+    """
     sensors = sum(bool(re.fullmatch(r"network_body\.observation_encoder\.processors\.\d+", name)) for name in modules)
     if sensors == 1 or any(".normalizer." in key for key in actor):
         return
@@ -196,7 +204,7 @@ def _encoders(processors: StateDict) -> list[str]:
 
 
 def _vector_shapes(actor: StateDict, layout: Layout, inputs: int) -> list[Shape]:
-    """Normalisers say how the input divides. Without any, one vector does what several side by side would."""
+    """The normalisers give the vectors' sizes. Without any, the input is read as one vector, which acts the same."""
     pattern = re.compile(rf"network_body\.{layout.vectors}\.(\d{{1,4}})\.normalizer\.")
     indices = {int(found[1]) for found in map(pattern.match, actor) if found}
     means = (f"network_body.{layout.vectors}.{k}.normalizer.running_mean" for k in range(max(indices, default=-1) + 1))
@@ -204,7 +212,7 @@ def _vector_shapes(actor: StateDict, layout: Layout, inputs: int) -> list[Shape]
 
 
 def _checked(shapes: object, layout: Layout, processors: StateDict) -> list[Shape]:
-    """The hint's shapes, with channels last."""
+    """Check the hint observation_shapes, and put the channels of its images last."""
     if not isinstance(shapes, list | tuple) or not shapes or not all(isinstance(x, list | tuple) for x in shapes):
         raise UsageError(f"observation_shapes={shapes!r} must list a shape for each observation, such as [(8,)]")
     shapes = [tuple(checks.count("a size in observation_shapes", size) for size in shape) for shape in shapes]
@@ -216,7 +224,7 @@ def _checked(shapes: object, layout: Layout, processors: StateDict) -> list[Shap
 
 
 def _channels_last(shape: Shape, encoder: StateDict) -> Shape:
-    """Before release 1.0 an image's shape has its channels last. The first convolution can tell that this one has."""
+    """Move the channels last, unless the first convolution shows that they are there, as before release 1.0."""
     kernel = encoder.get("conv_layers.0.weight", encoder.get("sequential.0.weight"))
     if kernel is not None and kernel.shape[1:2] == shape[-1:] != shape[:1]:
         return shape

@@ -1,4 +1,4 @@
-"""From observations to an encoding, and on to values, under ML-Agents' attribute names."""
+"""The PyTorch modules that encode observations and estimate values, under ML-Agents' attribute names."""
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +54,10 @@ class Memory(nn.Module):
         self.lstm = layers.LSTM(policy.params[part]["lstm"])
 
     def forward(self, rows: Tensor, memories: Tensor | None, length: int) -> tuple[Tensor, Tensor]:
-        """`rows` [S·L, H], one sequence after another, and `memories` [1, S, M] to [S·L, M / 2] and the last memory."""
+        """Run S sequences of `length` L from `memories` [1, S, M].
+
+        `rows` [S·L, H] has one sequence after another. The results are the outputs [S·L, M / 2] and the last memory.
+        """
         sequences = rows.reshape(-1, length, rows.shape[-1]).transpose(0, 1)
         hidden, after = self.lstm.forward(sequences[:1], memories)
         outputs = [hidden]
@@ -104,13 +107,13 @@ class NetworkBody(nn.Module):
         super().__init__()
         self.observation_encoder = ObservationEncoder(policy, part)
         self.processors = self.observation_encoder.processors
-        self._body_endoder = LinearEncoder(policy, part)  # The original's spelling.
+        self._body_endoder = LinearEncoder(policy, part)  # ML-Agents spells it so.
         self.lstm = Memory(policy, part) if policy.model.network.memory_size else None
 
     def forward(
         self, inputs: list[Tensor], memories: Tensor | None = None, sequence_length: int = 1
     ) -> tuple[Tensor, Tensor | None]:
-        """Vectors [B, D] and images [B, C, H, W] to the encoding [B, E] and the next memory [1, B / L, M]."""
+        """Map vectors [B, D] and images [B, C, H, W] to the encoding [B, E] and the next memory [1, B / L, M]."""
         encoding = self._body_endoder.forward(self.observation_encoder.forward(inputs))
         if self.lstm is not None:
             encoding, memories = self.lstm.forward(encoding, memories, sequence_length)

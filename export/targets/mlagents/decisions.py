@@ -12,7 +12,7 @@ from . import keys
 
 
 class DecisionSteps(Protocol):
-    """What is read of Unity's class of this name. A mask is true for a blocked choice."""
+    """The fields that we read from ML-Agents' class of this name. A mask is true for a blocked choice."""
 
     obs: list[np.ndarray]
     action_mask: list[np.ndarray] | None
@@ -26,7 +26,7 @@ class ActionTuple(NamedTuple):
 
 
 class AgentAction(NamedTuple):
-    """An unclipped sample: [B, C], and [B, 1] for each branch."""
+    """An unclipped sample. Its continuous part is [B, C], and each branch has a choice [B, 1]."""
 
     continuous_tensor: Tensor | None
     discrete_list: list[Tensor] | None
@@ -40,14 +40,17 @@ class AgentAction(NamedTuple):
 
 
 class ActionLogProbs(NamedTuple):
-    """Of an action, [B, C] and [B] for each branch, and of every choice, [B, n] for each branch."""
+    """An action's log-probabilities, which are [B, C] and then [B] for each branch.
+
+    `all_discrete_list` has those of all choices, [B, n] for each branch.
+    """
 
     continuous_tensor: Tensor | None
     discrete_list: list[Tensor] | None
     all_discrete_list: list[Tensor] | None
 
     def flatten(self) -> Tensor:
-        """[B, C + K], the continuous columns first."""
+        """Join them into [B, C + K], with the continuous columns first."""
         return torch.column_stack([x for x in (self.continuous_tensor, *(self.discrete_list or ())) if x is not None])
 
     def to_log_probs_tuple(self) -> ActionTuple:
@@ -65,7 +68,7 @@ def _arrays(continuous: Any, discrete: list[Tensor] | None, discrete_dtype: type
 
 
 class PolicyBase(layers.TargetModule):
-    """An actor that, like the original's policy object, keeps a memory of `m_size` numbers for each agent."""
+    """An actor that, like ML-Agents' policy object, keeps a memory of `m_size` numbers for each agent."""
 
     python_only = ("memory_dict",)
 
@@ -82,7 +85,7 @@ class PolicyBase(layers.TargetModule):
             self.memory_dict.update(zip(agent_ids, np.array(memory_matrix, np.float32), strict=True))
 
     def retrieve_memories(self, agent_ids: Sequence[Hashable]) -> np.ndarray:
-        """[B, M], zeros for a new agent."""
+        """These agents' memories [B, M]. A new agent has zeros."""
         new = np.zeros(self.m_size, np.float32)
         return np.reshape([self.memory_dict.get(agent, new) for agent in agent_ids], (len(agent_ids), self.m_size))
 

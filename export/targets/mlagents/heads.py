@@ -1,4 +1,4 @@
-"""ML-Agents' action heads, with its small constants."""
+"""ML-Agents' action heads as PyTorch modules, with the small constants that it adds inside logarithms."""
 
 import math
 
@@ -31,13 +31,13 @@ class Gaussian(nn.Module):
         return draw.clamp(-self.action_range, self.action_range) / self.action_range
 
     def log_prob(self, mean: Tensor, log_std: Tensor, draw: Tensor) -> Tensor:
-        """[B, C], of the action that `draw` stands for."""
+        """The log-density [B, C] of the action that `draw` stands for."""
         std, delta = log_std.exp(), self.delta
         density = -((draw - mean) ** 2) / (2 * std**2 + delta) - (std + delta).log() - 0.5 * math.log(2 * math.pi)
         return density - layers.tanh_log_det_jacobian(draw) if self.tanh_squash else density
 
     def entropy(self, variance: Tensor) -> Tensor:
-        """[B]: the mean over dimensions, before any squash."""
+        """The entropy [B] before any squash, as the mean over the dimensions."""
         return 0.5 * (2 * math.pi * math.e * variance + self.delta).log().mean(1)
 
 
@@ -74,7 +74,7 @@ class Branches(nn.Module):
         self.branches = nn.ModuleList(nn.Linear(width, size) for size in self.sizes)
 
     def scores(self, encoding: Tensor) -> Tensor:
-        """[B, N], before any mask."""
+        """The logits [B, N], before any mask."""
         return torch.cat([branch(encoding) for branch in self.branches], 1)
 
     def forward(self, encoding: Tensor, masks: Tensor | None) -> list[Tensor]:
@@ -90,6 +90,6 @@ class Branches(nn.Module):
         return (probabilities + self.delta).log()
 
     def entropy(self, branches: list[Tensor]) -> Tensor:
-        """[B]: the sum over branches."""
+        """The entropy [B], as the sum over the branches."""
         joined = torch.cat(branches, 1)
         return -(joined * self.log(joined)).sum(1)

@@ -21,7 +21,7 @@ FORBIDDEN = -1e8
 CONTINUOUS, DISCRETE = "action_model._continuous_distribution", "action_model._discrete_distribution"
 VALUE_HEADS = "value_heads.value_heads"
 PROCESSORS = ("observation_encoder.processors", "processors")
-"""The original reaches each observation's processor by two paths, so its keys appear twice."""
+"""ML-Agents reaches each observation's processor by two paths, so its keys appear twice."""
 
 ACTOR, CRITIC, OPTIMIZER, STEP = "Policy", "Optimizer:critic", "Optimizer:value_optimizer", "global_step"
 """The entries of PPO's checkpoint."""
@@ -29,7 +29,7 @@ STEP_KEY = "_GlobalSteps__global_step"
 
 
 def observation_shapes(model: Model) -> list[tuple[int, ...]]:
-    """Of the encoded observations, with images channels first."""
+    """The shapes of the encoded observations, with the channels of an image first."""
     return [(shape[-1], *shape[:-1]) for shape in weights.feature_shapes(model)]
 
 
@@ -48,13 +48,13 @@ def constants(model: Model) -> StateDict:
 
 
 def actor_state(model: Model, params: Params, statistics: Statistics = ()) -> StateDict:
-    """`SimpleActor`, or `SharedActorCritic` for a shared critic, without the `constants`."""
+    """The state_dict of `SimpleActor`, or of `SharedActorCritic` for a shared critic, without the `constants`."""
     state = body("network_body", model, params["actor"], statistics) | heads(CONTINUOUS, DISCRETE, model, params)
     return state | value_heads(model, params) if model.shared_critic else state
 
 
 def critic_state(model: Model, params: Params, statistics: Statistics = ()) -> StateDict:
-    """`ValueNetwork`, for a critic with its own body."""
+    """The state_dict of `ValueNetwork`, for a critic with its own body."""
     return body("network_body", model, params["critic"], statistics) | value_heads(model, params)
 
 
@@ -81,6 +81,7 @@ def heads(continuous: str, discrete: str, model: Model, params: Params) -> State
 
 
 def value_heads(model: Model, params: Params) -> StateDict:
+    """One layer for each reward stream, from our one layer with a column for each."""
     streams = enumerate(model.streams)
     return weights.merge(
         *(weights.dense(f"{VALUE_HEADS}.{name}", params["value"], slice(k, k + 1)) for k, name in streams)
@@ -88,7 +89,7 @@ def value_heads(model: Model, params: Params) -> StateDict:
 
 
 def statistics_of(normalizers: Normalizers) -> list[StateDict | None]:
-    """The original keeps a count and a sum of squared deviations, and adds no epsilon."""
+    """Each normaliser's state_dict. ML-Agents keeps a count and a sum of squared deviations, and adds no epsilon."""
 
     def entries(normalizer: Normalizer) -> StateDict:
         variance = std_of(normalizer) ** 2
@@ -128,7 +129,7 @@ def identity(size: int, count: int) -> Normalizer:
 
 
 def blank_statistics(model: Model, state: StateDict) -> PyTree:
-    """A template of the `Statistics` in `state`. `normalize` gives every vector a normaliser."""
+    """The shapes of the `Statistics` in `state`. ML-Agents gives a normaliser to every vector or to none."""
     normalizes = any(".normalizer." in key for key in state)
 
     def entries(size: int) -> dict[str, jax.ShapeDtypeStruct]:
@@ -139,7 +140,7 @@ def blank_statistics(model: Model, state: StateDict) -> PyTree:
 
 
 def read_policy(model: Model, actor: StateDict, critic: StateDict | None = None) -> Policy:
-    """The policy in the state_dicts of an actor and, unless it is shared or `model` has no streams, of its critic."""
+    """Read a policy from its state_dicts. The `critic` is needed only if `model` has a separate one."""
     has_critic = bool(model.streams) and not model.shared_critic
     state = weights.prefixed(ACTOR, without_constants(actor, constants(model)))
     if has_critic:
@@ -163,8 +164,8 @@ def with_current_names(state: StateDict) -> StateDict:
 def without_constants(actor: StateDict, expected: StateDict) -> StateDict:
     """The layers of `actor`, once its constants have the right shapes.
 
-    Their values say nothing of the layers. ML-Agents loads them like weights, so they are those of the first run when
-    a later one has another memory or other actions.
+    Their values are not checked. ML-Agents loads them like weights, so a run that was resumed with another memory or
+    other actions still has those of the first run.
     """
     version = weights.entry(actor, "version_number").tolist()
     if version not in ([2], [VERSION]):

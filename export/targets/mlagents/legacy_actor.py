@@ -31,7 +31,7 @@ class NetworkBody(nn.Module):
         memories: Tensor | None = None,
         sequence_length: int = 1,
     ) -> tuple[Tensor, Tensor | None]:
-        """One vector [B, D] in a list, and images [B, H, W, C], to the encoding [B, E] and the next memory."""
+        """Map a list of one vector [B, D], and images [B, H, W, C], to the encoding [B, E] and the next memory."""
         inputs = (vec_inputs if self.vectors > 0 else vec_inputs[:0]) + vis_inputs
         bodies.check_shapes(inputs, self.shapes)
         parts: list[Tensor] = []
@@ -85,7 +85,10 @@ class SeparateActorCritic(PolicyBase):
         masks: Tensor | None = None,
         memories: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """A sample [B, C, 1] or log-probabilities [B, N]; the version, the memory size, whether continuous, C or N."""
+        """Return the action, the version, the memory's size, whether the action is continuous, and its size.
+
+        A continuous action is a sample [B, C, 1], and a discrete one is the log-probabilities [B, N].
+        """
         action = self._action_out(self.network_body.forward(vec_inputs, vis_inputs, memories, 1)[0], masks)
         if hasattr(self.distribution, "mu"):
             action = action.unsqueeze(-1)
@@ -95,7 +98,10 @@ class SeparateActorCritic(PolicyBase):
     def get_action_out(
         self, inputs: Tensor, masks: Tensor | None = None
     ) -> tuple[Tensor | None, Tensor | None, Tensor]:
-        """For an encoding: a sample [B, C] or None, log-probabilities [B, N] or None, and the same drawn again."""
+        """Return a sample [B, C], the log-probabilities [B, N], and a second draw of whichever is not None.
+
+        `inputs` is an encoding from `network_body`.
+        """
         first, second = self._action_out(inputs, masks), self._action_out(inputs, masks)
         if hasattr(self.distribution, "mu"):
             return first, None, second
@@ -123,7 +129,10 @@ class SeparateActorCritic(PolicyBase):
         seq_len: int = 1,
         all_log_probs: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-        """Actions, the env's actions, log-probabilities (of every choice, on request), the entropy and the memory."""
+        """Return the actions, the env's actions, their log-probabilities, the entropy and the next memory.
+
+        With `all_log_probs`, the log-probabilities are those of all choices.
+        """
         if memories is None or self.memory_size == 0:
             encoding, memories = self.network_body.forward(vec_obs, vis_obs, memories, seq_len)
         else:
@@ -153,7 +162,10 @@ class SeparateActorCritic(PolicyBase):
     def evaluate(
         self, decision_requests: DecisionSteps, global_agent_ids: Sequence[Hashable]
     ) -> dict[str, np.ndarray | float]:
-        """For `DecisionSteps`: `pre_action`, `action`, `log_probs`, `entropy`, `learning_rate` and any `memory_out`."""
+        """Act on `DecisionSteps`.
+
+        The result has `pre_action`, `action`, `log_probs`, `entropy`, `learning_rate` and any `memory_out`.
+        """
         obs, masks, memories = self._inputs_from(decision_requests, global_agent_ids)
         vectors, images = ([each for each in obs if each.ndim == rank] for rank in (2, 4))
         *stats, memories = self.sample_actions([torch.cat(vectors, 1)] if vectors else [], images, masks, memories)

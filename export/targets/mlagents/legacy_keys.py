@@ -37,7 +37,7 @@ def output_constants(model: Model) -> StateDict:
 
 
 def state(model: Model, params: Params, statistics: weights.Statistics) -> StateDict:
-    """`SeparateActorCritic` without the `constants`, for a `joined` model."""
+    """The state_dict of `SeparateActorCritic` without the `constants`, for a `joined` model."""
 
     def body(part: Params) -> StateDict:
         encoders = (part[f"encoder_{k}"] for k in range(len(statistics)) if f"encoder_{k}" in part)
@@ -53,7 +53,7 @@ def state(model: Model, params: Params, statistics: weights.Statistics) -> State
 
 
 def read_policy(model: Model, given: StateDict) -> Policy:
-    """The policy, with the spaces of `model`, in a state_dict."""
+    """Read the policy from a state_dict, and divide its one vector as the spaces of `model` do."""
     inner = joined_model(model)
     template = weights.param_shapes(inner), keys.blank_statistics(inner, given)
     rest = _without_constants(given, constants(model))
@@ -74,7 +74,7 @@ def read_policy(model: Model, given: StateDict) -> Policy:
 
 
 def joined_model(model: Model) -> Model:
-    """`model` for encoded observations in the legacy order."""
+    """`model` with the observations that `join_features` gives."""
     shapes = weights.feature_shapes(model)
     size = sum(shape[0] for shape in shapes if len(shape) == 1)
     parts = [(size,)] * bool(size) + [shape for shape in shapes if len(shape) == 3]
@@ -82,7 +82,7 @@ def joined_model(model: Model) -> Model:
 
 
 def joined(policy: Policy) -> Policy:
-    """The same behaviour, for what `join_features` gives."""
+    """The policy that acts the same on what `join_features` gives."""
     model, given = joined_model(policy.model), [each for each in policy.normalizers if each is not None]
     normalizers: list[Normalizer | None] = [None] * len(weights.feature_shapes(model))
     if given:
@@ -92,6 +92,7 @@ def joined(policy: Policy) -> Policy:
 
 
 def join_features(features: list[np.ndarray]) -> list[np.ndarray]:
+    """Join all vectors into one, and put the images after it."""
     vectors = [each for each in features if each.ndim == 2]
     return ([np.concatenate(vectors, 1)] if vectors else []) + [each for each in features if each.ndim == 4]
 

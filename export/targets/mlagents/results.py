@@ -19,7 +19,7 @@ from jaxrl.policies import Policy
 
 from ... import description, folding, verification
 from ...formats import archive, torch_zip
-from . import keys, resuming, signatures, training
+from . import keys, resuming, signatures, writing
 
 _TARGET = "mlagents"
 _TOLERANCE = 1e-4
@@ -27,7 +27,7 @@ _OWN_ENTRY = "jaxrl"
 
 
 def read_checkpoint(path: Path, policy: Policy, parts: TrainingParts) -> resuming.Resumed:
-    """A new run's `policy` and `parts`, with what the checkpoint at `path` holds for them."""
+    """Fill a new run's `policy` and `parts` with what the checkpoint at `path` holds for them."""
     policy = folding.to_numpy(policy.replace(q_function=None))
     _check_units(policy)
     with _opened(path) as contents:
@@ -49,15 +49,15 @@ def write_checkpoint(
     """
     has_critic, policy = bool(policy.model.streams), folding.to_numpy(policy.replace(q_function=None))
     targets.check(_TARGET, policy)
-    _check_finite((policy, parts.addon_states), path)
-    policy = training.adapted(policy, parts)
+    _check_finite((policy, [parts.addon_states[name] for name in writing.signals_of(parts)]), path)
+    policy = writing.adapted(policy, parts)
     if has_critic and (unknown := sorted(set(streams or ()) - set(policy.model.streams))):
         raise UsageError(f"The run has no reward signal {unknown[0]!r}; it has {', '.join(policy.model.streams)}.")
     actor = dataclasses.replace(policy.model, streams=())
     if has_critic:
-        contents = training.contents(policy, parts, streams)
+        contents = writing.contents(policy, parts, streams)
     else:
-        contents = {keys.ACTOR: keys.actor_entry(policy.replace(model=actor)), **training.step_entry(parts.steps)}
+        contents = {keys.ACTOR: keys.actor_entry(policy.replace(model=actor)), **writing.step_entry(parts.steps)}
     if own:
         contents[_OWN_ENTRY] = np.frombuffer(own, np.uint8)
     # `export.load` reads a critic only if it values the game's own reward.
@@ -68,16 +68,16 @@ def write_checkpoint(
 def write_onnx(path: Path, policy: Policy) -> None:
     """Write the file that Unity loads, once it has acted in onnxruntime as the policy does in JAX."""
     from ...formats import onnx_graph
-    from . import unity
+    from . import graphs
 
     policy = folding.to_numpy(policy.actor_only())
     targets.check(_TARGET, policy, onnx=True)
     _check_finite(policy, path)
-    exported, graph = training.adapted(policy, TrainingParts()), onnx_graph.Graph(signatures.OPSET)
-    data = graph.serialize(signatures.current(exported.model), unity.build(graph, exported), _description(exported))
+    exported, graph = writing.adapted(policy, TrainingParts()), onnx_graph.Graph(signatures.OPSET)
+    data = graph.serialize(signatures.current(exported.model), graphs.build(graph, exported), _description(exported))
     session, trajectories = onnx_graph.reload(data), verification.trajectories(policy, True, None)
     difference, output = verification.largest_difference(
-        policy, exported, trajectories, lambda team: [unity.run(session, exported.model, *team)]
+        policy, exported, trajectories, lambda team: [graphs.run(session, exported.model, *team)]
     )
     verification.check_difference(difference, output, _TOLERANCE, path)
     _write(path, data)
@@ -110,13 +110,12 @@ def _check_units(policy: Policy) -> None:
 
 
 def _check_finite(tree: PyTree, path: Path) -> None:
-    arrays = (leaf for leaf in jax.tree.leaves(tree) if np.issubdtype(getattr(leaf, "dtype", int), np.floating))
-    if not all(np.isfinite(array).all() for array in arrays):
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves(tree)):
         raise UsageError(f"The run's weights hold a NaN or an infinity, so {path} was not written.")
 
 
 def _description(policy: Policy) -> str:
-    details = training.details(policy, keys.observation_shapes(policy.model))
+    details = writing.details(policy, keys.observation_shapes(policy.model))
     return description.write(_TARGET, policy, signatures.current(policy.model), details)
 
 

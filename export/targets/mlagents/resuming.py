@@ -19,7 +19,7 @@ from jaxrl.policies import Policy
 from ... import folding, weights
 from ...formats import pickles, torch_zip
 from ...weights import StateDict
-from . import architecture, keys, signals, training
+from . import architecture, keys, signals, writing
 
 
 class Moments(NamedTuple):
@@ -47,7 +47,7 @@ class Resumed(NamedTuple):
 
 
 def resumed(contents: Mapping[str, Any], policy: Policy, parts: TrainingParts) -> Resumed:
-    """For a new `policy` of NumPy arrays. Without a state-value critic, only its actor is filled.
+    """Fill a new `policy` of NumPy arrays and its `parts`. Without a state-value critic, only the actor is filled.
 
     `contents` comes from `torch_zip.read`. An error is a clause that calls the file "it".
     """
@@ -56,23 +56,23 @@ def resumed(contents: Mapping[str, Any], policy: Policy, parts: TrainingParts) -
     if not policy.model.streams:
         return Resumed(policy, steps, None, parts.addon_states, [])
 
-    model = training.with_stream_names(policy.model, parts)
+    model = writing.with_stream_names(policy.model, parts)
     critic = keys.with_current_names(_entry(contents, keys.CRITIC))
-    policy, gaps = _with_critic(policy, model, actor, critic, is_paid=bool(parts.settings["reward_strength"]))
-    stored = weights.prefixed(keys.ACTOR, actor) | (
-        {} if model.shared_critic else weights.prefixed(keys.CRITIC, critic)
-    )
-    try:
-        moments = None if gaps else _moments(contents.get(keys.OPTIMIZER), stored, model, policy.params)
-        gaps += ["So Adam starts anew."] if gaps else []
-    except UsageError as error:
-        moments = None
-        gaps.append(f"Adam starts anew, since {error}.")
+    policy, gaps = _with_critic(policy, model, actor, critic, needs_extrinsic=bool(parts.settings["reward_strength"]))
+    stored = weights.prefixed(keys.ACTOR, actor) | weights.prefixed(keys.CRITIC, {} if model.shared_critic else critic)
+    moments = None
+    if gaps:
+        gaps.append("So Adam starts anew.")
+    else:
+        try:
+            moments = _moments(contents.get(keys.OPTIMIZER), stored, model, policy.params)
+        except UsageError as error:
+            gaps.append(f"Adam starts anew, since {error}.")
     if not model.shared_critic and architecture.has_own_statistics(critic, actor):
         gaps.append("The critic had observation statistics of its own, and now uses the actor's.")
 
     states = dict(parts.addon_states)
-    for name, signal in training.signals_of(parts).items():
+    for name, signal in writing.signals_of(parts).items():
         states[name], own_gaps = _with_module(signal, folding.to_numpy(states[name]), contents)
         if isinstance(signal, signals.Curiosity) and not own_gaps and _has_stepped(contents):
             states[name] = states[name].replace(updated=np.ones((), bool))
@@ -106,16 +106,26 @@ def _with_actor(policy: Policy, given: StateDict) -> Policy:
             f"its actor has {' and '.join(theirs[name] for name in differing)}, but the game and the trainer file "
             f"give {' and '.join(ours[name] for name in differing)}"
         )
+    if _sensor_shapes(given) != _sensor_shapes(arrange(tree)):
+        raise UsageError("its actor's observations have other sizes or another order than the game's")
     layers = weights.without(keys.without_constants(given, keys.constants(model)), keys.VALUE_HEADS)
     params, statistics = weights.gather(arrange, tree, layers)
     normalizers = keys.with_statistics(policy.normalizers, statistics)
     return policy.replace(params=policy.params | params, normalizers=normalizers)
 
 
+def _sensor_shapes(actor: StateDict) -> dict[str, tuple[int, ...]]:
+    """The shapes of the normalisers and the image encoders, whose keys have the index of their observation."""
+    return {key: array.shape for key, array in actor.items() if key.startswith(f"network_body.{keys.PROCESSORS[1]}.")}
+
+
 def _with_critic(
-    policy: Policy, model: Model, actor: StateDict, critic: StateDict, is_paid: bool
+    policy: Policy, model: Model, actor: StateDict, critic: StateDict, needs_extrinsic: bool
 ) -> tuple[Policy, list[str]]:
-    """`model` has ML-Agents' names for the streams. Unless the run `is_paid` by the game, that stream needs no head."""
+    """Fill the critic, and say what stays new. `model` has ML-Agents' names for the reward streams.
+
+    Our critic always has a head for the game's own reward, and ML-Agents' has none if the trainer file leaves it out.
+    """
 
     def arrange(params: Params) -> StateDict:
         return keys.value_heads(model, params) if model.shared_critic else keys.critic_state(model, params)
@@ -123,11 +133,11 @@ def _with_critic(
     fresh = {part: policy.params[part] for part in ("critic", "value") if part in policy.params}
     # A separate critic's heads would make no sense on the actor's body.
     params, unfilled = _filled(arrange, fresh, actor if model.shared_critic else critic)
-    unfilled = [key for key in unfilled if is_paid or not key.startswith(f"{keys.VALUE_HEADS}.{EXTRINSIC}.")]
+    unfilled = [key for key in unfilled if needs_extrinsic or not key.startswith(f"{keys.VALUE_HEADS}.{EXTRINSIC}.")]
     if any(not key.startswith(keys.VALUE_HEADS) for key in unfilled):
         gaps = [_gap("The critic", unfilled, critic)]
     else:
-        streams = dict.fromkeys(key.split(".")[-2] for key in unfilled)
+        streams = dict.fromkeys(key.split(".")[-2].removeprefix("_") for key in unfilled)
         gaps = [f"The critic's value head for {' and '.join(streams)} starts anew."] if streams else []
     return policy.replace(params=policy.params | params), gaps
 
@@ -138,8 +148,8 @@ def _has_stepped(contents: Mapping[str, Any]) -> bool:
 
 
 def _moments(optimizer: Any, stored: StateDict, model: Model, params: Params) -> Moments | None:
-    """Those of the checkpoint's Adam, which steps the tensors `stored`. None if it has not made a step yet."""
-    names = list(training.optimized(stored))
+    """Read the Adam that steps the tensors `stored`, or give None if it has not made a step yet."""
+    names = list(writing.optimized(stored))
     if not isinstance(optimizer, dict) or len(optimizer["param_groups"][0]["params"]) != len(names):
         raise UsageError("the checkpoint has none for this actor and critic")
     if not optimizer["state"]:
@@ -147,13 +157,13 @@ def _moments(optimizer: Any, stored: StateDict, model: Model, params: Params) ->
     states = {names[index]: state for index, state in optimizer["state"].items()}
 
     def arrange(tree: Params) -> StateDict:
-        return training.optimized(training.parameters(model, tree))
+        return writing.optimized(writing.parameters(model, tree))
 
     needed = [key for key in arrange(params) if key in stored]
     steps = [states[key]["step"] if key in states else 0 for key in needed]
     counts = {int(step.values if isinstance(step, pickles.Array) else step) for step in steps}
     if len(counts) > 1 or min(counts) < 1:
-        raise UsageError("the checkpoint's has not stepped all parameters equally often")
+        raise UsageError("the checkpoint lacks the moments of some parameters")
     moments = []
     for name in ("exp_avg", "exp_avg_sq"):
         given = torch_zip.state_dict({key: states[key][name] for key in needed}, keys.OPTIMIZER)
@@ -165,6 +175,8 @@ def _moments(optimizer: Any, stored: StateDict, model: Model, params: Params) ->
 
 
 def _with_module(signal: signals.Signal, fresh: PyTree, contents: Mapping[str, Any]) -> tuple[PyTree, list[str]]:
+    """Fill an add-on's `fresh` state, and say what stays new or is not used."""
+
     def joined(entries: Mapping[str, StateDict]) -> StateDict:
         return weights.merge(*(weights.prefixed(name, state) for name, state in entries.items()))
 

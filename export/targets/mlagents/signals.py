@@ -51,20 +51,20 @@ class Signal:
         return {Network(encoder=self.addon.encoder).encoder_for(image.image_shape) for image in self.model.images}
 
     @property
-    def has_other_units(self) -> bool:
+    def converts_actions(self) -> bool:
         """Whether actions may need converting. A squashed one lies within [−1, 1] in both libraries."""
         return bool(self.model.continuous_size) and not self.model.network.squash
 
 
 class Curiosity(Signal):
-    """It sees the policy's raw output. ML-Agents never updates its normalisers, so they only clip."""
+    """Curiosity sees the policy's raw output. ML-Agents never updates its normalisers, so they only clip."""
 
     stream = "curiosity"
     addon: ICM
 
     def tree(self, state: PyTree) -> PyTree:
         params = dict(state.params)
-        if self.has_other_units:
+        if self.converts_actions:
             ratio, shift = folding.change_of_units(self.model, keys.ACTION_RANGE)
             first = _with_scaled_rows(params["forward_hidden"], self.addon.feature_size, 1 / ratio, -shift / ratio)
             last = folding.scaled(params["inverse_continuous"], ratio, shift)
@@ -78,7 +78,7 @@ class Curiosity(Signal):
         return {"Module:Curiosity": curiosity_state(self.model, *tree)}
 
     def state(self, fresh: PyTree, tree: PyTree) -> PyTree:
-        """For a policy whose outputs are in ML-Agents' units already."""
+        """This needs a policy whose outputs are in ML-Agents' units already."""
         return fresh.replace(params=tree[0])
 
 
@@ -103,13 +103,14 @@ class Imitation(Signal):
 
     def state(self, fresh: PyTree, tree: PyTree) -> PyTree:
         params, statistics, beta = tree
-        # Ours are those of all demonstrations, and never move. So they replace any that have seen nothing yet.
+        # Our statistics never move, so those of all demonstrations stay if the checkpoint's have seen nothing yet.
         seen = [entries if entries and entries["normalization_steps"] > 1 else None for entries in statistics]
         normalizers = keys.with_statistics(fresh.normalizers, seen)
         return fresh.replace(params=self._scaled(params, keys.ACTION_RANGE), normalizers=normalizers, beta=beta)
 
     def _scaled(self, params: Params, factor: float) -> Params:
-        if not (self.addon.use_actions and self.has_other_units):
+        """Multiply the first layer's weights for the continuous actions by `factor`."""
+        if not (self.addon.use_actions and self.converts_actions):
             return params
         body, size = params["encoder"], self.model.continuous_size
         start = len(body["dense_0"]["kernel"]) - (size + sum(self.model.branches) + 1)  # The last input is the end.

@@ -9,7 +9,7 @@ OPSET = 9
 
 
 def current(model: Model) -> Signature:
-    """In the order of the current actor's `forward`."""
+    """The current release's, in the order of its actor's `forward`."""
     size, branches, memory = model.continuous_size, len(model.branches), model.network.memory_size
     inputs = [TensorSpec.batch(f"obs_{index}", *shape) for index, shape in enumerate(keys.observation_shapes(model))]
     outputs = [_constant("version_number"), _constant("memory_size")]
@@ -26,7 +26,7 @@ def current(model: Model) -> Signature:
 
 
 def legacy(model: Model) -> Signature:
-    """For a `legacy_keys.joined` model. As in release 0.22, a continuous action declares [B, C] and is [B, C, 1]."""
+    """Release 0.22's, for a `legacy_keys.joined` model. A continuous action declares [B, C] and is [B, C, 1]."""
     shapes = keys.observation_shapes(model)
     inputs = [TensorSpec.batch("vector_observation", *shape) for shape in shapes if len(shape) == 1]
     inputs += [TensorSpec.batch(f"visual_observation_{k}", *shape) for k, shape in enumerate(shapes[len(inputs) :])]

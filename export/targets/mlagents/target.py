@@ -18,7 +18,7 @@ from ...formats.onnx_graph import Graph, Session, Value
 from ...verification import Inputs, Outputs
 from ...weights import StateDict
 from ..base import ModuleT, Target, missing_hint
-from . import actor, architecture, keys, legacy_actor, legacy_keys, signatures, training, unity
+from . import actor, architecture, graphs, keys, legacy_actor, legacy_keys, signatures, writing
 
 
 class _MLAgents(Target[Policy, ModuleT]):
@@ -29,11 +29,11 @@ class _MLAgents(Target[Policy, ModuleT]):
     layout: ClassVar[architecture.Layout]
 
     def adapt(self, policy: Policy, parts: TrainingParts) -> Policy:
-        return training.adapted(policy, parts, separate_critic=self.layout is architecture.LEGACY)
+        return writing.adapted(policy, parts, separate_critic=self.layout is architecture.LEGACY)
 
     def details(self, policy: Policy) -> Mapping[str, object]:
         shapes = keys.observation_shapes if self.layout.channels_first else weights.feature_shapes
-        return training.details(policy, shapes(policy.model))
+        return writing.details(policy, shapes(policy.model))
 
     def recognises(self, contents: Contents) -> bool:
         return isinstance(state := contents.get(keys.ACTOR, contents), dict) and super().recognises(state)
@@ -53,14 +53,17 @@ class _MLAgents(Target[Policy, ModuleT]):
         return self._read(description.model, *self._state_dicts(contents)).replace(value_scale=1 / strength)
 
     def _state_dicts(self, contents: Contents) -> tuple[StateDict, StateDict]:
-        """The actor's, and the critic's or an empty one."""
+        """The state_dicts of the actor and of the critic. The second is empty if there is no critic to read."""
         raise NotImplementedError
 
     def _read(self, model: Model, own: StateDict, critic: StateDict) -> Policy:
+        """Read the policy of `model` from what `_state_dicts` gave."""
         raise NotImplementedError
 
 
 class MLAgents(_MLAgents[actor.SimpleActor]):
+    """It writes the files of release 1.1, and reads those of 0.25 to 1.1."""
+
     layout = architecture.CURRENT
     key_prefixes = ("action_model.", "network_body._body_endoder.")
 
@@ -70,7 +73,7 @@ class MLAgents(_MLAgents[actor.SimpleActor]):
 
     def run_one(self, module: actor.SimpleActor, policy: Policy, inputs: Inputs) -> Outputs:
         model, names = policy.model, [spec.name for spec in signatures.current(policy.model)[1]]
-        obs = [layers.tensor(unity.channels_first(each)) for each in inputs.features]
+        obs = [layers.tensor(graphs.channels_first(each)) for each in inputs.features]
         masks, memories = _masks_and_memories(inputs)
         results = dict(zip(names, module(obs, masks, memories), strict=True))
         critic: Any = module
@@ -78,7 +81,7 @@ class MLAgents(_MLAgents[actor.SimpleActor]):
             critic = layers.build(lambda: actor.separate_critic(policy), keys.critic_entry(policy))
         value = critic.value_heads(critic.network_body(obs, memories)[0])[EXTRINSIC] * float(policy.value_scale)
         after = None if memories is None else results["recurrent_out"][0]
-        return Outputs(*unity.deterministic(model, results), *module.heads(obs, memories), after, value)
+        return Outputs(*graphs.deterministic(model, results), *module.heads(obs, memories), after, value)
 
     def signature(self, policy: Policy) -> Signature:
         inputs, outputs = self.onnx_signature(policy)
@@ -88,13 +91,13 @@ class MLAgents(_MLAgents[actor.SimpleActor]):
         return signatures.current(policy.model)
 
     def build_onnx(self, graph: Graph, policy: Policy) -> list[Value]:
-        return unity.build(graph, policy)
+        return graphs.build(graph, policy)
 
     def run_onnx(self, session: Session, policy: Policy, team: list[Inputs]) -> list[Outputs]:
-        return [unity.run(session, policy.model, *team)]
+        return [graphs.run(session, policy.model, *team)]
 
     def contents(self, policy: Policy, parts: TrainingParts) -> Contents:
-        return training.contents(policy, parts)
+        return writing.contents(policy, parts)
 
     def infer(self, contents: Contents, hints: Mapping[str, object]) -> Model:
         model = super().infer(contents, hints)
@@ -124,6 +127,8 @@ class MLAgents(_MLAgents[actor.SimpleActor]):
 
 
 class LegacyMLAgents(_MLAgents[legacy_actor.SeparateActorCritic]):
+    """It writes and reads the files of release 0.22."""
+
     layout = architecture.LEGACY
     key_prefixes = ("distribution.", "act_size_vector")
 
@@ -138,7 +143,7 @@ class LegacyMLAgents(_MLAgents[legacy_actor.SeparateActorCritic]):
         vectors, images = ([each for each in features if each.ndim == rank] for rank in (2, 4))
         masks, memories = _masks_and_memories(inputs)
         mean, log_std, scores = module.heads(vectors, images, memories)
-        with torch.random.fork_rng(devices=[]):  # The noise that `forward` is about to draw.
+        with torch.random.fork_rng(devices=[]):  # This is the noise that `forward` is about to draw.
             noise = torch.randn_like(mean) * log_std.exp()
         action = module(vectors, images, masks, memories)[0]
         if model.continuous_size:  # `forward` only samples, so take out what its noise has added.
@@ -146,7 +151,7 @@ class LegacyMLAgents(_MLAgents[legacy_actor.SeparateActorCritic]):
             action = action + (bounded(mean) - bounded(mean + noise))[..., None]
         value = module.critic(vectors, images, memories)[0][EXTRINSIC] * float(policy.value_scale)
         after = None if memories is None else module.network_body(vectors, images, memories)[1][0]
-        return Outputs(*unity.legacy_deterministic(model, action.numpy()), mean, log_std, scores, after, value)
+        return Outputs(*graphs.legacy_deterministic(model, action.numpy()), mean, log_std, scores, after, value)
 
     def signature(self, policy: Policy) -> Signature:
         inputs, (action, *constants) = self.onnx_signature(policy)
@@ -157,10 +162,10 @@ class LegacyMLAgents(_MLAgents[legacy_actor.SeparateActorCritic]):
         return signatures.legacy(legacy_keys.joined_model(policy.model))
 
     def build_onnx(self, graph: Graph, policy: Policy) -> list[Value]:
-        return unity.build_legacy(graph, legacy_keys.joined(policy))
+        return graphs.build_legacy(graph, legacy_keys.joined(policy))
 
     def run_onnx(self, session: Session, policy: Policy, team: list[Inputs]) -> list[Outputs]:
-        return [unity.run_legacy(session, policy.model, *team)]
+        return [graphs.run_legacy(session, policy.model, *team)]
 
     def _state_dicts(self, contents: Contents) -> tuple[StateDict, StateDict]:
         state = checkpoint.state_dict(contents.get(keys.ACTOR, contents), keys.ACTOR)

@@ -69,9 +69,9 @@ def stream_names(model: Model, parts: TrainingParts) -> dict[str, str]:
 
 
 def with_stream_names(model: Model, parts: TrainingParts) -> Model:
-    """`model` with ML-Agents' names for its streams. One that has none gets a name that no checkpoint has."""
+    """`model` with ML-Agents' names for its streams. A stream that has none keeps its own, behind a "_"."""
     names = stream_names(model, parts)
-    return dataclasses.replace(model, streams=tuple(names.get(name, f"own {name}") for name in model.streams))
+    return dataclasses.replace(model, streams=tuple(names.get(name, f"_{name}") for name in model.streams))
 
 
 def signals_of(parts: TrainingParts) -> dict[str, signals.Signal]:

@@ -37,7 +37,7 @@ def build(graph: Graph, policy: Policy) -> list[Value]:
 
 
 def build_legacy(graph: Graph, policy: Policy) -> list[Value]:
-    """The same for the legacy graph and a `legacy_keys.joined` policy."""
+    """Do the same for the legacy graph, from a `legacy_keys.joined` policy."""
     model = policy.model
     heads = _network(graph, policy, signatures.legacy(model)[0])
 
@@ -52,14 +52,14 @@ def build_legacy(graph: Graph, policy: Policy) -> list[Value]:
 
 
 def run(session: Session, model: Model, inputs: Inputs) -> Outputs:
-    """One step of the current graph."""
+    """Run one step of the current graph."""
     results = session(_feeds(signatures.current(model)[0], inputs))
     after = results["recurrent_out"][:, 0] if "recurrent_out" in results else None
     return Outputs(*deterministic(model, results), **onnx_network.head_outputs(results), memory=after)
 
 
 def run_legacy(session: Session, model: Model, inputs: Inputs) -> Outputs:
-    """One step of the legacy graph."""
+    """Run one step of the legacy graph."""
     specs = signatures.legacy(legacy_keys.joined_model(model))[0]
     results = session(_feeds(specs, inputs._replace(features=legacy_keys.join_features(inputs.features))))
     return Outputs(*legacy_deterministic(model, results["action"]), **onnx_network.head_outputs(results))
@@ -83,7 +83,7 @@ def channels_first(features: np.ndarray) -> np.ndarray:
 
 
 def _feeds(specs: Sequence[TensorSpec], inputs: Inputs) -> dict[str, np.ndarray]:
-    """One step as either graph takes it."""
+    """The inputs of one step by name, for either graph."""
     memory = None if inputs.memory is None else inputs.memory[:, None]
     arrays = [*map(channels_first, inputs.features), inputs.mask, memory]
     given = (np.ascontiguousarray(array, np.float32) for array in arrays if array is not None)
