@@ -144,6 +144,16 @@ def test_the_mlagents_target_takes_frames_first_and_says_where_its_mask_goes(tmp
     assert [4, 20, 24] in [port.shape[1:] for port in open_onnx(tmp_path / "policy.onnx")[1].get_inputs()]
 
 
+@pytest.mark.parametrize("name", ["policy.pt", "policy.onnx"])
+def test_the_legacy_mlagents_target_takes_any_layout_and_a_mask_in_the_observation(name, tmp_path):
+    observed = gym.Dict(frames=gym.Box(0, 255, (4, 20, 24), np.uint8), action_mask=gym.MultiBinary(3))
+    policy = trained_for(observed, gym.Discrete(3), activation="swish", encoder="simple")
+    with pytest.warns(UserWarning, match="does not read the mask in obs.action_mask"):
+        assert export.save(policy, tmp_path / name, "mlagents-legacy").difference < 1e-5
+    if name == "policy.onnx":
+        assert [4, 20, 24] in [port.shape[1:] for port in open_onnx(tmp_path / name)[1].get_inputs()]
+
+
 def test_a_target_without_masks_says_that_it_drops_one():
     with pytest.warns(UserWarning, match="trained with an action mask, and the mushroom target takes none"):
         export.to_torch(make_policy(action=gym.Discrete(3), action_mask="env.action_masks"), "mushroom")

@@ -78,7 +78,9 @@ def joined_model(model: Model) -> Model:
     shapes = weights.feature_shapes(model)
     size = sum(shape[0] for shape in shapes if len(shape) == 1)
     parts = [(size,)] * bool(size) + [shape for shape in shapes if len(shape) == 3]
-    return dataclasses.replace(model, observation_space=spaces.Tuple(tuple(map(spaces.Box, parts))))
+    # Encoded images have their channels last, and the mask is an input of its own.
+    network = dataclasses.replace(model.network, image_layout=None, action_mask=None)
+    return dataclasses.replace(model, observation_space=spaces.Tuple(tuple(map(spaces.Box, parts))), network=network)
 
 
 def joined(policy: Policy) -> Policy:
