@@ -1,5 +1,6 @@
 """MADDPG's settings: their defaults, what follows from them, and which do not go together."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -12,9 +13,10 @@ from jaxrl._base.settings import count, flag, setting
 from jaxrl.backend.stacking import map_alike
 from jaxrl.core import MOST_EPOCHS, LossTerm, OffPolicy, targets
 from jaxrl.core.addon import has_params
+from jaxrl.envs import registry
 from jaxrl.maddpg import actors
 from jaxrl.networks import Model, Network, QNetwork
-from jaxrl.networks.spec import given_fields
+from jaxrl.networks.spec import given_fields, with_inferred
 from jaxrl.policies import MultiAgentPolicy, Policy, adapt, is_normalized
 from jaxrl.schedules import Coefficient, Linear, coefficient
 from jaxrl.spaces import encoding
@@ -87,7 +89,15 @@ class MADDPGSettings(OffPolicy):
             critics=_critic_of_each(self.critics, spec.team.names),
             init_from=trees.map_instances(_deterministic_actor, agent.init_from, Policy),
         )
-        agent = agent._with_full_network()
+        given, agent = given_fields(agent.network), agent._with_full_network()
+        found = agent.network.action_mask
+        if found and "action_mask" not in given and not registry.has_usual_mask(self.env):
+            warnings.warn(
+                f"MADDPG cannot learn with action masks, so it ignores {found} of {spec.name}, and may take forbidden "
+                "actions. Use PPO, or set network.action_mask=False to go on without this warning.",
+                stacklevel=2,
+            )
+            agent = agent.with_reading(with_inferred(agent.network, {"action_mask": False}))
         if agent.env_spec.masked or agent.network.action_mask:
             raise UsageError(
                 f"{spec.name} has action masks, which MADDPG cannot learn with; use PPO, or ignore them with "

@@ -210,10 +210,20 @@ def test_something_else_of_a_masks_name_is_refused_or_left_alone():
     assert not agent_for(lambda: Wider("env.action_masks"), action_mask=False).env_spec.masked
 
 
-@pytest.mark.parametrize("convention", CONVENTIONS[::2])
-def test_maddpg_refuses_every_kind_of_mask(convention):
+@pytest.mark.parametrize(
+    ("convention", "network"),
+    [("info.action_mask", {}), *((each, {"action_mask": each}) for each in ("obs.action_mask", "env.action_masks"))],
+)
+def test_maddpg_refuses_the_usual_mask_and_one_that_is_asked_for(convention, network):
     with pytest.raises(ValueError, match="has action masks, which MADDPG cannot learn with"):
-        maddpg.standard(lambda: Turns(convention))
+        maddpg.standard(lambda: Turns(convention), network=jaxrl.Network(**network))
+
+
+@pytest.mark.parametrize("convention", ["obs.action_mask", "env.action_masks", "info.action_masks"])
+def test_maddpg_says_that_it_ignores_a_mask_that_did_not_stop_release_0_1(convention):
+    with pytest.warns(UserWarning, match=f"ignores {convention} of Turns, and may take forbidden actions"):
+        agent = maddpg.standard(lambda: Turns(convention))
+    assert agent.network.action_mask is False and not agent.env_spec.masked
 
 
 def test_a_policy_that_does_not_obey_the_mask_in_its_observation_is_named_in_evaluation():
