@@ -28,6 +28,7 @@ _TAGS |= {
     f"{_STANDARD_TAG}python/name:mlagents.trainers.settings.TrainerSettings",
 }
 _STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(?<![:\w/])//[^\n]*|(?<![\w/])/\*.*?(?:\*/|\Z)', re.DOTALL)
+_NO_SEPARATOR = re.compile(r"([\w.]+)(?::| *[=：] *)([^\s:].{0,80})")
 _AS_TYPED = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""})
 
 
@@ -61,9 +62,7 @@ def parse(text: str) -> Json:
         starts = (event for event in events if isinstance(event, yaml.DocumentStartEvent))
         documents = [composer.node(next(events), 0).value for _ in starts]
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        within = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        raise UsageError(f"Line {line} is not valid YAML or JSON: {error.problem}{within}.") from error
+        raise UsageError(_syntax_error(error, text)) from error
     except UsageError:
         raise
     except (yaml.YAMLError, ValueError, OverflowError) as error:
@@ -72,6 +71,18 @@ def parse(text: str) -> Json:
     if len(documents) > 1:
         raise UsageError(f"It holds {len(documents)} documents, split by ---; keep one.")
     return documents[0] if documents else None
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> str:
+    """PyYAML notices `gamma:0.9` only at the next setting, so the line that is wrong is looked for above it."""
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    for number, content in enumerate(text.split("\n")[:line], 1):
+        if found := _NO_SEPARATOR.fullmatch(content.partition(" #")[0].strip()):
+            return f"Line {number} needs a colon and a space after its name; write `{found[1]}: {found[2]}`."
+    if error.problem == "mapping values are not allowed here":
+        return f"Line {line} is indented under a line that has a value already, or has a second `: `."
+    within = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+    return f"Line {line} is not valid YAML or JSON: {error.problem}{within}."
 
 
 def _decode(data: bytes) -> str:
