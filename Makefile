@@ -21,7 +21,7 @@ demo: .venv/installed
 test: .venv/installed-for-tests
 	$(BIN)/python $(PYTEST) -m "not heavy"
 
-test-heavy: .venv/installed-for-heavy-tests
+test-heavy: .venv/installed-for-heavy-tests .venv/mlagents-envs/installed
 	$(BIN)/python $(PYTEST) -m heavy
 
 # The core tests on the newest Python and JAX, without PyTorch. NNX is left out, since it can lag behind a new JAX.
@@ -86,8 +86,15 @@ gpu-counts:
 .venv/rsl-rl-lib/%: | .venv/installed
 	$(PIP) --no-compile --no-deps --ignore-requires-python --target $@ rsl-rl-lib==$*
 
+# ML-Agents' own end of the connection to Unity, with its own pins. They allow no Python after 3.10.12.
+.venv/mlagents-envs/installed: | .venv/installed
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=3.10.12 pip
+	$(@D)/bin/python -m pip install --quiet --no-compile mlagents-envs==1.1.0
+	touch $@
+
 .venv/installed-for-tests: .venv/installed tests/originals.txt $(RSL_RL_VERSIONS:%=.venv/rsl-rl-lib/%)
-	$(PIP) --no-compile --editable ".[export,plot,tensorboard,video,pettingzoo,dev]"
+	$(PIP) --no-compile --editable ".[export,plot,tensorboard,video,pettingzoo,unity,dev]"
 	$(PIP) --no-compile --no-deps --ignore-requires-python --requirement tests/originals.txt
 	touch $@
 

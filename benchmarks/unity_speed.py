@@ -118,6 +118,8 @@ def main() -> int:
         parser.error(f"unknown trainer {min(unknown)!r}; choose from {', '.join(STEPS)}")
     if arguments.turns < 1:
         parser.error(f"--turns is {arguments.turns}; give 1 or more")
+    for side in COMMANDS:  # So that Python has compiled both sides' modules, and the disk's cache holds them.
+        train(side, trainer_file("ppo", 100), seed=0)
     missed = False
     for trainer in arguments.trainers or STEPS:
         if compare(trainer, arguments.steps or STEPS[trainer], arguments.turns, arguments.configs) < LEAST_RATIO:

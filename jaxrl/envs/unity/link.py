@@ -11,7 +11,7 @@ from jaxrl.envs.unity.options import EDITOR_PORT, GameOptions
 _BASE_PORT = 5005
 _FAREWELL = b"\x0a\x03\x08\x90\x03"  # A message with the status 400.
 _POLL_SECONDS = 0.05
-_SECONDS_TO_END_A_STEP = 2.0
+_SECONDS_TO_QUIT, _SECONDS_TO_END_A_STEP = 10.0, 2.0
 
 
 class NoAnswer(GameError):
@@ -73,7 +73,8 @@ class Link:
         """Ask Unity to quit. `close` then gives it time to, since a game may write files as it does."""
         self._server.dismiss()
         if self._has_called:
-            self._leave_by = time.monotonic() + (self._timeout if self._is_frozen else _SECONDS_TO_END_A_STEP)
+            grace = _SECONDS_TO_QUIT if self._is_frozen else _SECONDS_TO_END_A_STEP
+            self._leave_by = time.monotonic() + min(grace, self._timeout)
 
     def close(self) -> None:
         try:
