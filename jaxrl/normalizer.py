@@ -15,7 +15,7 @@ __all__ = ["Normalizer"]
 
 @records.register("normalizer")
 class Normalizer(struct.PyTreeNode):
-    """Maps x to clip((x − mean) / sqrt(variance + epsilon), −clip, clip).
+    """A running mean and variance that maps x to clip((x − mean) / sqrt(variance + epsilon), −clip, clip).
 
     >>> normalizer = Normalizer.create((1,)).update(jnp.array([[0.0], [10.0]]))
     >>> float(normalizer.mean[0]), float(normalizer.variance[0]), int(normalizer.count)
@@ -25,8 +25,8 @@ class Normalizer(struct.PyTreeNode):
         mean: [*shape].
         variance: [*shape], of the population.
         count: how many rows have been seen.
-        rounding: [2, *shape], what float32 has rounded off the mean and the variance. Carrying it keeps both
-            moving when one batch is a billionth of the count.
+        rounding: [2, *shape], the float32 rounding errors of the mean and the variance. Carrying them keeps both
+            accurate even when one batch is a billionth of the count.
     """
 
     mean: Array
@@ -54,7 +54,10 @@ class Normalizer(struct.PyTreeNode):
         return scaled if math.isinf(self.clip) else jnp.clip(scaled, -self.clip, self.clip)
 
     def update(self, values: Array, mask: Array | None = None) -> "Normalizer":
-        """Take in the rows of `values` [..., *shape] that `mask` [...] keeps. No gradient reaches the statistics."""
+        """Return the statistics updated with the rows of `values` [..., *shape] that `mask` [...] keeps.
+
+        No gradient flows into the statistics.
+        """
         batch = values.shape[: values.ndim - jnp.ndim(self.mean)]
         checks.shape("values", values, batch + jnp.shape(self.mean))
         kept = jnp.ones(batch, bool) if mask is None else jnp.asarray(mask) != 0

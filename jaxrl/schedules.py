@@ -17,9 +17,10 @@ __all__ = ["Linear", "Power"]
 
 @records.register("linear")
 class Linear(struct.PyTreeNode):
-    """From `start` to `end` over `horizon` steps, and constant from there.
+    """A value that moves linearly from `start` to `end` over `horizon` env steps, and then stays at `end`.
 
-    An infinite horizon is open: the value stays at `start` until `train` fills in the length of the run.
+    If you leave `horizon` out, `train` sets it to the length of the run. In a loop of your own, the value then stays at
+    `start`.
 
     >>> float(Linear(1.0, 0.0, horizon=100)(25))
     0.75
@@ -36,7 +37,7 @@ class Linear(struct.PyTreeNode):
 
 @records.register("power")
 class Power(struct.PyTreeNode):
-    """max(start / step^exponent, end), from step 1 on. MushroomRL calls this exponential.
+    """A value that decays as max(start / step^exponent, end), from step 1 on. MushroomRL calls this exponential.
 
     >>> float(Power(1.0, exponent=0.5)(4))
     0.5
@@ -61,7 +62,7 @@ def value_at(coefficient: Coefficient, step: ArrayLike) -> Array:
 
 
 def current(coefficient: Coefficient) -> Array:
-    """A coefficient of a pytree that has been through `evaluate`, and so is no schedule."""
+    """The value of a coefficient whose pytree has been through `evaluate`, so that it is a plain number."""
     return jnp.asarray(coefficient, jnp.float32)
 
 

@@ -24,8 +24,8 @@ class Loops(NamedTuple):
 
     Attributes:
         discounted_sums: x_t = terms_t + discount·(1 − ends_t)·x_{t+1} for `terms` and `ends` [T, ...].
-        the unroll factor of a loop of a few elementwise operations.
-        the unroll factor of a loop that runs a network.
+        light_unroll: the unroll factor of a loop of a few elementwise operations.
+        network_unroll: the unroll factor of a loop that runs a network.
     """
 
     discounted_sums: Callable[[Array, Array, ArrayLike], Array] = _discounted_sums_in_turn

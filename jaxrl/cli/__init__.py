@@ -88,7 +88,7 @@ def _command() -> None:
 @click.option("--log-every", metavar="N", help="Steps between rows of metrics. Default: a hundredth of the run.")
 @click.option("--checkpoint-seconds", metavar="T", help="Seconds between checkpoints. Default: 30.")
 @click.option("--tensorboard", is_flag=True, help="Also write the metrics to DIR for TensorBoard.")
-@click.option("--deterministic", is_flag=True, help="Make GPU runs reproducible, at some cost in speed.")
+@click.option("--deterministic", is_flag=True, help="On a GPU, use deterministic kernels, which are slower.")
 @click.option("--distributed", is_flag=True, help="Train together with other processes or hosts.")
 def _train(**options: object) -> None:
     """Train an agent on ENV.

@@ -26,8 +26,8 @@ class Source(NamedTuple):
     """A policy, and where it came from.
 
     Attributes:
-        the run, if the policy came from a run folder.
-        the run's index, if all runs of a sweep were loaded.
+        run: the run, if the policy came from a run folder.
+        member: the run's index, if all runs of a sweep were loaded.
         is_last: whether it is the run's last policy, to which the run's optimiser belongs.
     """
 

@@ -36,7 +36,7 @@ class State(struct.PyTreeNode, kw_only=True):
     """Everything that changes in training, as arrays. An algorithm's state adds its weights and optimisers.
 
     Attributes:
-        the env transitions trained on so far. `int(state.steps)` is exact at any size.
+        steps: the env transitions trained on so far. `int(state.steps)` is exact at any size.
         updates: calls of `update` so far.
         fault: the first NaN or infinity, if there has been one.
     """
@@ -136,8 +136,9 @@ class Agent(struct.PyTreeNode, Generic[_State], kw_only=True):
         """This agent with every field of its network filled in, including those that say how the env is read.
 
         Args:
-            the algorithm's defaults. The user's and the target's values take precedence.
-            the network with the fields of `init_from`, if there is one. Only the mask is then looked up again.
+            defaults: the algorithm's defaults. The user's and the target's values take precedence.
+            inherited: the network with the fields of `init_from`, if there is one. Only the mask is then looked up
+                again.
             fits_actions: stretch the outputs over the action bounds, unless the user or the target has a range.
         """
         team = self.env_spec.team

@@ -18,7 +18,7 @@ class Fault(struct.PyTreeNode):
     """The first value that was not finite.
 
     Attributes:
-        uint8 [64], the name of the value as text. It is all zeros until there is a fault.
+        name: uint8 [64], the name of the value as text. It is all zeros until there is a fault.
         place: int32 [3], the update counted from 1, the step in its rollout and the env; −1 for the last two if the
             value arose in learning.
     """

@@ -34,12 +34,12 @@ class OffPolicyState(State, kw_only=True):
 
     Attributes:
         replay: raw transitions. MADDPG's rows are a `Rollout` of its first six fields, and others' are `Sequences`.
-        the env steps that have not yet earned a round of updates.
+        backlog: the env steps that have not yet earned a round of updates.
         rounds: how many rounds of updates have run.
         report: the metrics of the last update that ran any round; zeros until then.
         best: for self-imitation, the best episodes so far.
         reward_scaler: the statistics of `normalize_rewards`.
-        [B, M], the critics' memory after the last stored step of each env.
+        critic_memory: [B, M], the critics' memory after the last stored step of each env.
     """
 
     learners: TrainStates

@@ -23,7 +23,7 @@ class Optimizer(NamedTuple):
 
     Attributes:
         max_grad_norm: gradients are multiplied by min(1, max_grad_norm / (norm + 1e-6)). None never clips.
-        the ε of the default Adam.
+        epsilon: the ε of the default Adam.
         custom: an optax optimiser, or a function from the learning rate to one, such as `optax.sgd`.
     """
 

@@ -28,13 +28,13 @@ class Limits:
         encoders: for images. With none, the observation is one vector.
         layers: the least and the most hidden layers.
         own_critic_widths: whether the critic's layers may differ from the actor's.
-        whether it can clip normalised observations. A normaliser that does not clip fits any target.
+        clips: whether it can clip normalised observations. A normaliser that does not clip fits any target.
         partly_normalizes: whether such a normaliser may leave out some of the vectors.
         groups: whether the observation may be a Dict of vectors, of which the critic has its own choice.
-        a function that describes anything else in a policy that the target cannot hold.
+        differences: a function that describes anything else in a policy that the target cannot hold.
         fields: those of `_RARE_FIELDS` that it can hold.
-        overrides of these limits for its ONNX file, whose reader accepts any graph.
-        overrides for a policy that squashes its actions and has no state-value critic.
+        onnx: overrides of these limits for its ONNX file, whose reader accepts any graph.
+        off_policy: overrides for a policy that squashes its actions and has no state-value critic.
         network: the fields of `Network` that a builder picks for it.
         normalizer: the arguments of `Normalizer.create` that a builder picks for it.
     """

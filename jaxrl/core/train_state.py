@@ -58,7 +58,7 @@ class TrainStates(NamedTuple):
     """An actor and a critic for each agent, or one of each if they are shared.
 
     Attributes:
-        SAC's log temperatures, if it learns them.
+        temperature: SAC's log temperatures, if it learns them.
         addons: each add-on's own state, by name.
         term_optimizer: the optimiser's state for the parameters of the loss terms that have some.
     """

@@ -25,19 +25,19 @@ class TrainingParts(NamedTuple):
 
     Attributes:
         settings: the agent's fields by name. A coefficient may be a schedule.
-        the model of an on-policy algorithm's policy, before a target has changed its units or its streams.
+        model: the model of an on-policy algorithm's policy, before a target has changed its units or its streams.
         steps: env transitions learned from.
         updates: rollouts learned from.
-        the actor's gradient steps in an on-policy algorithm, and the critics' in SAC and TD3.
-        the actor's passes over rollouts in an on-policy algorithm.
+        gradient_steps: the actor's gradient steps in an on-policy algorithm, and the critics' in SAC and TD3.
+        epochs: the actor's passes over rollouts in an on-policy algorithm.
         own_clocks: the settings whose schedules count updates, epochs or gradient steps in place of env steps.
         policy_groups: an on-policy algorithm's optimisers, the actor's first. Each has some keys of `Policy.params`.
-        an off-policy algorithm's actors, one for each agent or one that all agents share.
-        its critics, one for each agent or one that all agents share.
-        the discriminators of an algorithm that imitates.
+        actors: an off-policy algorithm's actors, one for each agent or one that all agents share.
+        q_networks: its critics, one for each agent or one that all agents share.
+        discriminators: the discriminators of an algorithm that imitates.
         target_policies: each agent's policy with the weights of its target network.
         q_ensemble: the critics of SAC or TD3, which have one optimiser together.
-        SAC's log temperatures, if it learns them.
+        temperature: SAC's log temperatures, if it learns them.
         addon_states: each add-on's own state, by the name that it has in `settings["addons"]`.
     """
 

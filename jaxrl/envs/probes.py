@@ -1,6 +1,7 @@
-"""Tiny tasks with known answers. Each needs one more part of an agent to work, so a failure points at that part.
+"""Tiny tasks with known answers, for debugging an algorithm. A failure points at the part that the task tests.
 
-A task's `answers(gamma)` has `obs`, and the `value` and the `action` under `mask` that a trained policy gives there.
+`task.answers(gamma)` lists some observations `obs` and their `mask`, with the `value` and the `action` that a trained
+policy should give there.
 """
 
 from typing import NamedTuple
@@ -48,7 +49,7 @@ class Probe(Env):
 
 
 class ObservedReward(Probe):
-    """The reward is the observation. It needs a critic that reads its input and stops at a true end."""
+    """The reward is the observation. Tests that the critic reads its input and stops at a termination."""
 
     def step(self, key: Array, state: Array, action: Array) -> StepResult:
         return state, state, state[0], True, False
@@ -58,7 +59,7 @@ class ObservedReward(Probe):
 
 
 class DelayedReward(Probe):
-    """It shows −1, 0 and +1 in turn, and then pays 1. It needs discounting."""
+    """It shows −1, 0 and +1 in turn, and then pays 1. Tests discounting."""
 
     def reset(self, key: Array) -> tuple[Array, Array]:
         return -jnp.ones(1), -jnp.ones(1)
@@ -74,7 +75,7 @@ class DelayedReward(Probe):
 
 
 class ConstantReward(Probe):
-    """Every step pays 1, until a time limit cuts the episode. It needs a bootstrap at the limit."""
+    """Every step pays 1, until a time limit cuts the episode. Tests bootstrapping at a truncation."""
 
     max_episode_steps: int = 5
 
@@ -86,7 +87,7 @@ class ConstantReward(Probe):
 
 
 class MatchingChoice(Probe):
-    """Choice 0 pays 1 at −1, and choice 1 at +1. It needs a policy gradient for discrete actions."""
+    """Choice 0 pays 1 at the observation −1, and choice 1 at +1. Tests the policy gradient for discrete actions."""
 
     action_space = spaces.Discrete(2)
 
@@ -98,7 +99,7 @@ class MatchingChoice(Probe):
 
 
 class MaskedChoice(Probe):
-    """Choice k pays k, and the best one is allowed only at +1. It needs the mask in acting and in learning."""
+    """Choice k pays k, and the best one is allowed only at +1. Tests the mask in acting and in learning."""
 
     action_space = spaces.Discrete(3)
 
@@ -113,7 +114,7 @@ class MaskedChoice(Probe):
 
 
 class MatchingNumber(Probe):
-    """The reward is −(action − 1 − observation)², for an action in [−1, 3]. It needs continuous actions."""
+    """The reward is −(action − 1 − observation)², for an action in [−1, 3]. Tests continuous actions."""
 
     action_space = spaces.Box(-1, 3, (1,))
 

@@ -18,10 +18,12 @@ StepResult = tuple[PyTree, Observation, PyTree, ArrayLike, ArrayLike]
 
 
 class Env(Part):
-    """One pure JAX environment. The library batches it, resets it and applies its time limit.
+    """The base class for your own environment in pure JAX.
 
-    Annotated fields make up its constructor. Those of type int, bool or str are static; the rest are leaves, which
-    can change or be swept without compiling again.
+    Write `reset` and `step` for one env. The library batches it, resets it and applies its time limit.
+
+    Annotated fields become the constructor's arguments, as in a dataclass. Fields of type int, bool or str are compiled
+    into the program. The others can be changed or swept without compiling again.
 
     >>> import jax.numpy as jnp
     >>> class Corridor(Env):
@@ -39,12 +41,12 @@ class Env(Part):
 
     Attributes:
         observation_space: a Gymnasium space, as a class attribute or a property.
-        action_space: likewise.
+        action_space: a Gymnasium space, as a class attribute or a property.
         max_episode_steps: episodes are truncated after this many steps. None leaves that to `step`.
-        agents: the names in a multi-agent env. Its spaces are Dicts and its reward is a dict by those names, and
-            an episode ends for all of them at once. `agents_present` lets one leave before that.
-        expensive_reset: whether `reset` costs too much to run in every env at every step. A CPU then resets only
-            where an episode ends, and a GPU takes starts from a pool. None judges by the operations in `reset`.
+        agents: the agents' names, in a multi-agent env. The spaces are then Dicts, and the reward is a dict, with these
+            names as keys. An episode ends for all agents at once, but `agents_present` lets one leave earlier.
+        expensive_reset: whether `reset` is too slow to run in every env at every step. If so, a CPU resets only where
+            an episode ends, and a GPU takes its starts from a pool. None decides from the operations in `reset`.
     """
 
     if TYPE_CHECKING:
@@ -66,23 +68,23 @@ class Env(Part):
         expensive_reset = None
 
     def reset(self, key: Array) -> tuple[PyTree, Observation]:
-        """The first state, which is any pytree of arrays, and its observation."""
+        """Return `(state, obs)` for a new episode. The state is any pytree of arrays."""
         raise NotImplementedError
 
     def step(self, key: Array, state: PyTree, action: Action) -> StepResult:
-        """The next state, its observation, the reward, `terminated` and `truncated`. It never resets."""
+        """Return `(state, obs, reward, terminated, truncated)` after `action`. Do not reset here."""
         raise NotImplementedError
 
     def action_mask(self, state: PyTree) -> Array | None:
-        """[N], nonzero for the choices allowed in `state`; None if the env has no masks."""
+        """Return [N], nonzero for the discrete actions that are allowed in `state`. None means no mask."""
         return None
 
     def agents_present(self, state: PyTree) -> Array | None:
-        """[N] in the order of `agents`, nonzero for those that act in `state`; None if all always do."""
+        """Return [N] in the order of `agents`, nonzero for those that act in `state`. None means that all act."""
         return None
 
     def episode_metrics(self, state: PyTree) -> Mapping[str, ArrayLike]:
-        """Numbers about the episode whose last state is `state`, by name. Their means are logged as `env/NAME`."""
+        """Return a dict of numbers about the episode that ends in `state`. Their means are logged as `env/NAME`."""
         return {}
 
 

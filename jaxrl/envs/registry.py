@@ -1,4 +1,4 @@
-"""From whatever a user calls an env to one that the library can step."""
+"""`make`, which turns an id, a class or a function into an env that the library can step."""
 
 import dataclasses
 import warnings
@@ -39,14 +39,15 @@ PREFIXES = ("gymnasium", "gymnax", "playground", "pettingzoo")
 
 
 def make(env: Any, /, *, subprocesses: bool = False, **options: object) -> AnyEnv:
-    """An env for a builder. Builders call this themselves, so you need it only to pass options.
+    """Make an env for a builder such as `ppo.standard`. Builders call this, so you need it only to pass options.
 
     Args:
-        env: a built-in id, a Gymnasium id (`gymnasium:` in front forces that; `module:id` imports the module that
-            registers it), `module:Name` for an env class or a function in a module, `gymnax:` or `playground:` and an
-            id of that library, `pettingzoo:` and a module with a `parallel_env`, a JAX env, a vector env of Gymnasium,
-            SuperSuit or Stable-Baselines3, or a callable that returns a Gymnasium env or a PettingZoo parallel env.
-        subprocesses: give each host env a process of its own. It pays when a step takes a millisecond or more.
+        env: one of these. A built-in id such as "CartPole-v1". A Gymnasium id, where "gymnasium:ID" skips the built-in
+            env of that name and "module:ID" first imports the module that registers it. "module:Name" for an env class
+            or a function in a module. "gymnax:ID" or "playground:ID" for an env of those libraries. "pettingzoo:module"
+            for a module with a `parallel_env`. A `jaxrl.Env`. A vector env of Gymnasium, SuperSuit or
+            Stable-Baselines3. A function that returns a Gymnasium env or a PettingZoo parallel env.
+        subprocesses: run each host env in its own process. This helps when a step takes a millisecond or more.
         **options: fields of a JAX env, settings of a gymnax or Playground env, or keywords for a host env.
 
     >>> make("Pendulum-v1", gravity=3.7).gravity
@@ -73,7 +74,7 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: object) -> AnyEn
     if isinstance(env, gymnasium.Env):
         raise UsageError(f"{env} is one live env; pass its id, a vector env, or a callable: lambda: gymnasium.make(…).")
     if pettingzoo.is_pettingzoo(env):
-        pettingzoo.adapted(env)  # A turn-based one is refused for that.
+        pettingzoo.adapted(env)  # This raises a more useful error for a turn-based env.
         raise UsageError(f"{env} is one live env; pass a pettingzoo: id, or a callable such as its parallel_env.")
     if isinstance(env, type) and issubclass(env, Env):
         env = env()
@@ -194,7 +195,11 @@ def _gymnasium_id(name: str) -> str:
 
 
 def _with_options(env: Env, options: dict[str, object]) -> Env:
-    defaults = {field.name: field.default for field in dataclasses.fields(env) if field.init}
+    def default_of(field: dataclasses.Field[object]) -> object:
+        """`speed: float = 1` takes any number, though its default is an int."""
+        return float(field.default) if type(field.default) is int and field.type in (float, "float") else field.default
+
+    defaults = {field.name: default_of(field) for field in dataclasses.fields(env) if field.init}
     checks.known_settings(name_of(env), options, defaults)
     options = {name: adapters.checked_option(name, value, defaults[name]) for name, value in options.items()}
     return dataclasses.replace(env, **options) if options else env
@@ -209,6 +214,7 @@ class _Static(Env):
     action_space = property(lambda self: getattr(self.env, "action_space", None))
     max_episode_steps = property(lambda self: getattr(self.env, "max_episode_steps", None))
     agents = property(lambda self: getattr(self.env, "agents", ()))
+    expensive_reset = property(lambda self: getattr(self.env, "expensive_reset", None))
 
     def reset(self, key: Array) -> tuple[PyTree, Observation]:
         return self.env.reset(key)
@@ -218,6 +224,9 @@ class _Static(Env):
 
     def action_mask(self, state: PyTree) -> Array | None:
         return self.env.action_mask(state) if hasattr(self.env, "action_mask") else None
+
+    def agents_present(self, state: PyTree) -> Array | None:
+        return self.env.agents_present(state) if hasattr(self.env, "agents_present") else None
 
     def episode_metrics(self, state: PyTree) -> Mapping[str, ArrayLike]:
         return self.env.episode_metrics(state) if hasattr(self.env, "episode_metrics") else {}

@@ -1,4 +1,4 @@
-"""GASIL's "expert": the learner's own episodes with the highest returns."""
+"""The buffer of GASIL's best episodes, which serve as its expert demonstrations."""
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ class BestEpisodes(struct.PyTreeNode):
         def count(running: PyTree, row: tuple[Array, Array, Array]) -> tuple[PyTree, PyTree]:
             earned, ended, breaks = row
             total, kept = running[0] + earned, jnp.minimum(running[1] + 1, length)
-            # An episode that goes on after filler keeps its return, but only the steps that lie in one piece.
+            # An episode that goes on after padding keeps its return, but only the steps that lie in one piece.
             return (jnp.where(ended, 0, total), jnp.where(breaks, 0, kept)), (total, kept)
 
         rows = reward, rollout.ended, rollout.breaks

@@ -18,7 +18,7 @@ _MOST_ENVS = 10
 
 
 def evaluate(env: HostEnv, policy: AnyPolicy, trial: Trial) -> Scores:
-    """Each env plays one episode a round. Taking the first episodes to end would favour the short ones."""
+    """Play the episodes in rounds of one per env. Taking the first episodes to end would favour short ones."""
     rounds: list[Scores] = []
     with _session(env, trial) as (session, count):
         for first in range(0, trial.episodes, count):
@@ -31,7 +31,10 @@ def evaluate(env: HostEnv, policy: AnyPolicy, trial: Trial) -> Scores:
 
 @contextlib.contextmanager
 def _session(env: HostEnv, trial: Trial) -> Iterator[tuple[Session, int]]:
-    """Envs to play in, and how many. A simulator may allow one instance, unless training has had several."""
+    """Yield a session to play in, and its number of envs.
+
+    A simulator may allow only one instance, so several are opened only if training has used several.
+    """
     if env.is_prebuilt or env.num_running == 1:
         running = env.running(env.num_running or env.source.num_envs)
         running.continues = None  # The next rollout starts new episodes, and drops the totals of those under way.

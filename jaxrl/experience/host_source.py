@@ -45,7 +45,7 @@ class HostSource(Source[HostEnv]):
     def collect(
         self, actor: Actor, collector: Collector, shape: tuple[int, int], critic: Critic | None = None
     ) -> tuple[Collector, Rollout]:
-        """Running envs cannot be rewound, so any state but the latest one starts new episodes."""
+        """Collect a rollout. Running envs cannot be rewound, so any state but the latest starts new episodes."""
         if isinstance(collector.key, jax.core.Tracer):
             raise UsageError(
                 f"{self.spec.name} runs on the host and cannot be stepped under jit; call jaxrl.step or jaxrl.collect "
@@ -134,7 +134,7 @@ def _draw(actor: Actor, key: Array, shape: tuple[int, int]) -> tuple[Array, Arra
 
 
 def _numpy_explorer(actor: Actor, noise: Noise) -> numpy_actor.Explore | None:
-    """An actor with `as_policy` may stand for a plain policy, whose raw samples it does not keep."""
+    """A NumPy explorer, or None. An actor with `as_policy` acts through that policy, and drops its raw samples."""
     if not hasattr(actor, "as_policy"):
         return numpy_actor.explorer(actor, noise)
     if (explore := numpy_actor.explorer(actor.as_policy(), noise)) is None:

@@ -43,7 +43,7 @@ class JaxSource(Source[Env]):
 def _collect(
     env: Env, spec: EnvSpec, actor: Actor, collector: Collector, shape: tuple[int, int], critic: Critic | None
 ) -> tuple[Collector, Rollout]:
-    """Random numbers are drawn before the loop, where one large draw costs far less than T small ones."""
+    """The compiled rollout. It draws its random numbers before the loop, since one large draw is far cheaper."""
     next_key, fresh_keys = keys.advance(collector.key, 1 + 2 * shape[0] * shape[1])
     noise_key, (step_keys, reset_keys) = fresh_keys[0], fresh_keys[1:].reshape(2, *shape)
     new = resets.plan(env, spec, reset_keys, collector.episodes)

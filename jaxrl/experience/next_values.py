@@ -33,14 +33,17 @@ class NextValues(struct.PyTreeNode):
 
 
 class Critic(struct.PyTreeNode):
-    """That of `policy`. It has no memory, or shares the actor's. `at_terminations` says whether those are evaluated."""
+    """The critic of `policy`, for use during collection. It has no memory, or shares the actor's.
+
+    `at_terminations` says whether final observations after a termination are evaluated too.
+    """
 
     policy: Policy
     at_terminations: bool = struct.field(pytree_node=False)
 
     @jax.jit
     def __call__(self, outcome: Outcome, memory: Array | None, is_last: Array) -> NextValues:
-        """For one step of B envs, after which the actor has `memory` [B, M]. It `is_last` at a rollout's end."""
+        """Evaluate one step of B envs. `memory` [B, M] is the actor's after it, and `is_last` ends the rollout."""
         given = (outcome.terminated | outcome.truncated | is_last) & (~outcome.terminated | self.at_terminations)
         unused = jnp.zeros((len(given), len(self.policy.model.streams)), jnp.float32)
         values = forms.fill_rows(_values, self.policy, (outcome.next_obs, memory), given, unused)

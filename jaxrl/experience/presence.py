@@ -22,7 +22,7 @@ def refusal(what: str) -> UsageError:
 
 
 def check_all_stayed(spec: EnvSpec, outcome: Outcome) -> None:
-    """For one step of host envs."""
+    """Raise if an agent was absent in this step of the host envs."""
     stayed = outcome.present & (outcome.next_present | (outcome.terminated | outcome.truncated)[:, None])
     if not stayed.all():
         raise refusal(f"{spec.agents[np.argmin(stayed.all(0))]} missed a part of an episode of {spec.name}")

@@ -33,7 +33,8 @@ class Resets(NamedTuple):
 
     Attributes:
         drawn: a pytree [T, B, ...] with a row for each step.
-        restart: from `carried`, such a row, `ended` [B] and B episodes to the next `carried` and the episodes to go on.
+        restart: maps `carried`, one such row, `ended` [B] and B episodes to the next `carried` and the episodes to
+            continue with.
         carried: what `restart` takes at the first step.
     """
 
@@ -52,7 +53,7 @@ def plan(env: Env, spec: EnvSpec, reset_keys: Array, episodes: Episode) -> Reset
 
 
 def is_expensive(env: Env, spec: EnvSpec) -> bool:
-    """What the env says, or else whether a reset does far more work than it takes to write down its result."""
+    """`env.expensive_reset`, or else whether a reset computes far more numbers than its result holds."""
     if env.expensive_reset is not None:
         return env.expensive_reset
     traced = jax.make_jaxpr(lambda env, key: batched.start(env, spec, key))(env, jax.random.key(0))
@@ -60,7 +61,7 @@ def is_expensive(env: Env, spec: EnvSpec) -> bool:
 
 
 def _at_every_step(env: Env, spec: EnvSpec, reset_keys: Array, step_bytes: int) -> Resets:
-    """If there is room, all are drawn before the loop, where one large draw costs far less than T small ones."""
+    """Reset every env at every step. If the results fit in memory, they are all drawn before the loop."""
     start_many = functools.partial(batched.start_many, env, spec)
     ahead = len(reset_keys) * step_bytes <= _MOST_BYTES_DRAWN_AHEAD
 
@@ -71,7 +72,7 @@ def _at_every_step(env: Env, spec: EnvSpec, reset_keys: Array, step_bytes: int) 
 
 
 def _where_needed(env: Env, spec: EnvSpec, reset_keys: Array) -> Resets:
-    """The same episodes as `_at_every_step` starts."""
+    """Reset only the envs that have ended. This starts the same episodes as `_at_every_step`."""
 
     def restart(_: None, keys: Array, ended: Array, episodes: Episode) -> tuple[None, Episode]:
         return None, forms.fill_rows(lambda env, keys: batched.start_many(env, spec, keys), env, keys, ended, episodes)
@@ -80,7 +81,7 @@ def _where_needed(env: Env, spec: EnvSpec, reset_keys: Array) -> Resets:
 
 
 def _from_a_pool(env: Env, spec: EnvSpec, reset_keys: Array, step_bytes: int) -> Resets:
-    """Each rollout has a new pool, whose starts go to the envs in turn. None is used again before all have been.
+    """Take starts in turn from a pool that each rollout draws anew. None is reused before all have been used.
 
     With a pool for each env, a start from which the episode ends at once would come back more often than the others.
     """

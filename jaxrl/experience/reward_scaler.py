@@ -11,7 +11,7 @@ from jaxrl.normalizer import Normalizer
 from jaxrl.policies import Normalizers
 
 _SETTLED_COUNT = 1_000_000
-"""The weight of a reward scale if no normaliser of the observations tells how many steps were behind it."""
+"""The number of steps assumed to be behind an inherited reward scale, if no observation normaliser tells."""
 
 
 class RewardScaler(struct.PyTreeNode):
@@ -29,7 +29,7 @@ class RewardScaler(struct.PyTreeNode):
         return cls(Normalizer.create(()), jnp.zeros(num_envs, jnp.float32))
 
     def continuing(self, scale: Array, normalizers: Normalizers) -> "RewardScaler":
-        """This new scaler with a trained policy's `scale`, as settled as its `normalizers`. 1 stands for no scale."""
+        """This new scaler, set to a trained policy's `scale` and to the count of its `normalizers`. 1 is no scale."""
         seen = next((each.count for each in normalizers if each is not None), Counter.of(_SETTLED_COUNT))
         count = Counter(jnp.where(scale == 1, self.normalizer.count.words, seen.words))
         return self.replace(normalizer=self.normalizer.replace(variance=scale**2, count=count))

@@ -26,27 +26,27 @@ class Rollout(struct.PyTreeNode):
     Attributes:
         obs: raw observations [T, B, ...], in the structure of their space.
         action: what the env received, [T, B, ...].
-        [T, B], unscaled. With N agents it is [T, B, N].
-        the observations after each step. At the end of an episode this is its final observation, not the first one
-            after the reset.
-        [T, B], true where the episode reached a terminal state.
-        [T, B], true where the episode was cut off, as by a time limit, so its value is bootstrapped. If both flags are
-            true, the step counts as terminated.
-        the policy's raw sample, before it was squashed, scaled or clipped into `action`. If None, it is recovered from
-            `action`, which is exact unless the action was clipped or rounded.
-        [T, B, N], nonzero for the discrete actions that were allowed.
-        [T, B], false for padding, which is left out of every loss, statistic and count. An env's episode and memory
-            continue at its next valid step. None means that every step is valid.
-        [T, B, M], the policy's recurrent state before each step. A recurrent policy needs it.
-        the log-probability of `sample`, as [T, B] or per action column as [T, B, C + K]. Give it if the policy that
-            acted is not the one in the state.
+        reward: [T, B], unscaled. With N agents it is [T, B, N].
+        next_obs: the observations after each step. At the end of an episode this is its final observation, not the
+            first one after the reset.
+        terminated: [T, B], true where the episode reached a terminal state.
+        truncated: [T, B], true where the episode was cut off, as by a time limit, so its value is bootstrapped. If both
+            flags are true, the step counts as terminated.
+        sample: the policy's raw sample, before it was squashed, scaled or clipped into `action`. If None, it is
+            recovered from `action`, which is exact unless the action was clipped or rounded.
+        mask: [T, B, N], nonzero for the discrete actions that were allowed.
+        valid: [T, B], false for padding, which is left out of every loss, statistic and count. An env's episode and
+            memory continue at its next valid step. None means that every step is valid.
+        memory: [T, B, M], the policy's recurrent state before each step. A recurrent policy needs it.
+        log_prob: the log-probability of `sample`, as [T, B] or per action column as [T, B, C + K]. Give it if the
+            policy that acted is not the one in the state.
         restarted: [B], true where an env was reset since the last rollout without its episode having ended.
-        the env's own metrics [T, B] by name. They are NaN except at the last step of an episode.
+        episode_metrics: the env's own metrics [T, B] by name. They are NaN except at the last step of an episode.
         next_mask: [T, B, N], the mask that goes with `next_obs`. SAC needs it wherever there is a `mask`.
-        [T, B, N] for N agents, true for those that acted. The entries of the others are ignored. None means that all
-            acted.
-        [T, B, N], true for the agents that are still there in `next_obs`. An agent that is `present` but not
-            `next_present` has terminated.
+        present: [T, B, N] for N agents, true for those that acted. The entries of the others are ignored. None means
+            that all acted.
+        next_present: [T, B, N], true for the agents that are still there in `next_obs`. An agent that is `present` but
+            not `next_present` has terminated.
     """
 
     obs: Observation
@@ -87,12 +87,12 @@ class Minibatch(Rollout):
 
     Attributes:
         embedding: [L, n, E], the features that the actor's body gives. Gradients flow through them into the body.
-        [L, n], the log-probability of `sample` under the policy that acted.
-        the action distribution of the policy that acted, as it was before this update.
-        [L, n], as the policy loss receives them: combined over all reward streams, and standardised if that is turned
-            on.
-        [L, n], the critic's targets for the env's reward, in the critic's own units.
-        [L, n], the critic's estimates of `returns` before this update.
+        old_log_prob: [L, n], the log-probability of `sample` under the policy that acted.
+        old_distribution: the action distribution of the policy that acted, as it was before this update.
+        advantages: [L, n], as the policy loss receives them: combined over all reward streams, and standardised if that
+            is turned on.
+        returns: [L, n], the critic's targets for the env's reward, in the critic's own units.
+        old_values: [L, n], the critic's estimates of `returns` before this update.
     """
 
     embedding: Array = _OPTIONAL

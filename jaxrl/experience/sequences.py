@@ -17,8 +17,8 @@ class Sequences(NamedTuple):
 
     Attributes:
         steps: [n, L, ...], with `valid` and any masks.
-        memory: [n, M], the actor's before the first valid step, as it was when the sequence was collected.
-        critic_memory: likewise.
+        memory: [n, M], the actor's memory before the first valid step, as it was when the sequence was collected.
+        critic_memory: [n, M], the critics' memory before that step.
     """
 
     steps: Rollout
@@ -27,7 +27,7 @@ class Sequences(NamedTuple):
 
 
 def cut(rollout: Rollout, critic_memory: Array | None, length: int) -> Sequences:
-    """`rollout` [T, B, ...] in sequences of `length`, oldest first, with filler at the end if that does not divide T.
+    """`rollout` [T, B, ...] in sequences of `length`, oldest first, with padding at the end if that does not divide T.
 
     `critic_memory` [T, B, M] is from before each step, like `rollout.memory`.
     """

@@ -45,9 +45,9 @@ class Trial(NamedTuple):
     Attributes:
         sample: draw actions instead of taking the deterministic ones.
         max_steps: an episode is cut there.
-        must_end: a cut episode makes the result useless, so that the others need not be played.
+        must_end: stop early if an episode is cut off, since the caller will raise an error.
         num_envs: how many instances of the env are known to run side by side.
-        make_room: gets the error if the envs cannot be opened, and closes others. One env is then tried.
+        make_room: called with the error if the envs cannot be opened. It closes other envs, and one env is then tried.
     """
 
     episodes: int
@@ -97,7 +97,7 @@ class Source(ABC, Generic[_Env]):
         return self.env
 
     def close(self) -> None:
-        """Free what is not memory. A later `collect` opens the envs again."""
+        """Close the envs. A later `collect` opens them again."""
 
     def first_episodes(self, reset_keys: Array) -> PyTree:
         """New episodes for `reset_keys` [B], if the envs' state is arrays that a run can store."""
@@ -110,7 +110,7 @@ class Source(ABC, Generic[_Env]):
         """Act for T steps in B envs, where `shape` is (T, B).
 
         With a `critic`, a source may keep what that gives for each step in place of `next_obs`. It must not, if an
-        episode can go on after filler.
+        episode can go on after padding.
         """
 
     @abstractmethod

@@ -73,7 +73,7 @@ class NNXBody(nn.Module):
 
 
 class StandIn(nn.Module):
-    """In a model that was read from a file, the place of a user's body. `stored` is the JSON that describes it."""
+    """A placeholder for a user's body in a model that was read from a file. `stored` describes it as JSON."""
 
     stored: str
 

@@ -27,7 +27,7 @@ _Item = TypeVar("_Item")
 class Model:
     """A `Network` fitted to an env's spaces, as pure functions of parameters. Any leading axes are a batch.
 
-    `agent.model` and `policy.model` are one, and add-ons get the learner's.
+    Get one from `agent.model` or `policy.model`. Add-ons receive that of the learning agent.
 
     >>> from gymnasium.spaces import Box, Discrete
     >>> model = Model(Box(-1, 1, (3,)), Discrete(2), Network(hidden=(8,)))
@@ -37,9 +37,10 @@ class Model:
     ((5, 8), (5,))
 
     Attributes:
-        observation_space: a Gymnasium space. It is kept as a frozen record, which has a Box's `shape` too.
-        action_space: likewise.
-        streams: the reward streams that have a value head, the environment's first; empty for no critic.
+        observation_space: a Gymnasium space. It is stored as a frozen copy, which also has a Box's `shape`.
+        action_space: a Gymnasium space, stored in the same way.
+        streams: the names of the reward streams that have a value head, with the env's first. It is empty if there is
+            no critic.
     """
 
     observation_space: Space
@@ -116,7 +117,7 @@ class Model:
         return tuple(spaces.split(self.actor_space, spaces.join(self.observation_space, by_leaf)))
 
     def seen_by_critic(self, by_leaf: tuple[_Item, ...]) -> tuple[_Item, ...]:
-        """Likewise for `critic_space`."""
+        """From one item for each leaf of the observation space to one for each leaf of `critic_space`."""
         if not self.network.actor_only:
             return by_leaf
         return tuple(spaces.split(self.critic_space, spaces.join(self.observation_space, by_leaf)))
@@ -131,7 +132,7 @@ class Model:
         return masks.leaves_in_observation(self.actor_space, self.action_space, self.network.action_mask)
 
     def allowed(self, obs: Observation, mask: Array | None = None) -> Array | None:
-        """The choices [..., N] that `mask` and any mask in `obs` [..., *shape] both allow. None if there is neither."""
+        """The actions [..., N] that both `mask` and any mask in `obs` allow, or None if there is no mask at all."""
         if not (indices := self.mask_leaves):
             return mask
         parts, batch = spaces.split(self.actor_space, obs), encoding.batch_shape(self.actor_space, obs)
@@ -215,10 +216,11 @@ class Model:
         ended: Array | None = None,
         valid: Array | None = None,
     ) -> tuple[Array, Array | None]:
-        """The embedding [..., E] that the body of the "actor" or the "critic" gives, and its memory after each step.
+        """Run the body named "actor" or "critic". Return its embedding [..., E] and its memory after each step.
 
-        With `ended` [T, B] the encoded observations `features` are sequences [T, B, ...] that start from `memory`
-        [B, M]. It is cleared after an episode's end, and passes through steps that are not `valid` [T, B].
+        `features` are encoded observations. If `ended` [T, B] is given, they are sequences [T, B, ...] that start from
+        `memory` [B, M]. The memory is cleared after the end of an episode, and is left unchanged by steps that are not
+        `valid` [T, B].
         """
         name = "actor" if self.shared_critic else name
         features = (self.seen_by_actor if name == "actor" else self.seen_by_critic)(features)

@@ -24,7 +24,7 @@ def action_size(model: Model) -> int:
 
 @dataclass(frozen=True)
 class QNetwork:
-    """One number for what some agents see and do, from [o_1 … o_K, a_1 … a_K]: a critic, or a discriminator.
+    """A critic or a discriminator: one number from the observations and actions [o_1 … o_K, a_1 … a_K] of K agents.
 
     An action is one vector [B, A]: the continuous outputs after any squash, then a one-hot vector for each branch.
 

@@ -1,4 +1,4 @@
-"""The closed vocabulary that describes a network to both frameworks."""
+"""`Network`, the description of an architecture that both JAX and PyTorch can build."""
 
 import dataclasses
 import math
@@ -74,11 +74,11 @@ def _body(name: str, body: object) -> nn.Module:
 class Network:
     """A policy's architecture: image encoders, then an MLP, then an optional memory, then the heads.
 
-    A field that you leave out takes the default of the recipe or export target that gets the network, so
-    `Network(memory_size=64)` adds memory and changes nothing else.
+    For example, `Network(hidden=(256, 256), activation="relu")`. A field that you leave out takes the default of the
+    algorithm or the export target, so `Network(memory_size=64)` adds memory and changes nothing else.
     """
 
-    hidden: tuple[int, ...] = setting((64, 64), _widths, "the MLP's widths.", limit=WIDEST)
+    hidden: tuple[int, ...] = setting((64, 64), _widths, "the widths of the MLP's hidden layers.", limit=WIDEST)
     activation: str = choice(
         "tanh",
         ACTIVATIONS,
@@ -86,41 +86,51 @@ class Network:
         "sigmoid, softplus, mish or identity.",
     )
     memory_size: int = count(
-        0, "the width of all recurrent state together, such as an LSTM's h and c; 0 for none.", minimum=0, limit=WIDEST
+        0,
+        "the total size of the recurrent state, such as an LSTM's h and c together. 0 means no memory.",
+        minimum=0,
+        limit=WIDEST,
     )
     encoder: str = choice(
         "auto",
         ENCODERS,
-        "for images: simple, nature_cnn, match3, resnet, fully_connected, small (one 3×3 convolution), or auto, which "
-        "takes the first of nature_cnn, simple, small and fully_connected that the image fits.",
+        "the image encoder: simple, nature_cnn, match3, resnet, fully_connected, small (one 3×3 convolution) or auto. "
+        "auto takes the first of nature_cnn, simple, small and fully_connected that the image is large enough for.",
     )
     shared_critic: bool | None = flag(
-        None, "whether the value heads sit on the actor's body. None shares it if there is memory or an image."
+        None, "whether the critic shares the actor's body. None shares it if there is memory or an image."
     )
     critic_hidden: tuple[int, ...] | None = setting(
         None, _widths, "the widths of a separate critic, if they are not `hidden`.", limit=WIDEST
     )
-    layer_norm: bool = flag(False, "normalise before the activation in every MLP layer but the last.")
-    batch_norm: bool = flag(False, "batch norm on the MLP's input. The policy's normaliser holds its statistics.")
+    layer_norm: bool = flag(False, "apply layer norm before the activation in every MLP layer but the last.")
+    batch_norm: bool = flag(
+        False, "apply batch norm to the MLP's input (MADDPG only). The policy's normaliser holds its statistics."
+    )
     std: str = choice(
         "free",
         STD_KINDS,
-        '"free" (one learned vector), "none" (no noise), or a layer whose output x gives: "state", log σ = x clipped '
-        'to [−20, 2]; "tanh", log σ = tanh(x) stretched over [−5, 2]; "softplus", σ = softplus(x) + 0.001; or '
-        '"linear", σ = max(x, 1e-6).',
+        'how the standard deviation σ of continuous actions is computed. "free" learns one vector, and "none" has no '
+        'noise. The others use a layer with the output x: "state" takes log σ = x clipped to [−20, 2], "tanh" takes '
+        'log σ = tanh(x) stretched over [−5, 2], "softplus" takes σ = softplus(x) + 0.001, and "linear" takes '
+        "σ = max(x, 1e-6).",
     )
-    initial_log_std: float = number(0.0, "where a free or a linear σ starts, as its logarithm.", low=-math.inf)
+    initial_log_std: float = number(0.0, 'the first value of log σ, if `std` is "free" or "linear".', low=-math.inf)
     squash: bool = flag(False, "pass continuous outputs through tanh, and stretch them over the action bounds.")
     action_range: ActionRange = setting(
         None,
         _action_range,
-        "stretch outputs in [−range, range] over the action bounds. None leaves them in the env's units (or means 1 "
-        'with `squash`), and "fit" is 2 for the axes that have both bounds and None for the others. Actions are '
-        "clipped to the bounds either way. `ppo.standard` fits them unless you give a value.",
+        "map outputs in [−action_range, action_range] to the action bounds. None leaves them in the env's units, or "
+        'means 1 with `squash`. "fit" means 2 for the axes that have both bounds, and None for the others. Actions '
+        "are always clipped to the bounds. `ppo.standard` fits the range unless you give one.",
     )
     inverse_temperature: float = number(1.0, "a fixed factor on the logits.", above=True)
-    initializer: str = choice("orthogonal", INITIALIZERS, '"orthogonal", "mlagents" or "torch" (PyTorch\'s default).')
-    epsilons: str = choice("none", EPSILONS, 'whose small constants log-probabilities have: "mlagents" or "policies".')
+    initializer: str = choice(
+        "orthogonal", INITIALIZERS, 'how the weights start: "orthogonal", "mlagents" or "torch" (PyTorch\'s default).'
+    )
+    epsilons: str = choice(
+        "none", EPSILONS, 'add the small constants of another library to log-probabilities: "mlagents" or "policies".'
+    )
     body: nn.Module | None = setting(
         None,
         _body,
@@ -130,15 +140,15 @@ class Network:
     critic_only: tuple[str, ...] | None = setting(
         None,
         _keys,
-        'the keys of a Dict observation that the actor does not see. None means "privileged_state" where there is '
-        "one, as in MuJoCo Playground. The critic then has its own body.",
+        "the keys of a Dict observation that only the critic sees, which then has its own body. None means the key "
+        '"privileged_state" if there is one, as in MuJoCo Playground.',
     )
     image_layout: images.Layouts | None = setting(
         None,
         images.checked,
-        'the axes of the images, such as "chw" or "thwc" (h height, w width, c channels, t stacked frames), "flat" for '
-        "no image, or a dict of those by key. Builders work it out from the shapes unless you give it. None reads "
-        'three axes as "hwc".',
+        'the axes of an image, such as "chw" or "thwc" (h height, w width, c channels, t stacked frames), or "flat" '
+        "if it is not an image. Give a dict by key for several images. Builders infer it from the shapes unless you "
+        'give it. None reads three axes as "hwc".',
     )
     action_mask: masks.MaskSource = setting(
         None,
@@ -146,16 +156,21 @@ class Network:
         'where the env gives its mask: "obs.KEY", "info.KEY" or "env.METHOD". Builders look for it unless you give it. '
         'None takes only `info["action_mask"]` or a JAX env\'s `action_mask`, and False ignores every mask.',
     )
-    memory_cell: str = choice("lstm", MEMORY_STATES, '"lstm" or "gru".')
+    memory_cell: str = choice("lstm", MEMORY_STATES, 'the recurrent cell: "lstm" or "gru".')
     memory_layers: int = count(1, "how many recurrent layers are stacked. They share `memory_size` evenly.", limit=16)
     memory_first: bool = flag(False, "put the memory before the MLP, as Stable-Baselines3 and rsl_rl do.")
     critic_memory_size: int | None = count(
-        None, "the memory of a separate critic, if it is not `memory_size`; 0 for none.", minimum=0, limit=WIDEST
+        None,
+        "the memory size of a separate critic. None means `memory_size`, and 0 means no memory.",
+        minimum=0,
+        limit=WIDEST,
     )
-    encoder_size: int | None = count(None, "the features of each image encoder. None means `hidden[0]`.", limit=WIDEST)
-    encoder_activation: str = choice("leaky_relu", ACTIVATIONS, "that of every image encoder but resnet.")
+    encoder_size: int | None = count(
+        None, "the output size of each image encoder. None means `hidden[0]`.", limit=WIDEST
+    )
+    encoder_activation: str = choice("leaky_relu", ACTIVATIONS, "the activation of every image encoder but resnet.")
     actor_only: tuple[str, ...] = setting(
-        (), _keys, "the keys of a Dict observation that the critic does not see. It then has its own body."
+        (), _keys, "the keys of a Dict observation that only the actor sees. The critic then has its own body."
     )
 
     def __new__(cls, *args: object, **kwargs: object) -> "Network":
@@ -207,7 +222,7 @@ class Network:
         return Network(**defaults | given_fields(self))
 
     def inheriting(self, source: "Network", free: Collection[str] = (), dropped: Collection[str] = ()) -> "Network":
-        """For `init_from`: `source` without its `dropped` fields. Only the `free` ones may be given otherwise."""
+        """The network for `init_from`: `source` without its `dropped` fields. Only `free` fields may differ from it."""
         inherited = {name: value for name, value in records.fields(source).items() if name not in dropped}
         network = self.with_defaults(**inherited)
         for name, value in inherited.items():

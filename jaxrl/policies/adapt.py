@@ -66,7 +66,7 @@ def _ignoring_other_keys(policy: Policy, wanted: Space) -> Policy:
 
 
 def _other_layouts(own: Space, wanted: Space) -> images.Layouts:
-    """The likeliest layouts of the env's Boxes, but that a Box of the policy's own shape keeps the policy's."""
+    """The likeliest layouts of the env's Boxes. One that has the policy's own shape keeps the policy's layout."""
     mine = images.candidates(own)
     layouts = {
         path: mine[path].axes if path in mine and mine[path].shape == box.shape else images.guess(box).layout

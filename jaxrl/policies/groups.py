@@ -14,7 +14,7 @@ from jaxrl.policies.team import Team
 
 
 class Groups(NamedTuple):
-    """It converts between a team's values in B envs and each group's B·n columns. Agent i of env b is column b·n + i.
+    """Converts between a team's values in B envs and each group's B·n columns. Agent i of env b is column b·n + i.
 
     Attributes:
         members: for each group, the positions of its n agents in the team.

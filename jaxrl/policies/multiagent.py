@@ -15,14 +15,14 @@ _ByName = Mapping[str, AnyArray]
 
 
 class UnknownAgentError(UsageError, KeyError):
-    """A name that is no agent's. It is also a `KeyError`, as a dict's own complaint would be."""
+    """There is no agent of this name. It is also a `KeyError`, as a dict would raise."""
 
     __str__ = UsageError.__str__
 
 
 @records.register("multi_agent_policy")
 class MultiAgentPolicy(struct.PyTreeNode):
-    """A `Policy` for each agent. It is a pytree; `policy["agent_0"]` is one agent's, and iterating gives the names.
+    """A `Policy` for each agent. `policy["agent_0"]` is one agent's, and iterating gives the names. It is a pytree.
 
     Attributes:
         agents: the names, in the env's order.
@@ -61,11 +61,11 @@ class MultiAgentPolicy(struct.PyTreeNode):
         mask: AnyArray | _ByName | None = None,
         memory: _ByName | None = None,
     ) -> tuple[dict[str, Action], dict[str, Array] | None]:
-        """Each agent's action and next memory by name, as `Policy.act` gives them. No memory at all gives None.
+        """Return each agent's action and next memory, as dicts by name. The memory is None if no agent has one.
 
         Args:
             obs: raw observations [B, ...] by name.
-            key: draws samples. Without one the actions are deterministic.
+            key: a JAX key to sample the actions with. Without one they are deterministic.
             mask: [B, N] with all agents' discrete branches joined in their order, or such an array by name.
             memory: [B, M] by name.
         """

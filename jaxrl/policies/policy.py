@@ -27,13 +27,14 @@ Noise = tuple[Array, Array]
 
 @records.register("q_function")
 class QFunction(struct.PyTreeNode):
-    """What SAC and TD3 learn beside the actor. It has no part in acting, and lets another run go on from here.
+    """The critics of SAC or TD3. They play no part in acting, but let another run continue from this policy.
 
     Attributes:
         params: the weights of a `core.QEnsemble`. They see observations through the policy's normalisers, and the
             policy's `value_scale` turns their values into the environment's reward units.
-        target: those of its target networks.
-        log_temperature: SAC's, [1] for the continuous actions if there are any, and then one for each branch.
+        target: the weights of its target networks.
+        log_temperature: SAC's log temperatures: one for the continuous actions if there are any, and then one for each
+            branch.
         actor_target: the weights of TD3's target actor.
     """
 
@@ -51,7 +52,7 @@ class Policy(struct.PyTreeNode):
         model: the spaces and the network.
         params: the weights.
         normalizers: the observation statistics, which acting never changes.
-        value_scale: what turns the critic's first output into the environment's reward units.
+        value_scale: the factor that converts the critic's first output to the env's reward units.
         q_function: the critics of SAC or TD3, for `init_from` and for Stable-Baselines3's files.
     """
 
@@ -65,15 +66,15 @@ class Policy(struct.PyTreeNode):
     def act(
         self, obs: Observation, key: Array | None = None, mask: AnyArray | None = None, memory: AnyArray | None = None
     ) -> tuple[Action, Array | None]:
-        """Actions that the env accepts, and the next memory.
+        """Choose actions for a batch of observations, as in `action, memory = policy.act(obs)`.
 
         Args:
-            obs: raw observations [B, ...], in the structure of their space. NumPy in gives NumPy actions out, in
+            obs: raw observations [B, ...], in the structure of their space. NumPy observations give NumPy actions, in
                 the env's own dtype. Entries that only the critic sees may be left out.
-            key: draws a sample. Without one the action is deterministic.
-            mask: [B, N], nonzero for allowed, with the discrete branches joined in the space's order. A mask that is
-                part of the observation is obeyed without it.
-            memory: [B, M]. Zeros or None start an episode.
+            key: a JAX key to sample the actions with. Without one they are deterministic.
+            mask: [B, N], nonzero for the allowed discrete actions, with the branches joined in the space's order. A
+                mask that is part of the observation is applied without this.
+            memory: [B, M], from the previous call of a recurrent policy. Pass None or zeros at the start of an episode.
 
         Returns:
             Actions [B, ...] in the structure of their space, and memory [B, M] or None.
@@ -94,8 +95,8 @@ class Policy(struct.PyTreeNode):
     def value(self, obs: Observation, memory: AnyArray | None = None) -> Array:
         """The expected discounted return [B] from `obs` [B, ...], in the environment's raw reward units.
 
-        `memory` [B, M] is the one that `act` takes if the critic is shared, as it is by default in `ppo.standard`.
-        A separate critic has its own memory, which `value_and_memory` advances.
+        If the critic shares the actor's body, as it does by default in `ppo.standard`, `memory` [B, M] is the one that
+        `act` takes. A separate critic has its own memory, which `value_and_memory` advances.
         """
         return self.value_and_memory(obs, memory)[0]
 
@@ -170,7 +171,7 @@ class Policy(struct.PyTreeNode):
         return self.model.to_action(sample, offset), sample, memory
 
     def _checked(self, obs: Observation, mask: AnyArray | None, memory: AnyArray | None, size: int) -> Observation:
-        """`obs` as arrays, once it, the mask and the memory, of width `size`, are known to fit together."""
+        """Check that `obs`, the mask and the memory of width `size` fit together, and return `obs` as arrays."""
         model = self.model
         obs = spaces.map_leaves(
             lambda _, x: x if isinstance(x, jax.Array) else np.asarray(x), model.observation_space, obs

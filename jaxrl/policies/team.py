@@ -12,7 +12,7 @@ from jaxrl.spaces import Space
 
 
 class Team(NamedTuple):
-    """It converts between an env's values, which are dicts by agent if there are several, and lists over the agents.
+    """Converts between an env's values, which are dicts by agent if there are several, and lists over the agents.
 
     Attributes:
         agents: the keys of those dicts; empty for a single-agent env.

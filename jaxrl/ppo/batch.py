@@ -19,9 +19,10 @@ class Batch(struct.PyTreeNode):
         returns: [L, n, streams], the value targets.
         advantages: [L, n], of all streams together.
         critic_memory: [L, n, M], a separate critic's memory before each step, or None.
-        the action distribution of the policy that acted, if there are loss terms.
+        old_distribution: the action distribution of the policy that acted, if there are loss terms.
         prepared: what each loss term computed for these steps, by name.
-        [T, B, ...], replaces `steps.obs` where cutting into sequences would copy large frames. `take` cuts them.
+        uncut_obs: [T, B, ...], replaces `steps.obs` where cutting into sequences would copy large frames. `take` cuts
+            them.
         critic_obs: [L, n, ...], what the critic sees, if that is not `steps.obs`.
     """
 

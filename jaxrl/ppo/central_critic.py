@@ -37,7 +37,7 @@ class CentralPPO(StandardPPO):
     """One group's PPO. Its critic has a body of its own, and takes a `View` in place of the observation.
 
     Attributes:
-        the views [T, B·n, ...] of `obs` and of `next_obs` in the rollout that is being learned from.
+        views: the views [T, B·n, ...] of `obs` and of `next_obs` in the rollout that is being learned from.
     """
 
     view_space: spaces.Tuple = static()

@@ -35,7 +35,7 @@ class Recipe:
         fits_actions: unless the user gives an `action_range`, the outputs are stretched over any finite bounds.
         ratio_per_column: clip one ratio for each action column, and average the Gaussian's entropy over them.
         standardize_minibatches: standardise advantages in each minibatch instead of once for the rollout.
-        the normalisers and the schedules are updated with a rollout before learning from it, not after.
+        counts_first: the normalisers and the schedules are updated with a rollout before learning from it, not after.
         joins_episodes: a stream with `ignore_done` runs on into the next episode, not into the final observation.
         normalizer: the arguments of `Normalizer.create`.
     """

@@ -24,7 +24,7 @@ _DECIDE_THE_SIZES = ("rollout_length", "sequence_length", "network.memory_size",
 
 
 class Preset(NamedTuple):
-    """An agent and the steps that it was tuned for, in the order that `train` takes them."""
+    """An agent and the number of steps that it was tuned for. Train it with `jaxrl.train(*preset)`."""
 
     agent: Agent
     steps: int
@@ -51,7 +51,9 @@ def has_kinds(algorithm: str) -> bool:
 def for_kind(
     algorithm: str, spec: EnvSpec, changed: Collection[str] = (), num_envs: int | None = None
 ) -> tuple[str, dict[str, Any]]:
-    """The kind of an env, and its preset as `find` gives one. It goes with any settings that the defaults go with.
+    """The kind of an env, and the preset for that kind, in the form that `find` returns.
+
+    The preset is compatible with any settings that the algorithm's defaults are compatible with.
 
     `changed` also names the fields of a network, as "network.hidden". `num_envs` is None unless the user gives it.
     """
@@ -78,10 +80,10 @@ def for_kind(
 
 
 def load(algorithm: str, env_id: str, **changes: object) -> Preset:
-    """What `jaxrl train` would train. `changes` are arguments of the builder that replace the preset's.
+    """The agent and the steps that `jaxrl train` would use. `changes` override the preset's settings.
 
-    An env without a preset of its own gets the one for its kind, and a notice names that. In place of an id, such an
-    env may be anything that `jaxrl.envs.make` takes.
+    An env without a preset of its own gets the one for its kind, and a notice says which. For such an env, `env_id` may
+    be anything that `jaxrl.envs.make` takes.
 
     >>> load("ppo", "CartPole-v1", num_envs=8)
     Preset(agent=Agent(ppo on CartPole-v1, 8 envs × 32 steps), steps=100000)

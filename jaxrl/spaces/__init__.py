@@ -32,7 +32,7 @@ class Box:
 
     def __post_init__(self) -> None:
         if self.layout not in (None, FLAT) and not (is_layout(self.layout) and len(self.axes) == len(self.shape)):
-            raise UsageError(f"{self.layout!r} is no layout for a Box of shape {self.shape}.")
+            raise UsageError(f"{self.layout!r} is not a layout for a Box of shape {self.shape}.")
 
     @property
     def size(self) -> int:

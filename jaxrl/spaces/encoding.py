@@ -20,7 +20,7 @@ ActionRange = float | str | None
 
 FIT = "fit"
 FITTED_RANGE = 2.0
-"""With 1, a third of a new policy's noise is clipped, and a best action near a bound is overshot for good."""
+"""With a range of 1, a third of a new policy's noise is clipped, and a best action near a bound stays overshot."""
 
 _FLOAT32 = np.dtype(np.float32)
 

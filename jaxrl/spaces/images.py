@@ -1,7 +1,7 @@
 """Which parts of an observation are images, and in which order their axes come.
 
 A layout has a letter for each axis: one "h" for the height, one "w" for the width, and "c" for channels or "t" for
-stacked frames. A network sees all "c" and "t" axes together as its channels. "flat" means that a Box is no image.
+stacked frames. A network sees all "c" and "t" axes together as its channels. "flat" means that a Box is not an image.
 """
 
 import dataclasses

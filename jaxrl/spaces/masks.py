@@ -16,7 +16,7 @@ MaskSource = str | bool | None
 NAMES = ("action_mask", "action_masks")
 """The names that PettingZoo, RLlib, Gymnasium and sb3-contrib give to a mask. They mean nothing else."""
 LOOSE_NAMES = ("mask", "legal_actions_mask", "legal_action_mask", "avail_actions", "available_actions")
-"""Those of Tianshou, OpenSpiel and SMAC. Something of such a name is a mask only if it has a mask's size."""
+"""The names that Tianshou, OpenSpiel and SMAC use. A value of such a name is a mask only if it has a mask's size."""
 
 
 def checked_source(name: str, source: object) -> MaskSource:

@@ -49,27 +49,30 @@ def train(
     saved before training stops. In a notebook, an interrupt returns the run so far.
 
     Args:
-        the total for the run, including steps made before a resume. A resume defaults to the run's original total.
-        the random seed. The default is 0, and a resume uses the run's own.
+        steps: the total for the run, including steps made before a resume. A resume defaults to the run's original
+            total.
+        seed: the random seed. The default is 0, and a resume uses the run's own.
         out: a folder for the settings, `metrics.csv` and the checkpoint.
-        continue the run in `out`, or start one if there is none. With a JAX env on the same CPU cores, the result is
-            bit-identical to a run that never stopped. The run keeps its options for logging, evaluation and saving,
-            except those that you give again.
-        show a progress bar, and in a notebook a live learning curve.
-        env steps between log points, rounded up to whole updates. The default gives at most 100 points.
-        env steps between evaluations of the deterministic policy. Each runs at the next log point, and updates the
-            metric `eval_return` and `run.best_policy`. If an evaluation fails, training warns and continues.
-        seconds between checkpoints. The default is 30, or more if saving would take over 1% of the time.
+        resume: continue the run in `out`, or start one if there is none. With a JAX env on the same CPU cores, the
+            result is bit-identical to a run that never stopped. The run keeps its options for logging, evaluation and
+            saving, except those that you give again.
+        progress: show a progress bar, and in a notebook a live learning curve.
+        log_every: env steps between log points, rounded up to whole updates. The default gives at most 100 points.
+        eval_every: env steps between evaluations of the deterministic policy. Each runs at the next log point, and
+            updates the metric `eval_return` and `run.best_policy`. If an evaluation fails, training warns and
+            continues.
+        checkpoint_seconds: seconds between checkpoints. The default is 30, or more if saving would take over 1% of the
+            time.
         tensorboard: also write the metrics as event files in `out`/tensorboard.
-        a function that is called at each log point with a dict of the metrics. Raise `StopTraining` in it to stop early
-            and return the run. Any other exception propagates after the run is saved, and carries the run in its
-            attribute `run`.
-        the env to evaluate in, as anything that `jaxrl.envs.make` takes. The default is the training env. If that is a
-            host env and `num_envs` is 1, training and evaluation share the one instance, and training starts a new
-            episode after each evaluation.
-        episodes per evaluation. The default is 10.
-        an evaluation episode is stopped after this many steps. The default is 10,000, or the env's time limit if that
-            is longer.
+        callback: a function that is called at each log point with a dict of the metrics. Raise `StopTraining` in it to
+            stop early and return the run. Any other exception propagates after the run is saved, and carries the run in
+            its attribute `run`.
+        eval_env: the env to evaluate in, as anything that `jaxrl.envs.make` takes. The default is the training env. If
+            that is a host env and `num_envs` is 1, training and evaluation share the one instance, and training starts
+            a new episode after each evaluation.
+        eval_episodes: episodes per evaluation. The default is 10.
+        eval_max_steps: an evaluation episode is stopped after this many steps. The default is 10,000, or the env's time
+            limit if that is longer.
 
     Raises:
         FloatingPointError: if an observation, a reward or a loss is not finite. `out` keeps the last good state.
@@ -117,8 +120,8 @@ def sweep(
     NaN or an infinity, it is reported and the others continue.
 
     Args:
-        the seeds to train with. In the order of the runs, the seed varies fastest.
-        a list of values for any coefficient. Use a dotted name for a setting of the env or of an add-on, as in
+        seeds: the seeds to train with. In the order of the runs, the seed varies fastest.
+        **lists: a list of values for any coefficient. Use a dotted name for a setting of the env or of an add-on, as in
             `**{"env.gravity": [5, 10], "addons.curiosity.strength": [0, 1]}`. Sizes, such as `num_envs`, cannot be
             swept.
     """

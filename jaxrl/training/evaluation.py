@@ -58,11 +58,11 @@ def evaluate(
     Args:
         env: anything that `jaxrl.envs.make` takes. A host env is opened once and plays the episodes in turn, and
             episode k is reset with `seed + k`. A vector env plays them side by side.
-        sample actions from the policy instead of taking the deterministic ones.
-        raise an error if an episode has not ended after this many steps.
-        also record one episode, with `seed` and of at most 2,000 steps, to this .mp4 or .gif file. A built-in env is
-            rendered by its original in Gymnasium or mpe2.
-        return a dict of each agent's returns [episodes] instead of their sums.
+        sample: sample actions from the policy instead of taking the deterministic ones.
+        max_steps: raise an error if an episode has not ended after this many steps.
+        video: also record one episode, with `seed` and of at most 2,000 steps, to this .mp4 or .gif file. A built-in
+            env is rendered by its original in Gymnasium or mpe2.
+        by_agent: return a dict of each agent's returns [episodes] instead of their sums.
     """
     episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, minimum=0)
     sample, max_steps = checks.flag("sample", sample), checks.count("max_steps", max_steps)

@@ -94,8 +94,8 @@ class Grid:
 
 
 def stack(trees: list[PyTree]) -> PyTree:
-    """Pytrees of one structure as one whose NumPy leaves have a new leading axis, in the dtypes that JAX uses."""
-    return jax.tree.map(lambda *leaves: np.array(leaves, jax.dtypes.result_type(leaves[0])), *trees)
+    """Stack pytrees of one structure into NumPy arrays, in the dtypes that JAX uses. [0, 0.5] becomes float32."""
+    return jax.tree.map(lambda *leaves: np.array(leaves, jax.dtypes.result_type(*leaves)), *trees)
 
 
 def _shapes(agent: Agent) -> object:

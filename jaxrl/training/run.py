@@ -134,8 +134,8 @@ class Sweep(_Results, Sequence[Run]):
     """The runs of a sweep. `runs[i]` is a whole `Run`, which can be saved, resumed and exported alone.
 
     Attributes:
-        a dict for each run, with its seed and its swept values.
-        each metric as an array [runs, log points].
+        settings: a dict for each run, with its seed and its swept values.
+        metrics: each metric as an array [runs, log points].
     """
 
     def __init__(self, source: Snapshot | Stored) -> None:
@@ -182,8 +182,8 @@ def plot(runs: object, metric: str = "episode_return", out: PathLike | None = No
     Runs that differ only in their seed are drawn as one line, their median, with a band between the quartiles.
 
     Args:
-        a run, a sweep or a run folder. Give a list to draw several, or a dict to label them, as in `{"ours": sweep,
-            "baseline": "runs/ppo"}`.
+        runs: a run, a sweep or a run folder. Give a list to draw several, or a dict to label them, as in `{"ours":
+            sweep, "baseline": "runs/ppo"}`.
         out: a .png, .svg, .pdf or .jpg file to write.
     """
     named: list[tuple[str | None, Trace]] = []

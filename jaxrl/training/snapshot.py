@@ -33,10 +33,10 @@ class Snapshot:
     Attributes:
         agent: for a sweep, the one that the grid varies.
         goal: the steps that training was asked for.
-        the steps that schedules without a horizon were stretched over. A resume keeps it.
+        horizon: the steps that schedules without a horizon were stretched over. A resume keeps it.
         tally: the metrics since the last log point, if training stopped between two.
         seconds: spent training so far, without compiling.
-        the best policy of the periodic evaluations, if there have been any.
+        best: the best policy of the periodic evaluations, if there have been any.
         watching: how it is logged, evaluated and saved.
     """
 

@@ -23,7 +23,7 @@ class Stored:
     """Stands in for a `Snapshot` whose agent cannot be rebuilt.
 
     Attributes:
-        the message of the error that is raised by whatever needs the agent.
+        reason: the message of the error that is raised by whatever needs the agent.
         run: picks one run of a sweep.
     """
 

@@ -8,6 +8,7 @@ import pytest
 
 import jaxrl
 from jaxrl import ppo
+from tests.support.crews import Shifts
 
 
 class Walk(jaxrl.Env):
@@ -54,6 +55,24 @@ def test_a_plain_object_with_the_same_methods_is_an_env():
     _, rollout = jaxrl.collect(agent, jaxrl.init(agent, jax.random.key(0)))
     assert np.ravel(rollout.next_obs).tolist() == [1, 2, 1, 2]
     assert np.ravel(rollout.truncated).tolist() == [False, True, False, True]
+
+
+def test_a_plain_object_is_asked_which_agents_are_present():
+    shifts = Shifts(leaves=3.0)
+    names = "agents", "observation_space", "action_space", "max_episode_steps", "reset", "step", "agents_present"
+    plain = type("Plain", (), {name: getattr(shifts, name) for name in names} | {"expensive_reset": True})()
+    env = jaxrl.envs.make(plain)
+    assert [env.agents_present(time).tolist() for time in (2, 3)] == [[True, True], [False, True]]
+    assert env.expensive_reset is True
+
+
+def test_a_float_field_with_a_whole_default_takes_a_fraction():
+    class Short(Walk):
+        stride: float = 1
+
+    assert jaxrl.envs.make(Short, stride=-0.5).stride == -0.5
+    with pytest.raises(jaxrl.UsageError, match=r"goal=2\.5 must be a whole number"):
+        jaxrl.envs.make(Short, goal=2.5)
 
 
 def stepping(**changes):

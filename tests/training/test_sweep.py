@@ -7,6 +7,7 @@ import pytest
 import jaxrl
 from jaxrl.schedules import Linear
 from jaxrl.training import planning
+from jaxrl.training.grid import Grid
 from tests.support import agents as toys
 from tests.support.agents import Drift, assert_close, assert_identical, cartpole, drifting, untimed
 
@@ -101,6 +102,14 @@ def test_a_sweep_over_the_users_own_envs_resumes_from_the_same_lists(tmp_path):
     assert_identical(sweep(48, out=tmp_path, resume=True)[1].state, sweep(48)[1].state)
     with pytest.raises(jaxrl.UsageError, match="give the same to resume it"):
         sweep(64, reward=2.0, out=tmp_path, resume=True)
+
+
+def test_a_whole_number_at_the_start_of_a_list_does_not_round_the_others():
+    class Bonus(jaxrl.addons.RewardSignal):
+        size: float = 1.0
+
+    grid = Grid(seeds=(0,), lists=(("addons.bonus.size", (0, 0.5)),), horizon=16)
+    assert grid.stacked(drifting(addons={"bonus": Bonus()})).addons["bonus"].size.tolist() == [0, 0.5]
 
 
 def test_many_first_states_under_vmap_equal_those_made_alone():

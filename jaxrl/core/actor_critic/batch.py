@@ -18,14 +18,14 @@ class Batch(NamedTuple):
     Replay stores raw values, so they are normalised with the current statistics.
 
     Attributes:
-        [L, n, ...], as add-ons see them. The masks include any mask that is part of the observation.
+        steps: [L, n, ...], as add-ons see them. The masks include any mask that is part of the observation.
         features: the encoded and normalised observations [L, n, ...].
         continuous: [L, n, C], the actions that were taken, within [−1, 1].
         choices: [L, n, N], their one-hot vectors. None without discrete actions.
         rewards: [L, n, streams], scaled.
         discounts: [L, n, streams], γ, or 0 where a stream has ended.
-        [n, M], the actor's memory before the first step.
-        [n, M], the critics' memory before the first step.
+        memory: [n, M], the actor's memory before the first step.
+        critic_memory: [n, M], the critics' memory before the first step.
     """
 
     steps: Minibatch

@@ -17,8 +17,9 @@ class Explorer(struct.PyTreeNode):
     """A policy that draws its own actions, or a deterministic one with Gaussian noise.
 
     Attributes:
-        act uniformly within the bounds and among the allowed choices. The memory is still updated.
-        the noise's standard deviation, as a fraction of half the action range. None samples from the policy instead.
+        is_random: act uniformly within the bounds and among the allowed choices. The memory is still updated.
+        noise_scale: the noise's standard deviation, as a fraction of half the action range. None samples from the
+            policy instead.
     """
 
     policy: Policy

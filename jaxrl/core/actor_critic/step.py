@@ -32,7 +32,7 @@ class MinibatchStep:
     """The networks and the coefficients of one update. An algorithm adds its targets and its actor's loss.
 
     Attributes:
-        [streams], false for a reward signal of strength 0, which then has no effect on any loss.
+        active: [streams], false for a reward signal of strength 0, which then has no effect on any loss.
     """
 
     critics: QEnsemble

@@ -50,8 +50,8 @@ class HostEnv:
         mask: where the mask comes from, as in `Network.action_mask`.
         mask_fault: what is wrong with a `mask` that was found, and not chosen.
         mask_hint: where the env seems to have a mask in a form that is not read.
-        the names of the env's wrappers that `host.wrappers` warns about.
-        the module that was imported to register the id. It is only used in messages, and never imported.
+        wrappers: the names of the env's wrappers that `host.wrappers` warns about.
+        module: the module that was imported to register the id. It is only used in messages, and never imported.
     """
 
     source: Any

@@ -144,7 +144,7 @@ def _entry(column: Any, index: int) -> object:
 
 
 class Vectorized:
-    """A vector env as a session. Under next-step resets, the filler steps are marked invalid."""
+    """A vector env as a session. Under next-step resets, the padding steps are marked invalid."""
 
     def __init__(self, env: Any, spec: EnvSpec, mask_source: masks.MaskSource, owned: bool) -> None:
         self._driver, self._spec, self._owned, self._count = driver_of(env), spec, owned, env.num_envs

@@ -109,13 +109,13 @@ def _surroundings(world: World) -> Array:
 
 @records.register("simple_spread")
 class SimpleSpread(_Particles):
-    """`num_agents` cover as many landmarks without bumping into each other.
+    """`num_agents` agents must cover as many landmarks without bumping into each other.
 
     An agent gets −1 for each one that it touches, weighted by `local_ratio`. The rest of its reward is minus the sum,
     over the landmarks, of the distance to the nearest agent.
     """
 
-    num_agents: int = count(3, "and as many landmarks.", limit=_MOST_OF_A_KIND)
+    num_agents: int = count(3, "the number of agents, and of landmarks.", limit=_MOST_OF_A_KIND)
     local_ratio: float = number(0.5, "the weight of an agent's own collisions in its reward.", high=1)
 
     def _sizes(self) -> dict[str, tuple[int, int]]:
@@ -140,7 +140,7 @@ class SimpleSpread(_Particles):
 
 @records.register("simple_speaker_listener")
 class SimpleSpeakerListener(_Particles):
-    """A speaker sees which of three landmarks is the goal, and a listener must get there on its word.
+    """A speaker sees which of three landmarks is the goal, and must tell a listener, who moves there.
 
     Both get minus the squared distance between the listener and the goal.
     """
@@ -171,9 +171,9 @@ class SimpleTag(_Particles):
     Each touch pays every adversary 10 and costs the agent that was caught 10. Agents also pay for leaving the arena.
     """
 
-    num_good: int = count(1, "the prey.", limit=_MOST_OF_A_KIND)
-    num_adversaries: int = count(3, "the predators.", limit=_MOST_OF_A_KIND)
-    num_obstacles: int = count(2, "landmarks that block the way.", minimum=0, limit=_MOST_OF_A_KIND)
+    num_good: int = count(1, "the number of prey.", limit=_MOST_OF_A_KIND)
+    num_adversaries: int = count(3, "the number of predators.", limit=_MOST_OF_A_KIND)
+    num_obstacles: int = count(2, "the number of landmarks that block the way.", minimum=0, limit=_MOST_OF_A_KIND)
 
     def _sizes(self) -> dict[str, tuple[int, int]]:
         good, adversaries = self.num_good, self.num_adversaries
@@ -200,7 +200,7 @@ class SimpleTag(_Particles):
         return world, self._observe(world), self._by_name(rewards), False, False
 
     def _by_kind(self, adversary: float, good: float) -> np.ndarray:
-        """[N, 1]."""
+        """[N, 1], the value for each agent's kind."""
         return np.array([[adversary]] * self.num_adversaries + [[good]] * self.num_good, np.float32)
 
     def _observe(self, world: World) -> dict[str, Array]:

@@ -18,7 +18,7 @@ from jaxrl.envs.protocol import StepResult
 
 @records.register("playground")
 class Playground(adapters.Adapter):
-    """It steps the bare env, without Brax's wrappers: every episode starts anew, and its last observation is kept.
+    """A Playground env without Brax's wrappers, so every episode gets a new start and keeps its last observation.
 
     Attributes:
         options: entries of the env's config by dotted name, such as `episode_length` or `noise_config.level`.
@@ -116,5 +116,5 @@ def _load(name: str, options: Mapping[str, object]) -> Any:
 @functools.cache
 @adapters.broadcasting
 def _observation_size(name: str, options: Mapping[str, object]) -> PyTree:
-    """Playground traces a whole reset to find it."""
+    """The env's observation size. It is cached, because Playground traces a whole reset to find it."""
     return _load(name, options).observation_size

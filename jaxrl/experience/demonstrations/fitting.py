@@ -1,4 +1,4 @@
-"""Holding an expert's arrays against an env's spaces. What fits comes back as a rollout would hold it."""
+"""Checking an expert's arrays against an env's spaces, and converting them to the form of a rollout."""
 
 import math
 import warnings
@@ -125,7 +125,7 @@ def _clipped(array: np.ndarray, leaf: Leaf, name: str) -> np.ndarray:
 
 
 def _converted(array: np.ndarray, leaf: Leaf, dtype: np.dtype, name: str) -> np.ndarray:
-    """[N, *leaf.shape] in `dtype`. A value that this would change, or that is no choice, is refused."""
+    """[N, *leaf.shape] in `dtype`. A value that the cast would change, or that is not a valid choice, is refused."""
     rows = array.reshape(len(array), -1)
     with np.errstate(invalid="ignore"):
         converted = rows.astype(dtype, copy=False)

@@ -23,17 +23,18 @@ from jaxrl.policies import AnyPolicy, Policy
 
 @records.register("demonstrations")
 class Demonstrations(Part):
-    """N steps of an expert, with the episodes one after another.
+    """N steps of an expert, with the episodes one after another, for `BehaviorCloning` and `GAIL`.
 
     >>> Demonstrations(np.zeros((5, 3)), np.ones((5, 1)), ended=[0, 0, 1, 0, 1])
     Demonstrations(5 steps, 2 episode ends)
 
     Attributes:
         obs: raw observations [N, ...], in the structure of their space.
-        action: what the env received at each of them, [N, ...]. `GAIL(use_actions=False)` does without.
-        ended: [N], true at the last step of an episode, however it ended. None is nowhere.
-        observation_space: the Gymnasium space that they were recorded in, if it is known.
-        action_space: likewise. An env with other bounds or choices is then refused.
+        action: the expert's action at each observation, [N, ...]. `GAIL(use_actions=False)` does not need it.
+        ended: [N], true at the last step of an episode, whether it terminated or was truncated. None marks no ends.
+        observation_space: the Gymnasium space that the observations were recorded in, if it is known.
+        action_space: the Gymnasium space of the actions, if it is known. An env with other bounds or choices is then
+            refused.
     """
 
     obs: Observation
@@ -63,22 +64,22 @@ class Demonstrations(Part):
     def from_policy(
         cls, policy: Policy, env: object, episodes: int = 25, seed: int = 0, *, sample: bool = False
     ) -> "Demonstrations":
-        """Whole episodes of `policy` in `env`, which is anything that `jaxrl.envs.make` takes.
+        """Record whole episodes of `policy` in `env`, which is anything that `jaxrl.envs.make` takes.
 
-        With `sample` it draws its actions instead of taking the deterministic ones.
+        The policy acts deterministically, unless `sample` is true.
         """
         episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, minimum=0)
         return cls(**playing.play(policy, env, episodes, seed, checks.flag("sample", sample))._asdict())
 
     @classmethod
     def load(cls, source: Any, *, action_taken: str = "auto") -> "Demonstrations":
-        """Those in a file or a dataset. Nothing is downloaded, and no code from a file is run.
+        """Load demonstrations from a file or a dataset. Nothing is downloaded, and no code from a file is run.
 
         Args:
             source: an .npz file, a .demo file or a folder of .demo files; or a Minari dataset, its folder, or
                 "minari:" and its id.
-            action_taken: whether the action in a record of a .demo file was taken "before" that record's observation
-                or "after" it. "auto" tells from the file.
+            action_taken: whether the action in a record of a .demo file was taken "before" or "after" that record's
+                observation. "auto" detects it from the file.
         """
         timing = checks.choice("action_taken", action_taken, TIMINGS)
         if not (is_minari := minari.recognizes(source)) and not isinstance(source, str | os.PathLike):
