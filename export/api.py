@@ -79,8 +79,8 @@ def save(
         tolerance: the largest difference from JAX that passes, relative to the size of the output.
         observations: a batch of your own raw observations to verify on, in addition to the random ones.
         masked: only for `.pt2` and ONNX files of the torch target. True makes the action mask a required input, and
-            False leaves that input out. By default it is optional in ONNX, and `.pt2` requires it if the policy was
-            trained with masks. A mask that is part of the observation is always obeyed.
+            False leaves that input out. By default it is optional in ONNX, and `.pt2` requires it if the env gives
+            masks beside its observations. A mask that is part of the observation is always obeyed.
     """
     tolerance = checks.number("tolerance", tolerance)
     masked = None if masked is None else checks.flag("masked", masked)

@@ -251,6 +251,15 @@ def test_a_preprocessor_becomes_the_policys_normaliser(kind, high, tmp_path):
         check_same(agent, policy, STATES, np.float32([preprocessor(state.copy()) for state in STATES]))
 
 
+@pytest.mark.parametrize("name", ["_core_preprocessors", "_agent_preprocessors"])
+def test_the_preprocessors_of_a_later_release_are_not_dropped(name, tmp_path):
+    agent = their_agent()
+    setattr(agent, name, [StandardizationPreprocessor(agent.mdp_info)])
+    agent._add_save_attr(**{name: "mushroom"})
+    with pytest.raises(UsageError, match="the preprocessors of MushroomRL 2"):
+        imported(agent, tmp_path, activation="tanh")
+
+
 @pytest.mark.parametrize(
     ("middle", "message"),
     [

@@ -147,11 +147,12 @@ def test_an_imported_agent_starts_a_run_with_its_critic(saved):
 
 
 def test_what_is_assumed_or_left_out_is_said(saved):
-    path = changed(saved[0], lambda contents: contents.update(rnd_state_dict={}, rnd_optimizer_state_dict={}))
+    others = {"rnd_state_dict": {}, "rnd_optimizer_state_dict": {}, "obs_rms": {"mean": torch.ones(5)}}
+    path = changed(saved[0], lambda contents: contents.update(others, infos={"return": torch.ones(())}))
     with pytest.warns(UserWarning) as caught:
         policy = export.load(path)
     room, activation, critic = (str(warning.message) for warning in caught)
-    assert "cannot hold the file's rnd_state_dict, which" in room
+    assert "cannot hold the file's rnd_state_dict, obs_rms, which" in room
     assert "activation='elu'" in activation and "action_clip" in activation
     assert "critic takes 7 numbers and the actor 5" in critic and "observation_keys" in critic
     assert_same_episode(policy, saved[1], values=False)

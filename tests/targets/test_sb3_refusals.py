@@ -123,6 +123,13 @@ def test_what_no_network_expresses_is_refused(tmp_path):
         assert words in refusal(tmp_path / "model.zip")
 
 
+def test_a_squash_that_older_releases_did_not_apply_is_refused(tmp_path):
+    agent = PPO("MlpPolicy", vec_env(VECTOR, UNIT))
+    agent.policy_kwargs = {"squash_output": True}  # Today's constructor refuses it without gSDE.
+    agent.save(tmp_path / "model.zip")
+    assert "squash_output=True without use_sde" in refusal(tmp_path / "model.zip")
+
+
 def test_code_that_has_no_part_in_acting_is_passed_over(tmp_path):
     class LocalAdam(torch.optim.Adam):
         pass

@@ -160,6 +160,8 @@ def _current_value(parameter: Serializable) -> float:
 
 
 def _preprocessors(root: Serializable) -> list[Serializable]:
+    if any(root.attributes.get(name) for name in ("_core_preprocessors", "_agent_preprocessors")):
+        raise UsageError("it has the preprocessors of MushroomRL 2, and only those of 1.10 are read")
     found = root.attributes.get("_preprocessors", [])
     if found is None:
         raise UsageError("its list of preprocessors is missing")

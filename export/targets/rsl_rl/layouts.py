@@ -7,6 +7,8 @@ Everything else in this package uses one set of names: `actor.mlp.0.weight`, `cr
 import collections
 from collections.abc import Iterator
 
+import numpy as np
+
 from jaxrl._base import Params
 
 from ... import weights
@@ -77,7 +79,7 @@ def parts_of(contents: Contents) -> tuple[StateDict, list[str]]:
 
     An unknown key keeps its path in the file.
     """
-    sections = {str(name): part for name, part in contents.items() if str(name).endswith("_state_dict")}
+    sections = {str(name): part for name, part in contents.items() if _is_section(str(name), part)}
     if "student_state_dict" in sections:
         sections["actor_state_dict"] = sections.pop("student_state_dict")
     known = _SECTIONS - ({"critic_state_dict"} if "target_critic_state_dict" in sections else set())  # SAC's.
@@ -89,6 +91,12 @@ def parts_of(contents: Contents) -> tuple[StateDict, list[str]]:
     if weights.unprefixed(state, "teacher"):  # In release 2, the teacher has the critic's normaliser.
         return weights.without(state, "teacher.", "critic.normalizer."), ["teacher", *others]
     return state, others
+
+
+def _is_section(name: str, part: object) -> bool:
+    """Whether an entry is a state_dict. A fork may store one, such as a normaliser's, under any name."""
+    has_tensors = isinstance(part, dict) and any(isinstance(x, np.ndarray) for x in part.values())
+    return name.endswith("_state_dict") or (has_tensors and name != "infos")
 
 
 def in_order(version: int, state: StateDict) -> StateDict:

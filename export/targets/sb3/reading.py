@@ -52,7 +52,13 @@ class Agent(NamedTuple):
             gym_spaces.read(saved.attribute(name), name) for name in ("observation_space", "action_space")
         )
         description.check_limits({"discrete branches": len(spaces.branches(acted))})
-        return cls(kind, observed, acted, options, bool(saved.attribute("use_sde")), saved)
+        uses_sde = bool(saved.attribute("use_sde"))
+        if options.get("squash_output") and not uses_sde and isinstance(acted, spaces.Box):
+            raise UsageError(
+                "it has squash_output=True without use_sde, with which older releases apply no tanh and scale actions "
+                "differently in training and in predict; give its actor to export.from_torch"
+            )
+        return cls(kind, observed, acted, options, uses_sde, saved)
 
     @property
     def state(self) -> StateDict:
