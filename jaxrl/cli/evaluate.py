@@ -57,10 +57,10 @@ def run(request: Request) -> None:
 
 
 def _env(request: Request, options: layers.Layer, found: sources.Source) -> AnyEnv:
-    stored = None if found.agent is None else found.agent.env
+    stored = found.env
     if request.env is not None:
         return assembly.named_env(request.env, options, stored)
-    if stored is None:
+    if not isinstance(stored, AnyEnv):
         raise UsageError(f"{request.source} does not hold its env; name one with --env.")
     stored_ids.check_is_registered(stored, "give --env {}")
     return assembly.with_options(stored, options)

@@ -3,9 +3,10 @@
 import dataclasses
 import os
 import sys
+import warnings
 
 from jaxrl import schedules
-from jaxrl._base import UsageError, checks, records, settings
+from jaxrl._base import Json, UsageError, checks, records, settings
 from jaxrl.config import limits, scalars, sources
 from jaxrl.config.layers import Layer
 from jaxrl.config.mlagents_start import Start
@@ -17,6 +18,7 @@ from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.jax import adapters
 from jaxrl.experience.demonstrations import Demonstrations
 from jaxrl.networks import Network
+from jaxrl.training.watching import OwnEnv
 
 RUN_SETTINGS = ("algorithm", "steps", "seed")
 """What a layer holds beside the builder's arguments."""
@@ -52,9 +54,29 @@ def make_env(section: object) -> AnyEnv:
 def named_env(env_id: str, options: Layer, stored: object = None) -> AnyEnv:
     """The env that a flag names. If the id only adds a module to a run's `stored` env, its options are kept."""
     same_ids = (env_id, env_id.rpartition(":")[2]) if registry.imports_module(env_id) else ()
+    record = stored.stored if isinstance(stored, OwnEnv) else {}
+    source = record.get("source")
     if isinstance(stored, HostEnv) and stored.source in same_ids:
         options = {"subprocesses": stored.subprocesses, **stored.options, **options}
+    elif (source.get("name") if isinstance(source, dict) else source) in same_ids:
+        options = {"subprocesses": record.get("subprocesses", False)} | _with_stored(options, record.get("options"))
+    elif record.get("name") in same_ids and isinstance(env := make_env({"id": env_id}), Env):
+        fields = _with_stored({}, record.get("fields"))
+        env = env.replace(**{name: fields[name] for name in records.fields(env) if name in fields})
+        return with_options(env, options)
     return make_env(options | {"id": env_id})
+
+
+def _with_stored(options: Layer, stored: Json) -> Layer:
+    """`options`, and those of the `stored` ones that they do not replace."""
+    options, stored = dict(options), scalars.mapping("The stored env's options", stored)
+    for name, value in (stored["items"] if stored.get("type") == "dict" else stored).items():
+        try:
+            if name not in options:
+                options[name] = records.decode(value, {})
+        except UsageError:
+            warnings.warn(f"The run's env.{name} is not a plain value, so the env gets its default.", stacklevel=2)
+    return options
 
 
 def with_options(env: str | AnyEnv, options: Layer) -> AnyEnv:

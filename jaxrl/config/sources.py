@@ -17,9 +17,11 @@ from jaxrl.config import paths, scalars
 from jaxrl.config.layers import Layer
 from jaxrl.config.scalars import Scalar, interpret
 from jaxrl.core import Agent
+from jaxrl.envs import AnyEnv
 from jaxrl.policies import AnyPolicy
 from jaxrl.training.folder import Folder
 from jaxrl.training.run import Run, Sweep
+from jaxrl.training.watching import OwnEnv
 
 
 class Source(NamedTuple):
@@ -43,6 +45,13 @@ class Source(NamedTuple):
             return None if self.run is None else self.run.agent
         except CustomPartError:
             return None
+
+    @property
+    def env(self) -> AnyEnv | OwnEnv | None:
+        """The run's env, or only its stored description if the user's own code is part of the agent."""
+        if self.run is None:
+            return None
+        return OwnEnv(self.run._source.settings()["env"]) if self.agent is None else self.agent.env
 
     @property
     def label(self) -> str:

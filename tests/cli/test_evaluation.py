@@ -86,3 +86,51 @@ def test_the_evaluation_is_chosen_by_flags_and_remembered(forget):
 def test_an_evaluation_that_cannot_work_is_refused_before_a_folder_is_made(flags, words):
     assert words in refusal("train", "CartPole-v1", *TINY, *flags, "--out", "run")
     assert not Path("run").exists()
+
+
+OWN_ENVS = """
+import gymnasium
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrl
+
+
+class InJax(jaxrl.Env):
+    pay: float = 1.0
+    offset: int = -1
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
+
+    def reset(self, key):
+        return (), jnp.zeros(1)
+
+    def step(self, key, state, action):
+        return (), jnp.zeros(1), self.pay, True, False
+
+
+class OnHost(gymnasium.Env):
+    observation_space, action_space = InJax.observation_space, InJax.action_space
+
+    def __init__(self, pay=1.0):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), self.pay, True, False, {}
+
+
+class Other(InJax):
+    pass
+"""
+
+
+@pytest.mark.parametrize("env", ["my_envs:InJax", "my_envs:OnHost"])
+def test_naming_the_users_own_env_keeps_the_runs_options(env, monkeypatch):
+    Path("my_envs.py").write_text(OWN_ENVS)
+    monkeypatch.syspath_prepend(Path.cwd())
+    succeed("train", env, "--set", "env.pay=7", "--steps", 32, "--out", "run", *TINY)
+    assert returns("--env", env) == [7, 7]
+    assert returns("--env", env, "--set", "env.pay=2.5") == [2.5, 2.5]
+    assert returns("--env", "my_envs:Other") == [1, 1]

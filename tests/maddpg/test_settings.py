@@ -52,6 +52,11 @@ REFUSED = [
     (Clock(), {"addons": {"curiosity": ICM()}}, "only loss terms"),
     (Clock(count=2), {"addons": {"kl": AttractionKL([TEAM])}}, r"has a policy for \['c', 'a', 'b'\]"),
     (Clock(), {"addons": {"kl": AttractionKL([MultiAgentPolicy(("a",), (TEAM["a"],))])}, "shared": True}, "only some"),
+    (
+        Clock(),
+        {"addons": {"kl": AttractionKL([MultiAgentPolicy((x,), (TEAM[x],)) for x in "ab"])}},
+        "no agent in common",
+    ),
     (Clock(count=2), {"init_from": TEAM}, "init_from has the agents"),
     (Clock(), {"init_from": TEAM, "network": Network(hidden=(4,))}, r"init_from has \(8,\)"),
 ]
