@@ -1,4 +1,4 @@
-"""Putting the policy together from a module's actor and critic, and verifying it against them."""
+"""Building a policy from a module's actor and critic, and verifying it against them."""
 
 import contextlib
 import copy
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ from jaxrl.networks import EXTRINSIC, Model, Network
 from jaxrl.policies import Policy
 from jaxrl.policies.policy import Normalizers
 
-from .. import layers, locking, verification
+from .. import folding, layers, locking, probing, verification
 from . import heads, inputs
 from .chains import Body, Chain, agree, weights_of
 from .recording import to_numpy
@@ -49,11 +48,11 @@ def from_torch(module: object, observation_space: object, action_space: object) 
     if unused := [name for name, _ in own.named_parameters() if name not in used]:
         shown = ", ".join(unused[:8]) + f" and {len(unused) - 8} more" * (len(unused) > 8)
         warnings.warn(f"The policy leaves out {type(module).__name__}'s {shown}: {reason}.", stacklevel=5)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, policy)
+    return folding.to_jax(policy)
 
 
 def _private_copy(module: nn.Module) -> nn.Module:
-    """On the CPU, in float32 and in evaluation mode."""
+    """Copy the module to the CPU, in float32 and in evaluation mode."""
     for name, part in module.named_modules():
         if isinstance(part, torch.jit.ScriptModule | nn.RNNBase | nn.RNNCellBase):
             raise UsageError(
@@ -76,20 +75,20 @@ def _method(module: nn.Module, names: tuple[str, ...]) -> Callable[..., Any] | N
 
 
 def _part(result: object, index: int) -> Tensor:
-    """One of the things that a method returns. A distribution stands for a draw from it."""
+    """Pick a tensor from what a method returned. A distribution is replaced by a sample from it."""
     result = result[index] if isinstance(result, tuple | list) else result
     result = result.sample() if isinstance(result, torch.distributions.Distribution) else result
     if not isinstance(result, Tensor):
-        raise UsageError(f"it returns a {type(result).__name__}, and no tensor or distribution")
+        raise UsageError(f"it returns a {type(result).__name__}, not a tensor or a distribution")
     return result
 
 
 def _actor(module: nn.Module, observed: spaces.Space, acted: spaces.Space) -> tuple[Policy, set[int | str]]:
-    """The verified policy, without a critic, and the names of the parameters that it has."""
+    """Return the verified policy without a critic, and the names of the module's parameters that it uses."""
     if (method := _method(module, _ACTORS)) is None:
         raise UsageError(f"it has none of {', '.join(_ACTORS)}")
     if not isinstance(acted, spaces.Leaf) or getattr(acted, "binary", False):
-        raise UsageError(f"the actions are {spaces.describe(acted)}, and not a Box, a Discrete or a MultiDiscrete")
+        raise UsageError(f"the actions are {spaces.describe(acted)}, not a Box, a Discrete or a MultiDiscrete")
     chain = Chain(module, lambda obs: _part(method(obs), 0), observed, "action")
     body, normalizers = _body(chain, acted)
     obs = _observations(observed, normalizers)
@@ -99,7 +98,7 @@ def _actor(module: nn.Module, observed: spaces.Space, acted: spaces.Space) -> tu
     policy = Policy(model, {"actor": body.params, "action": head.params}, normalizers)
 
     ours = verification.reference(policy, obs)[1]
-    theirs = run.recorder.layers[chain.positions[-1]].output
+    theirs = chain.head_output(run)
     if isinstance(acted, spaces.Discrete):
         _check("logits", ours.scores, theirs)
     elif model.network.squash:
@@ -111,7 +110,7 @@ def _actor(module: nn.Module, observed: spaces.Space, acted: spaces.Space) -> tu
 
 
 def _with_critic(module: nn.Module, observed: spaces.Space, policy: Policy, used: set[int | str]) -> Policy:
-    """`policy` with the module's critic, if it has one. The critic's parameters are added to `used`."""
+    """Add the module's critic to `policy`, if there is one, and add the names of its parameters to `used`."""
     model = policy.model
     if all(name in used for name, _ in module.named_parameters()) or not (
         chain := _critic(module, observed, model, used)
@@ -140,18 +139,19 @@ def _with_critic(module: nn.Module, observed: spaces.Space, policy: Policy, used
 
 
 def _critic(module: nn.Module, observed: spaces.Space, model: Model, used: set[int | str]) -> Chain | None:
-    """That of `get_value`, or else of a number that is returned after the action, or else of `critic`."""
+    """Find the critic: `get_value`, or else a number that the actor returns last, or else `critic`."""
 
     def last_output_of(method: Any) -> Chain:
         chain = Chain(module, lambda obs: _part(method(obs), -1), observed, "value")
-        if chain.head.parameters <= used or not agree(to_numpy(chain.probed.output), chain.head.output[:, :1]):
+        run = chain.probe_far()
+        if chain.head.parameters <= used or not agree(to_numpy(run.output), chain.head_output(run)[:, :1]):
             raise UsageError(f"its value is not the one output of {chain.head}")
         return chain
 
     if not hasattr(module, "get_value"):
         with contextlib.suppress(UsageError):
             chain = last_output_of(_method(module, _ACTORS))
-            # After a single action, one number could also be its σ.
+            # If the action is one number, a second output could be its σ and not a value.
             if model.continuous_size != 1 or hasattr(module, _ACTORS[0]) or re.search("critic|value", str(chain.head)):
                 return chain
     method = _method(module, _CRITICS)
@@ -170,12 +170,10 @@ def _body(chain: Chain, acted: spaces.Space) -> tuple[Body, Normalizers]:
 
 
 def _observations(space: spaces.Space, normalizers: Normalizers) -> list[np.ndarray]:
-    random = np.random.default_rng(1)
-    pairs = zip(spaces.leaves(space), normalizers, strict=True)
-    return [verification.draw(leaf, normalizer, verification.BATCH, random) for leaf, normalizer in pairs]
+    return probing.draw_all(space, normalizers, verification.BATCH, np.random.default_rng(1))
 
 
 def _check(name: str, ours: Any, theirs: np.ndarray, scale: float = 1.0) -> None:
     difference = np.abs(ours - theirs).max() / max(np.abs(theirs).max(), scale, 1.0)
     if not difference <= _TOLERANCE:
-        raise UsageError(f"the {name} of the nearest one differs from its own by {difference:.1e} of its scale")
+        raise UsageError(f"the closest Network differs from it in the {name}, by {difference:.1e} of their scale")

@@ -180,7 +180,7 @@ def test_any_missing_or_mis_shaped_key_is_an_error(name, described, files, refus
         (MU, torch.full((2, 6), torch.nan), f"{MU}' holds a NaN"),
         (MU, [1.0], f"'{MU}' in 'Policy' is not a tensor"),
         (MU, torch.zeros(2, 6, dtype=torch.complex64), "complex numbers"),
-        (f"{NORMALIZER}.running_mean", torch.zeros(5), "differs from another key that stands for the same numbers"),
+        (f"{NORMALIZER}.running_mean", torch.zeros(5), "differs from another key that stands for the same parameter"),
         ("discrete_act_size_vector", torch.tensor([[3.0]]), "has shape (1, 1), but the layers need (1, 0)"),
         ("version_number", torch.tensor([4.0]), "is [4.0], and releases 0.25 to 1.1 write [2] or [3]"),
         ("critic.value_heads.value_heads.extrinsic.bias", torch.zeros(1), "as releases 0.23 and 0.24 of ML-Agents"),
@@ -199,7 +199,7 @@ def test_a_foreign_file_says_what_it_is(policy, refusal, tmp_path):
     torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), file := io.BytesIO())
     assert "it is TorchScript, which is code and is never run here" in refusal(file.getvalue())
     for data in (b"", b"steps,return\n", export.save(policy, tmp_path / "policy.onnx").path.read_bytes()):
-        assert "not a PyTorch or MushroomRL checkpoint" in refusal(data)
+        assert "not a checkpoint of PyTorch, Stable-Baselines3, MushroomRL or Brax" in refusal(data)
     for path, problem in [(tmp_path, "is a folder"), (tmp_path / "absent.pt", "does not exist")]:
         with pytest.raises(UsageError, match=problem):
             export.load(path)
@@ -313,7 +313,7 @@ def oversized(files):
         ({"Policy": {"weight": torch.zeros(1).expand(10**6, 10**6)}}, "declares tensors of more than"),
         ({"Policy": nested}, "nested more than 32 deep"),
         ({"Policy": repeated}, "over 200,000 values"),
-        (model_with("network", hidden=[10**6, 10**6]), "numbers, and it holds"),
+        (model_with("network", hidden=[10**6, 10**6]), "numbers, but it holds"),
         (model_with("network", hidden=[1] * 10**5), "100,000 layers, and the limit is 1,024"),
         (model_with("action_space", shape=[10**5, 10**5]), "numbers in its spaces, and the limit is"),
         (model_with("action_space", **many), "10,000 discrete branches, and the limit is"),

@@ -1,4 +1,4 @@
-"""From the parameters of Brax's PPO or SAC to a policy."""
+"""Building a policy from the parameters of Brax's PPO or SAC."""
 
 import dataclasses
 import itertools
@@ -19,6 +19,7 @@ from jaxrl.policies import Policy
 from ... import description, weights
 from ...weights import StateDict
 from .. import vector
+from ..vector import NOISE_STD_TYPES
 from .files import Checkpoint
 
 HINTS = ("activation", "normalize_observations", "observation_keys", "noise_std_type")
@@ -31,14 +32,13 @@ ACTIVATIONS = {
     "gelu": "gelu_tanh",  # flax's default.
     "linear": "identity",
 }
-"""Our name for each of Brax's."""
-_STD_LAYERS = {"scalar": "linear", "log": "state"}
+"""Our name for each of Brax's activations."""
 _FREE_STDS = ("std_param.value", "std_logparam.log_value")
 _SMALLEST_STD = 1e-6  # Of Brax's normaliser.
 
 
 class _Settings:
-    """What the folder says, or else the user, or else an assumption, of which `warn` tells."""
+    """Looks a setting up in the checkpoint and then in the hints. Failing that it assumes one, and `warn` says so."""
 
     def __init__(self, stored: Mapping[str, Any], hints: Mapping[str, object]) -> None:
         self._stored, self._hints = dict(stored), hints
@@ -65,7 +65,8 @@ class _Settings:
         if assumed := ", ".join(f"{name}={value!r}" for name, value in self._assumed.items()):
             warnings.warn(
                 f"The file does not hold its settings, so {assumed} is assumed, as is usual for PPO in MuJoCo "
-                "Playground; give these hints to confirm them, or those that you trained with. Brax's SAC has 'relu'.",
+                "Playground. Give these hints to confirm them, or give the values that you trained with. Brax's SAC "
+                "uses activation='relu'.",
                 stacklevel=2,
             )
 
@@ -79,13 +80,11 @@ def read(checkpoint: Checkpoint, hints: Mapping[str, object]) -> Policy:
     widths = _widths(own if is_squashed else weights.unprefixed(own, "MLP_0"))
     activation = ACTIVATIONS[checks.choice("activation", settings.get("activation", "swish"), ACTIVATIONS)]
     if is_squashed:
-        actions, network = (
-            vector.unit_box(widths[-1] // 2),
-            Network(widths[1:-1], activation, std="softplus", squash=True),
-        )
+        actions = vector.unit_box(widths[-1] // 2)
+        network = Network(widths[1:-1], activation, std="softplus", squash=True)
     else:
         kind = settings.get("noise_std_type", "scalar") if "Dense_1.kernel" in own else None
-        std = "free" if kind is None else _STD_LAYERS[checks.choice("noise_std_type", kind, _STD_LAYERS)]
+        std = "free" if kind is None else NOISE_STD_TYPES[checks.choice("noise_std_type", kind, NOISE_STD_TYPES)]
         actions = spaces.Box(weights.shape_of(own, "Dense_0.kernel", 2)[1:])
         network = Network(widths[1:], activation, std=std)
     critic = _widths(value) if value else ()
@@ -120,13 +119,13 @@ def _check_is_mlp(checkpoint: Checkpoint) -> None:
             )
     if (scale := checkpoint.settings.get("mean_clip_scale")) is not None and "Dense_0.kernel" in checkpoint.policy:
         raise UsageError(
-            f"it has mean_clip_scale={scale}, which no Network has; load it with Brax, and export its network with "
-            "export.Function"
+            f"it has mean_clip_scale={scale}, which a Network cannot express; load it with Brax, and export its "
+            "network with export.Function"
         )
 
 
 def _widths(mlp: StateDict) -> tuple[int, ...]:
-    """That of the input, and then each layer's."""
+    """Return the width of the input, and then of each layer."""
     inputs = weights.shape_of(mlp, "hidden_0.kernel", 2)[0]
     keys = list(itertools.takewhile(mlp.__contains__, (f"hidden_{k}.kernel" for k in itertools.count())))
     description.check_limits({"layers": len(keys)})
@@ -134,7 +133,7 @@ def _widths(mlp: StateDict) -> tuple[int, ...]:
 
 
 def _expected_value(value: StateDict) -> StateDict:
-    """A distributional critic's value is the mean of its quantiles, which is one linear layer too."""
+    """Replace a distributional critic's last layer with the linear layer that gives the mean of its quantiles."""
     if not (quantiles := weights.unprefixed(value, "MLP_0")) or len(quantiles) < len(value):
         return value
     last = f"hidden_{len(_widths(quantiles)) - 2}."
@@ -144,7 +143,10 @@ def _expected_value(value: StateDict) -> StateDict:
 def _observations(
     checkpoint: Checkpoint, settings: _Settings, inputs: list[int]
 ) -> tuple[spaces.Space, dict[str, Any]]:
-    """The space, and the fields that say who sees which key. `inputs` are the widths of the actor and any critic."""
+    """Return the observation space, and the `Network` fields that say which key the actor and the critic see.
+
+    `inputs` has the input width of the actor, and of the critic if there is one.
+    """
     shapes = {path[1:]: array.shape for path, array in sorted(checkpoint.normalizer.items()) if path[:1] == ("mean",)}
     if not shapes or any(len(path) > 1 or not math.prod(shape) for path, shape in shapes.items()):
         raise UsageError("its first part is not Brax's normaliser of a vector, or of a dict of them")
@@ -170,17 +172,16 @@ def _observations(
 
 
 def _arranged(params: Params, is_squashed: bool) -> StateDict:
-    """Our parameters under Brax's names. A squashed policy's last layer gives the mean, and then σ."""
+    """Put our parameters under Brax's names. The last layer of a squashed policy gives the mean and then σ."""
 
     def mlp(prefix: str, body: Params, *last: Params) -> dict[str, Params]:
         hidden = [body[f"dense_{k}"] for k in range(len(body))]
         return {f"{prefix}.hidden_{k}": layer for k, layer in enumerate([*hidden, *last])}
 
-    heads = [x for name in ("mean", "log_std") if isinstance(x := params["action"][name], dict)]
     if is_squashed:
-        joined = {name: np.concatenate([head[name] for head in heads], -1) for name in ("kernel", "bias")}
-        layers = mlp("policy", params["actor"], joined)
+        layers = mlp("policy", params["actor"], weights.joined_head(params))
     else:
+        heads = [x for name in ("mean", "log_std") if isinstance(x := params["action"][name], dict)]
         layers = mlp("policy.MLP_0", params["actor"]) | {f"policy.Dense_{k}": head for k, head in enumerate(heads)}
     layers |= mlp("value", params["critic"], params["value"]) if "value" in params else {}
     return weights.merge(*(weights.prefixed(name, layer) for name, layer in layers.items()))
@@ -188,19 +189,15 @@ def _arranged(params: Params, is_squashed: bool) -> StateDict:
 
 def _log_std(state: StateDict, size: int) -> np.ndarray:
     plain, logarithm = _FREE_STDS
-    stored = weights.entry(state, logarithm if logarithm in state else plain).astype(np.float32)
-    if stored.shape != (size,) or not np.isfinite(stored).all():
-        raise UsageError(
-            f"its σ must be {size} finite numbers, one for each action, and is {str(stored.tolist())[:60]}"
-        )
+    stored = vector.checked_std(weights.entry(state, logarithm if logarithm in state else plain), size)
     return stored if logarithm in state else np.log(np.maximum(np.abs(stored), SMALLEST_LINEAR_STD))
 
 
 def _normalizer(checkpoint: Checkpoint, path: tuple[str, ...]) -> Normalizer:
-    """Brax's gives (x − mean) / std, unclipped."""
+    """Read Brax's normaliser, which computes (x − mean) / std and does not clip."""
     stored = checkpoint.normalizer
     mean, std = (stored[name, *path].astype(np.float64) for name in ("mean", "std"))
-    if mean.shape != std.shape or not (np.abs([mean, std**2]) <= np.finfo(np.float32).max).all() or (std <= 0).any():
+    if mean.shape != std.shape or not weights.is_finite(mean, std**2) or (std <= 0).any():
         raise UsageError("its normaliser holds a NaN, an infinity or a deviation that is not positive")
     count = (
         stored["count",] if ("count",) in stored else (int(stored["count", "hi"]) << 32) + int(stored["count", "lo"])

@@ -1,4 +1,4 @@
-"""The spaces of Gymnasium and of the older Gym in a pickle, read and written without either package's classes."""
+"""Reading and writing pickled spaces of Gymnasium and the older Gym, without unpickling either package's classes."""
 
 from typing import Any
 
@@ -10,8 +10,9 @@ from jaxrl._base import UsageError
 from jaxrl.spaces import Space
 
 from ... import description
-from ...formats import pickles
-from ...formats.pickles import Array, Call, Record
+from ...formats import pickle_writer
+from ...formats.pickle_writer import Call
+from ...formats.pickles import Array, Record
 
 _ARGUMENTS = {
     "Box": ("low", "high", "shape", "dtype"),
@@ -20,23 +21,23 @@ _ARGUMENTS = {
     "MultiBinary": ("n",),
     "Dict": ("spaces",),
 }
-"""Those that `write` gives to each class. They are also the names of its attributes."""
+"""The arguments that `write` passes to each class. They are also the names of its attributes."""
 
 
 def write(space: Space) -> Call:
-    """A call of Gymnasium's constructor, which unlike the attributes is the same in every release."""
+    """Describe `space` as a call of Gymnasium's constructor. Unlike the attributes, that works in every release."""
     arguments: tuple[object, ...]
     if isinstance(space, spaces.Dict):
         kind, arguments = "Dict", (tuple(zip(space.keys, map(write, space.parts), strict=True)),)
     elif isinstance(space, spaces.Box):
         sides = [np.array(side, space.dtype) for side in (space.low, space.high)]
         is_uniform = all(side.size == 1 for side in sides) and space.dtype != "bool"
-        bounds = [side.item() if is_uniform else pickles.shaped(np.resize(side, space.shape)) for side in sides]
+        bounds = [side.item() if is_uniform else pickle_writer.shaped(np.resize(side, space.shape)) for side in sides]
         kind, arguments = "Box", (*bounds, space.shape, space.dtype)
     elif isinstance(space, spaces.Discrete) and space.binary:
         kind, arguments = "MultiBinary", (space.size if len(space.shape) == 1 else space.shape,)
     elif isinstance(space, spaces.Discrete) and space.shape:
-        kind, arguments = "MultiDiscrete", (pickles.shaped(np.array(space.sizes)), space.dtype)
+        kind, arguments = "MultiDiscrete", (pickle_writer.shaped(np.array(space.sizes)), space.dtype)
     else:
         assert isinstance(space, spaces.Discrete)
         kind, arguments = "Discrete", (*space.sizes, *(() if space.dtype == "int64" else (None, 0, space.dtype)))
@@ -44,7 +45,7 @@ def write(space: Space) -> Call:
 
 
 def read(stored: object, name: str) -> Space:
-    """The space that a file has under `name`."""
+    """Convert a pickled space to ours. Errors call it `name`."""
     kind, fields = _opened(stored, name)
     if kind != "Dict":
         return _leaves({name: stored})[0]
@@ -56,7 +57,7 @@ def read(stored: object, name: str) -> Space:
 
 
 def _opened(stored: object, name: str) -> tuple[str, dict[str, Any]]:
-    """The name of the class and the attributes."""
+    """Return the class name and the attributes of a pickled space."""
     full = getattr(stored, "name", "missing" if stored is None else type(stored).__name__)
     kind = full.rpartition(".")[2]
     if (
