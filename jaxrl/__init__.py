@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         sac,
         schedules,
         td3,
+        unity,
     )
     from jaxrl._base.errors import NonFiniteError, StopTraining, UsageError
     from jaxrl.backend.devices import use_all_cores
@@ -64,6 +65,7 @@ __all__ = [
     "sweep",
     "td3",
     "train",
+    "unity",
     "update",
     "use_all_cores",
 ]

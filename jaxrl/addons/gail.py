@@ -107,10 +107,10 @@ class GAIL(RewardSignal):
         return GAILState(params, opt_state, normalizers, keys.store(own_key), jnp.zeros((), jnp.float32))
 
     def reward(self, state: GAILState, model: Model, rollout: Rollout) -> Array:
-        def logit(steps: _Steps, _: None) -> Array:
+        def logit(steps: _Steps) -> Array:
             return apply(self._discriminator(model), state.params, self._features(state.normalizers, model, steps))[0]
 
-        logits = forms.map_sequences(logit, (rollout.obs, rollout.action, rollout.ended))
+        logits = forms.map_rows(logit, (rollout.obs, rollout.action, rollout.ended))
         return -jnp.log(jax.nn.sigmoid(-logits) + _DELTA * jax.nn.sigmoid(logits))
 
     def update(self, state: GAILState, model: Model, minibatch: Rollout) -> tuple[GAILState, Metrics]:

@@ -118,11 +118,11 @@ class ICM(RewardSignal):
         if model.network.squash:
             action = action._replace(continuous=jnp.tanh(action.continuous))
 
-        def predict(steps: PyTree, _: None) -> Prediction:
+        def predict(steps: PyTree) -> Prediction:
             return apply(self.dynamics(model), params, *(self._features(model, obs) for obs in steps[:2]), steps[2])
 
         steps = rollout.obs, rollout.next_obs, action
-        return forms.map_sequences(predict, steps) if action.continuous.ndim == 3 else predict(steps, None)
+        return forms.map_rows(predict, steps) if action.continuous.ndim == 3 else predict(steps)
 
     def reward(self, state: ICMState, model: Model, rollout: Rollout) -> Array:
         error = self.predict(state.params, model, rollout).forward_error

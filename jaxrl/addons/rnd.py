@@ -61,12 +61,12 @@ class RND(RewardSignal):
         return RNDState(target, params, Optimizer(self.learning_rate).init(params), normalizers)
 
     def reward(self, state: RNDState, model: Model, rollout: Rollout) -> Array:
-        def error(obs: Observation, _: None) -> Array:
+        def error(obs: Observation) -> Array:
             features = inputs.normalized(state.normalizers, model.encode(obs))
             predicted, target = (apply(self._body(model), x, features)[0] for x in (state.params, state.target))
             return ((predicted - target) ** 2).sum(-1)
 
-        return forms.map_sequences(error, rollout.obs)
+        return forms.map_rows(error, rollout.obs)
 
     def update(self, state: RNDState, model: Model, minibatch: Rollout) -> tuple[RNDState, Metrics]:
         def loss(params: Params) -> Array:

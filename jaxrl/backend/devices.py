@@ -29,6 +29,17 @@ def is_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def named(name: str | None) -> jax.Device | None:
+    """The device that PyTorch calls `name`, such as "cpu" or "cuda:1". None is the default one."""
+    if name is None:
+        return None
+    kind, _, index = name.lower().partition(":")
+    try:
+        return jax.local_devices(backend=kind)[int(index or 0)]
+    except (RuntimeError, ValueError, IndexError):
+        raise UsageError(f"JAX has no device {name!r} here; leave the device out to use {jax.devices()[0]}.") from None
+
+
 def mesh(count: int, axis: str) -> Mesh:
     return Mesh(np.array(jax.devices()[:count]), (axis,))
 

@@ -99,6 +99,17 @@ def map_sequences(function: Callable[[PyTree, PyTree], PyTree], steps: PyTree, s
     return jax.tree.map(lambda leaf: jax.lax.collapse(jnp.moveaxis(leaf, 0, 2), 1, 3), blocks)
 
 
+def map_rows(function: Callable[[PyTree], PyTree], steps: PyTree) -> PyTree:
+    """`map_sequences` for a `function` of `steps` [L, n, ...] that treats each step alone.
+
+    One long column, as a Unity game gives, can then be taken in blocks too.
+    """
+    if jax.tree.leaves(steps)[0].shape[1] > 1:
+        return map_sequences(lambda block, _: function(block), steps)
+    turned = functools.partial(jax.tree.map, lambda leaf: jnp.swapaxes(leaf, 0, 1))
+    return turned(map_sequences(lambda block, _: function(block), turned(steps)))
+
+
 def loops_over_updates() -> bool:
     """Whether one call runs a chunk of updates. An accelerator gets a call for each, without any waiting."""
     return devices.is_cpu()

@@ -13,6 +13,7 @@ import click
 
 import jaxrl
 from jaxrl._base import NonFiniteError, UsageError
+from jaxrl.cli import unity_flags
 
 __all__ = ["main"]
 
@@ -99,6 +100,20 @@ def _train(**options: object) -> None:
     _run("train", options)
 
 
+@_command.command("unity", cls=unity_flags.Command)
+@click.argument("trainer_file", metavar="[TRAINER.yaml]", required=False)
+@unity_flags.declare
+def _unity(**options: object) -> None:
+    """Train against a live Unity game, in place of mlagents-learn.
+
+    It takes the same flags and the same trainer file, and writes the same results folder. Flags override the file.
+
+    \b
+      jaxrl unity 3DBall.yaml --env builds/3DBall --run-id first --no-graphics
+    """
+    _run("unity", options)
+
+
 @_command.command("eval")
 @click.argument("source")
 @click.option("--env", metavar="ENV", help="The env to evaluate in. Default: the training env.")
@@ -173,10 +188,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, options: dict[str, object]) -> None:
+    has_fixed_kernels = name == "train" and bool(options.pop("deterministic"))
     if "jax" not in sys.modules:  # Otherwise this process belongs to a program that has set JAX up as it likes.
-        _choose_gpu_options(name, bool(options.get("deterministic")))
+        _choose_gpu_options(name, has_fixed_kernels)
         _take_over_process(name)
-    options.pop("deterministic", None)
     command = importlib.import_module(f"{__name__}.{name}")
     with importlib.import_module(f"{__name__}.process").plain_warnings():
         command.run(command.Request(**options))

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl._base import Json, UsageError, checks, records
 from jaxrl._base.records import CustomPartError
-from jaxrl.config import documents, layers, mlagents, scalars
+from jaxrl.config import documents, layers, mlagents, mlagents_file, scalars
 from jaxrl.config.layers import Layer
 from jaxrl.config.scalars import interpret
 from jaxrl.envs import Env, registry
@@ -54,7 +54,7 @@ def of_run(description: Layer, arrays: Arrays) -> Layer:
 def _recognized(document: object, path: Path, behavior: str | None, num_envs: int | None) -> Config:
     if not isinstance(document, dict):
         raise UsageError("It holds no settings; write one on each line, such as `gamma: 0.99`.")
-    if "settings" not in document and mlagents.recognizes(document):
+    if "settings" not in document and mlagents_file.recognizes(document):
         layer, notices = mlagents.translate(document, path, behavior, num_envs)
         return Config(layer, "mlagents", tuple(f"{path}: {notice}" for notice in notices))
     if behavior is not None:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import sys
 import warnings
+from typing import Any
 
 from jaxrl import schedules
 from jaxrl._base import Json, UsageError, checks, records, settings
@@ -32,12 +33,17 @@ def make_agent(algorithm: str, layer: Layer, env: AnyEnv | None = None) -> Agent
     """Build the agent that `layer` describes. Pass `env` if the layer's env has been made already."""
     check_names(algorithm, layer)
     cls = builders.class_of(algorithm)
-    given = {name: value for name, value in layer.items() if name not in (*RUN_SETTINGS, "env")}
-    arguments = {name: _value(name, value, cls.__dataclass_fields__[name]) for name, value in given.items()}
+    arguments = arguments_of(cls, layer)
     env = make_env(layer.get("env")) if env is None else env
     if isinstance(start := arguments.get("init_from"), Start):
         arguments["init_from"] = start.policy(env)
     return builders.build(cls, env, arguments)
+
+
+def arguments_of(cls: type[Agent], layer: Layer) -> dict[str, Any]:
+    """The keywords for the builder of `cls`, with the layer's networks, schedules and add-ons built."""
+    given = {name: value for name, value in layer.items() if name not in (*RUN_SETTINGS, "env")}
+    return {name: _value(name, value, cls.__dataclass_fields__[name]) for name, value in given.items()}
 
 
 def make_env(section: object) -> AnyEnv:

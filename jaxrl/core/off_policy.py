@@ -97,6 +97,11 @@ class OffPolicy(Agent[OffPolicyState]):
         return self.batch_size
 
     @property
+    def traces_its_metrics(self) -> bool:
+        """Whether a round has metrics beyond `losses` and `diagnostics`, so that only tracing can list them."""
+        return bool(self.addons)
+
+    @property
     def rhythm(self) -> tuple[int, int]:
         """A pair (n, k): k rounds of updates are due after every n env transitions."""
         return self.update_period, 1
@@ -165,7 +170,7 @@ class OffPolicy(Agent[OffPolicyState]):
     def create_state(self, weight_key: Array, **common: PyTree) -> OffPolicyState:
         agent = schedules.evaluate(self, 0)
         state, names = agent.first_state(weight_key, **common), (*self.losses, *self.diagnostics)
-        if self.addons:  # Only tracing tells what metrics they have.
+        if self.traces_its_metrics:
             draws = jax.eval_shape(agent.draw_round, state, weight_key)
             names = tuple(jax.eval_shape(agent.train_round, state, state.learners, draws)[1])
         return state.replace(report={name: jnp.zeros((), jnp.float32) for name in names})

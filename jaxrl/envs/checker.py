@@ -46,6 +46,8 @@ def check(env: object, steps: int = 3000, seed: int = 0) -> list[str]:
     env = registry.make(env)
     if isinstance(env, HostEnv):
         raise UsageError(f"{env.spec.name} runs on the host; use gymnasium.utils.env_checker.check_env for it.")
+    if not isinstance(env, Env):
+        raise UsageError(f"{env.spec.name} runs in Unity, and only an env in JAX can be checked.")
     try:
         spec = registry.describe(env)
     except UsageError as error:

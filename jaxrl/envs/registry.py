@@ -17,9 +17,10 @@ from jaxrl.envs.jax import adapters, batched, classic, miscoordination, particle
 from jaxrl.envs.jax.gymnax import Gymnax
 from jaxrl.envs.jax.playground import Playground
 from jaxrl.envs.protocol import Env, EnvSpec, StepResult
+from jaxrl.envs.unity.env import UnityEnv
 from jaxrl.spaces import masks
 
-AnyEnv = Env | HostEnv
+AnyEnv = Env | HostEnv | UnityEnv
 BUILT_IN: dict[str, type[Env]] = {
     "CartPole-v1": classic.CartPole,
     "Acrobot-v1": classic.Acrobot,
@@ -54,6 +55,10 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: object) -> AnyEn
     3.7
     """
     checks.flag("subprocesses", subprocesses)
+    if isinstance(env, UnityEnv):
+        if options or subprocesses:
+            raise UsageError(f"{env.spec.name} is a Unity game that already runs; give its options to unity.connect.")
+        return env
     if isinstance(env, HostEnv):
         if not (options or subprocesses):
             return env
@@ -93,6 +98,8 @@ def make(env: Any, /, *, subprocesses: bool = False, **options: object) -> AnyEn
 
 
 def describe(env: AnyEnv) -> EnvSpec:
+    if isinstance(env, UnityEnv):
+        return env.spec
     return env.spec_in_use if isinstance(env, HostEnv) else batched.describe(env, name_of(env))
 
 
@@ -155,7 +162,7 @@ def name_of(env: Env) -> str:
 def id_of(env: AnyEnv) -> str:
     """The id that `make` takes for a built-in env, or for a host env that was made from one."""
     if not isinstance(env, HostEnv):
-        return name_of(env)
+        return env.spec.name if isinstance(env, UnityEnv) else name_of(env)
     return f"gymnasium:{env.source}" if env.source in BUILT_IN else env.source
 
 

@@ -14,6 +14,7 @@ from jaxrl.envs import registry
 from jaxrl.envs.host import host_env
 from jaxrl.envs.host.host_env import HostEnv
 from jaxrl.envs.host.sessions import InProcess, Session
+from jaxrl.envs.unity.env import UnityEnv
 
 MOST_FRAMES = 2000
 _PARTICLES = ("simple_spread", "simple_speaker_listener", "simple_tag")
@@ -45,6 +46,8 @@ def _drawable(env: registry.AnyEnv) -> HostEnv:
     """`env` with pictures. A built-in one is drawn by the original that it copies."""
     source: Any = env
     options: dict[str, Any] = {}
+    if isinstance(env, UnityEnv):
+        raise UsageError(f"{env.spec.name} runs in Unity, which sends no video; record the game's window.")
     if not isinstance(env, HostEnv):
         name = registry.name_of(env)
         options = {key: value for key, value in records.fields(env).items() if key == "continuous_actions"}

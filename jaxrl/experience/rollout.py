@@ -47,6 +47,8 @@ class Rollout(struct.PyTreeNode):
             that all acted.
         next_present: [T, B, N], true for the agents that are still there in `next_obs`. An agent that is `present` but
             not `next_present` has terminated.
+        critic_memory: [T, B, M], the recurrent state of a separate critic before each step. Give it only if a column
+            holds steps of several envs. Otherwise the update works it out.
     """
 
     obs: Observation
@@ -65,6 +67,7 @@ class Rollout(struct.PyTreeNode):
     next_mask: Array | None = None
     present: Array = _OPTIONAL
     next_present: Array = _OPTIONAL
+    critic_memory: Array | None = None
 
     @property
     def ended(self) -> Array:

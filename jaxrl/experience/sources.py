@@ -2,15 +2,19 @@
 
 from jaxrl.envs import AnyEnv, EnvSpec, registry
 from jaxrl.envs.host.host_env import HostEnv
+from jaxrl.envs.unity.env import UnityEnv
 from jaxrl.experience.host_source import HostSource
 from jaxrl.experience.jax_source import JaxSource
 from jaxrl.experience.source import Source
+from jaxrl.experience.unity.source import UnitySource
 from jaxrl.networks import Network
 from jaxrl.networks.spec import given_fields
 from jaxrl.spaces import masks
 
 
 def source_of(env: AnyEnv, spec: EnvSpec) -> Source:
+    if isinstance(env, UnityEnv):
+        return UnitySource(env, spec)
     return HostSource(env, spec) if isinstance(env, HostEnv) else JaxSource(env, spec)
 
 

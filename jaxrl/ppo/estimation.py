@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl._base import Observation, PyTree, trees
+from jaxrl._base import Observation, PyTree, checks, trees
 from jaxrl.backend import forms, sharding
 from jaxrl.distributions import Hybrid
 from jaxrl.experience import NextValues, Rollout, carried_over
@@ -72,6 +72,10 @@ def evaluate_critic(policy: Policy, rollout: Rollout, memory: Array | None, boot
         return Values(*forms.map_transitions(lambda *x: evaluate(*x)[0], policy, obs, next_obs, bootstrapped))
     if memory is None:
         return Values(*sharding.map_steps(evaluate_both, policy, (obs, next_obs, rollout.memory)))
+    if (given := rollout.critic_memory) is not None:
+        checks.shape("rollout.critic_memory", given, (len(rollout.valid), *memory.shape))
+        now, then = sharding.map_steps(evaluate_both, policy, (obs, next_obs, given))
+        return Values(now, then, given, memory)
     start = carried_over(rollout, memory)
     now, then, after = forms.map_sequences(evaluate_in_turn, (obs, next_obs, rollout.ended, rollout.valid), start)
     kept = trees.zero_rows(rollout.ended, after)

@@ -32,13 +32,13 @@ class _Wait:
 class Guard:
     """A context in which a signal is only recorded, in `number`. A second Ctrl-C interrupts at once.
 
-    Code that may hang runs under `waiting`. If it is still running three seconds after a signal, a thread calls `save`
-    and then interrupts it. If that fails too, as it can in a C library, the thread prints `farewell()` and ends the
-    process.
+    Code that may hang runs under `waiting`. If it is still running `patience` seconds after a signal, a thread calls
+    `save` and then interrupts it. If that fails too, as it can in a C library, the thread prints `farewell()` and ends
+    the process.
     """
 
-    def __init__(self, save: Callable[[], None], farewell: Callable[[], str]) -> None:
-        self.number = 0
+    def __init__(self, save: Callable[[], None], farewell: Callable[[], str], patience: float | None = None) -> None:
+        self.number, self._patience = 0, patience or _PATIENCE_SECONDS
         self._save, self._farewell = save, farewell
         self._wait: _Wait | None = None
         self._had_ctrl_c = self._is_interrupting = False
@@ -108,7 +108,7 @@ class Guard:
         while not self._is_over.wait(0.05):
             with self._saving:
                 if self._wait is not wait:
-                    wait, due, interrupts = self._wait, time.monotonic() + _PATIENCE_SECONDS, 0
+                    wait, due, interrupts = self._wait, time.monotonic() + self._patience, 0
                 if wait is None or time.monotonic() < due:
                     continue
                 self._give_up(wait, is_last=interrupts >= _INTERRUPTS)

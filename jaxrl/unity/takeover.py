@@ -3,22 +3,28 @@
 The checkpoints need neither torch nor ONNX, and the file for Unity needs only ONNX.
 """
 
+import importlib
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import numpy as np
 import optax
 
-from export.targets.mlagents import results
-from export.targets.mlagents.resuming import Moments, Resumed
 from jaxrl._base import Params, PathLike, PyTree, extras, x64
 from jaxrl._base.counter import Counter
+from jaxrl.config.sources import export_package
 from jaxrl.core import Agent, OffPolicyState, State, TrainingParts
 from jaxrl.policies import Policy
 from jaxrl.ppo.state import PPOState
+
+if TYPE_CHECKING:
+    from export.targets.mlagents import results
+    from export.targets.mlagents.resuming import Resumed
+else:
+    results = importlib.import_module(".targets.mlagents.results", export_package().__name__)
 
 _State = TypeVar("_State", bound=State)
 
@@ -93,10 +99,10 @@ def _policy_and_parts(agent: Agent[_State], state: _State) -> tuple[Policy, Trai
     return policy, agent.training_parts(state)
 
 
-def _filled_ppo(trained: Params, state: PPOState, found: Resumed) -> PyTree:
+def _filled_ppo(trained: Params, state: PPOState, found: "Resumed") -> PyTree:
     """`trained` are the parameters that the agent's Adam steps. A loss term may have some among them."""
     state = state.replace(params=found.policy.params, normalizers=found.policy.normalizers, addons=found.addon_states)
-    if not isinstance(moments := found.moments, Moments):
+    if (moments := found.moments) is None:
         return state
 
     def flat(moment: Params) -> np.ndarray:

@@ -182,12 +182,12 @@ class NoiseScene(Scene):
                     self._tick(agent)
 
     def _tick(self, agent):
-        if agent.done:  # Unity reports an ending at once, and the next decision when its tick comes.
+        if has_ended := agent.done:  # Unity reports an ending at once, and the next decision when its tick comes.
             self.report(agent)
             agent.begin()
         if agent.wait:
             agent.wait -= 1
-        elif agent.is_present and self.random.random() < agent.spec["vanish"]:
+        elif agent.is_present and not has_ended and self.random.random() < agent.spec["vanish"]:
             agent.done = True
             self.report(agent)
             agent.id, agent.is_present, agent.wait = next(self.ids), False, self.random.randint(1, 5)

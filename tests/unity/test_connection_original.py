@@ -40,7 +40,7 @@ GAMES = {
 
 
 def assert_same(reports, rows):
-    """Teams come in any order. The sort is stable, since an agent that vanishes after an episode ends twice."""
+    """Teams come in any order."""
     for index, row in zip(np.argsort(reports.agents, kind="stable"), sorted(rows, key=lambda r: r["id"]), strict=True):
         assert reports.agents[index] == row["id"]
         for ours, theirs in zip(reports.obs, row["obs"], strict=True):

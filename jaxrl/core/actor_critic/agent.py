@@ -108,7 +108,10 @@ class ActorCritic(ActorCriticSettings):
         if state.reward_scaler is not None:
             state = state.replace(reward_scaler=state.reward_scaler.update(rollout, schedules.current(self.gamma)))
         memories = None
-        if state.critic_memory is not None:
+        if state.critic_memory is not None and rollout.critic_memory is not None:
+            memories = rollout.critic_memory
+            checks.shape("rollout.critic_memory", memories, (len(rollout.valid), *state.critic_memory.shape))
+        elif state.critic_memory is not None:
             # The critics do not run while the envs step, so their memory catches up here.
             start, features = carried_over(rollout, state.critic_memory), self.policy(state).features(rollout.obs)
             params = state.learners.critics[0].params
