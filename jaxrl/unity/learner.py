@@ -25,9 +25,9 @@ class Learner:
     """
 
     def __init__(self, agent: LiveAgent, seed: int) -> None:
-        limits.check_memory(agent, 1)
-        self.agent, self.state = agent, stepping.init(canonical(agent), keys.from_seed(seed))
-        self._coefficients = jax.device_put(canonical(agent))
+        self.agent, self._coefficients = agent, jax.device_put(canonical(agent))
+        limits.check_memory(self._coefficients, 1)
+        self.state = stepping.init(self._coefficients, keys.from_seed(seed))
         self._column: list[Row | None] = []
         self._valid = 0
         self._programs: dict[int, concurrent.futures.Future[jax.stages.Compiled]] = {}

@@ -93,7 +93,8 @@ class Player:
     def use(self, actor: Actor, critic: CriticMemory | None = None, deterministic: bool = False) -> None:
         """Act with `actor` from now on. The agents keep their memories."""
         leaves, structure = jax.tree.flatten((actor, critic))
-        self._leaves, self._deterministic = jax.device_put(leaves), deterministic
+        self._leaves = [leaf if isinstance(leaf, Array) else jnp.asarray(leaf) for leaf in leaves]
+        self._deterministic = deterministic
         if structure != self._structure:  # With the same object, `jit` need not compare the two at every tick.
             self._structure, one_obs = structure, encoding.zeros(self.spec.observation_space, (1,))
             shapes = jax.eval_shape(lambda: (actor.initial_memory(1), critic and critic(one_obs, None)))
