@@ -1,6 +1,7 @@
 """Demonstrations from arrays, files, policies and Minari, and their fit to an env."""
 
 import json
+from pathlib import Path
 
 import gymnasium
 import gymnasium.spaces as kinds
@@ -112,6 +113,19 @@ def test_a_file_keeps_the_structure_and_plain_arrays_are_read_too(tmp_path):
             Demonstrations.load(path)
     path.write_bytes(path.read_bytes()[:99])
     with pytest.raises(jaxrl.UsageError, match="is damaged"):
+        Demonstrations.load(path)
+
+
+def test_a_file_of_format_version_1_still_opens_and_a_later_one_is_refused(tmp_path):
+    sample = Path(__file__).with_name("demonstrations_version_1.npz")  # It is never written again.
+    found = Demonstrations.load(sample)
+    assert (found.obs["cell"].tolist(), found.obs["position"].tolist()) == ([2, 0], [[0.5], [-0.25]])
+    assert (found.action.tolist(), found.ended.tolist()) == ([1, 0], [False, True])
+    assert spaces.to_gymnasium(found.action_space) == kinds.Discrete(2)
+    with np.load(sample) as arrays:
+        assert arrays["format"] == 1
+        np.savez(path := tmp_path / "a.npz", **{**arrays, "format": 2})
+    with pytest.raises(jaxrl.UsageError, match="has format version 2, and this release reads 1"):
         Demonstrations.load(path)
 
 

@@ -18,7 +18,8 @@ from jaxrl.envs.unity import demo
 from jaxrl.envs.unity.demo import Recording
 from jaxrl.experience.demonstrations.fitting import by_path
 
-_SPACES = "spaces"
+FORMAT_VERSION = 1
+_FORMAT, _SPACES = "format", "spaces"
 _SOURCES = "give an .npz file, a .demo file, a folder of .demo files, a Minari dataset's folder or minari:ID"
 
 
@@ -68,6 +69,7 @@ def write(path: Path, recording: Recording) -> None:
         raise UsageError(f"Demonstrations are saved as .npz, not as {path.name}; use {path.stem}.npz.")
     given = {name: part for name, part in zip(Recording._fields, recording[:3], strict=False) if part is not None}
     arrays = by_path(given) | {_SPACES: np.array(json.dumps(records.encode(recording[3:], {}, "")))}
+    arrays[_FORMAT] = np.array(FORMAT_VERSION)
     with files.atomic_path(path.expanduser()) as temporary, temporary.open("wb") as file:
         np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
 
@@ -78,6 +80,10 @@ def _read_npz(path: Path) -> Recording:
             check_size(path, sum(entry.file_size for entry in archive.infolist()))
         with np.load(path, allow_pickle=False) as file:
             arrays = dict(file)
+        if (version := int(arrays.pop(_FORMAT, FORMAT_VERSION))) > FORMAT_VERSION:  # np.savez writes none.
+            raise UsageError(
+                f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade jaxrl."
+            )
         known = records.decode(json.loads(str(arrays.pop(_SPACES, "[null, null]"))), {})
         observation_space, action_space = known
         fields = unflatten_dict(arrays, sep=".")
