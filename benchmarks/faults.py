@@ -14,6 +14,7 @@ import random
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -24,6 +25,7 @@ from typing import Any
 import jax
 import numpy as np
 from safetensors.numpy import load_file
+from tqdm import tqdm
 
 import jaxrl
 from jaxrl import Network, maddpg, ppo, sac
@@ -68,6 +70,7 @@ def train(scenario: str, out: Path, reports: Connection) -> None:
     jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     trace_cache.store_in(cache)
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore of the system, which each kill would leave behind.
     options: dict[str, Any] = {"out": out, "resume": True, "progress": False, "log_every": _LOG_EVERY}
     options |= {"checkpoint_seconds": 0, "callback": lambda metrics: reports.send(int(np.max(metrics["steps"])))}
     if scenario == "sweep":

@@ -24,6 +24,7 @@ jobs:
           python-version: |
             3.13
             3.11
+      - uses: mamba-org/setup-micromamba@v2
       - name: Make room for two installations of PyTorch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
