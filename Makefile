@@ -11,7 +11,7 @@ PYTEST := -m pytest -q -n 2 --dist loadfile
 # The tests use little of their large packages, so those are compiled as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-heavy test-newest test-jax-versions test-traced lint format benchmark benchmark-gpu gpu-counts
+.PHONY: demo test test-heavy test-newest test-jax-versions test-traced lint format docs benchmark benchmark-gpu gpu-counts
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -58,6 +58,10 @@ format: .venv/installed-for-tests
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# The manual as a site in build/site. A broken link or anchor fails the build.
+docs: .venv-docs/installed
+	.venv-docs/bin/mkdocs build --strict
+
 benchmark: .venv/installed-for-heavy-tests
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
@@ -81,6 +85,11 @@ gpu-counts:
 .venv-gpu/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-gpu
 	.venv-gpu/bin/python -m pip install --quiet torch==2.13.0 --editable ".[cuda,export]"
+	touch $@
+
+.venv-docs/installed: docs/requirements.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python -m pip install --quiet --no-compile --requirement $<
 	touch $@
 
 .venv/rsl-rl-lib/%: | .venv/installed

@@ -1,7 +1,7 @@
 """Learning curves of `ppo.mushroom` and of the real MushroomRL on Pendulum, with the same settings.
 
-`python -m benchmarks.mushroom_curves` draws docs/images/mushroom-pendulum.png. The exit status is 1 unless the two 95%
-intervals of the mean overlap at every update. The original's curves take most of the time, and are kept in `--cache`.
+`python -m benchmarks.mushroom_curves` draws them in `--out`. The exit status is 1 unless the two 95% intervals of the
+mean overlap at every update. The original's curves take most of the time, and are kept in `--cache`.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--cache", type=Path, default=Path("benchmarks/results/mushroom-curves"))
-    parser.add_argument("--out", type=Path, default=Path("docs/images/mushroom-pendulum.png"))
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results/mushroom-pendulum.png"))
     arguments = parser.parse_args()
     seeds = range(arguments.seeds)
     theirs = np.stack([original_curve(seed, arguments.cache) for seed in seeds])

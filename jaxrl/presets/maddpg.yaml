@@ -1,4 +1,4 @@
-# Tuned with jaxrl.sweep on seeds from 100 on; docs/maddpg.md has the results on others.
+# Tuned with jaxrl.sweep on seeds from 100 on; docs/learning.md has the results on others.
 
 simple_spread:
   steps: 1_500_000

@@ -1,4 +1,4 @@
-# Tuned on runs of 1M steps with seed 100; docs/mappo.md has the results on others. IPPO takes the same settings.
+# Tuned on runs of 1M steps with seed 100; docs/learning.md has the results on others. IPPO takes the same settings.
 
 simple_spread:
   steps: 10_000_000

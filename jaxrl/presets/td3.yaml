@@ -1,4 +1,4 @@
-# docs/sac-and-td3.md says how this was chosen, and has its results.
+# docs/learning.md says how this was chosen, and has its results.
 
 Pendulum-v1:
   steps: 20_000
