@@ -87,9 +87,9 @@ gpu-counts:
 	.venv-gpu/bin/python -m pip install --quiet torch==2.13.0 --editable ".[cuda,export]"
 	touch $@
 
-.venv-docs/installed: docs/requirements.txt
+.venv-docs/installed:
 	$(PYTHON) -m venv .venv-docs
-	.venv-docs/bin/python -m pip install --quiet --no-compile --requirement $<
+	.venv-docs/bin/python -m pip install --quiet --no-compile "mkdocs>=1.6,<2"
 	touch $@
 
 .venv/rsl-rl-lib/%: | .venv/installed

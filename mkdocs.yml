@@ -1,23 +1,15 @@
 site_name: jaxrl
 site_dir: build/site
-use_directory_urls: false
 exclude_docs: |
   *.py
   *.pyc
-  requirements.txt
 
 theme:
-  name: material
-  font: false
-  features: [navigation.sections, navigation.footer, content.code.copy]
-
-# Search also works when the site is opened from disk.
-plugins: [search, offline]
+  name: mkdocs
+  navigation_depth: 3
 
 markdown_extensions:
-  - pymdownx.highlight
-  - pymdownx.superfences
-  - toc: {permalink: true, toc_depth: 3}
+  - toc: {toc_depth: 3}
 
 # Under --strict, each of these warnings fails the build.
 validation:
