@@ -1,7 +1,7 @@
-"""Running an export beside JAX, and measuring how far apart they are."""
+"""Running an export and JAX on the same inputs, and measuring how far their outputs differ."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,28 +13,26 @@ from numpy.typing import ArrayLike
 from jaxrl import spaces
 from jaxrl._base import Observation, UsageError
 from jaxrl.core import targets
-from jaxrl.distributions import split_branches
 from jaxrl.networks import Model
-from jaxrl.normalizer import Normalizer
 from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import encoding
 from jaxrl.spaces.encoding import Features
 
-from . import q_networks
-from .folding import nonzero, std_of
+from . import probing, q_networks
+from .folding import nonzero
 
 BATCH = 16
 STEPS = 4
 
 
 class Inputs(NamedTuple):
-    """One step of one agent.
+    """The inputs of one agent at one step.
 
     Attributes:
         obs: one raw array [B, ...] for each leaf of the observation space.
-        features: the same, encoded but not normalised.
-        mask: bool [B, N], if there are choices.
-        memory: [B, M], if there is one.
+        features: the same arrays encoded, for example as one-hot vectors, but not normalised.
+        mask: bool [B, N], if there are discrete actions.
+        memory: [B, M], if the policy is recurrent.
     """
 
     obs: list[np.ndarray]
@@ -44,11 +42,11 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """What an export gave for `Inputs`, as arrays or tensors. An output that it lacks is None.
+    """The outputs for some `Inputs`, as arrays or tensors. Those that the export does not give are None.
 
     Attributes:
-        action: [B, C], deterministic and in the env's units.
-        choices: [B, K], deterministic and counted from zero.
+        action: [B, C], the deterministic continuous action in the env's units.
+        choices: [B, K], the deterministic discrete action, counted from zero.
         mean, log_std: [B, C], before any squash and in the units of the exported network.
         scores: [B, N], the logits before any mask.
         value: [B].
@@ -74,15 +72,18 @@ Trajectory = list[tuple[Inputs, Outputs]]
 
 
 def trajectories(policy: AnyPolicy, masked: bool, observations: Observation | None) -> list[Trajectory]:
-    """One for each agent, with some choices forbidden if `masked`, and with any `observations` beside drawn ones."""
+    """Draw a trajectory for each agent.
+
+    `masked` forbids some choices, and `observations` are added to the drawn ones.
+    """
     team, random = targets.members(policy), np.random.default_rng(0)
     steps = STEPS if any(member.model.network.memory_size for member in team) else 1
-    pairs = zip(team, _given(policy, observations), strict=True)
+    pairs = zip(team, probing.given(policy, observations), strict=True)
     return [_trajectory(member, obs, steps, masked, random) for member, obs in pairs]
 
 
 def drawn_inputs(trajectory: Trajectory) -> Inputs:
-    """The first step of `trajectory`, without the rows that the user gave."""
+    """Return the first step of `trajectory`, without the observations that the user gave."""
     inputs, _ = trajectory[0]
     return jax.tree.map(lambda array: array[-BATCH:], inputs)
 
@@ -90,9 +91,9 @@ def drawn_inputs(trajectory: Trajectory) -> Inputs:
 def largest_difference(
     policy: AnyPolicy, exported: AnyPolicy, trajectories: list[Trajectory], run: Runner
 ) -> tuple[float, str]:
-    """The largest difference, at batch 1 and larger, as a share of its output's scale, and that output's name.
+    """Run the export at batch 1 and on the whole batch. Return its largest relative difference, and that output's name.
 
-    `exported` is `policy` as the target holds it, which gives the units of what `run` returns.
+    `exported` is `policy` after the target has adapted it. It determines the units of what `run` returns.
     """
     team = targets.members(policy)
     models = [member.model for member in targets.members(exported)]
@@ -114,7 +115,7 @@ def largest_difference(
 
 
 def reference(policy: Policy, obs: list[np.ndarray], memory: np.ndarray | None = None) -> tuple[Any, Any]:
-    """The encoded observations, and JAX's `Outputs` for them, in NumPy. `obs` has a raw array for each leaf."""
+    """Return the encoded observations and JAX's `Outputs` for them, in NumPy. `obs` has a raw array for each leaf."""
     space = policy.model.observation_space
     narrowed = spaces.split(space, encoding.without_wide_integers(space, spaces.join(space, obs)))
     with jax.default_matmul_precision("highest"):
@@ -122,7 +123,7 @@ def reference(policy: Policy, obs: list[np.ndarray], memory: np.ndarray | None =
 
 
 def check_difference(difference: float, output: str, tolerance: float, path: Path) -> None:
-    """Refuse the file for `path` if the `difference` of its `output` from JAX is past the `tolerance`."""
+    """Raise an error if the `difference` of the named `output` from JAX's is past the `tolerance`."""
     if not difference <= tolerance:
         raise UsageError(
             f"The export's {output} differs from JAX's by {difference:.1e} of its scale, past "
@@ -131,14 +132,14 @@ def check_difference(difference: float, output: str, tolerance: float, path: Pat
 
 
 def in_env_units(model: Model, output: ArrayLike, action_range: float | None) -> np.ndarray:
-    """The env's action for a continuous `output` [B, C] of a target that leaves scaling and clipping to the env."""
+    """Scale and clip a continuous `output` [B, C] to the env's action, for a target that leaves this to the env."""
     center, scale, _, _ = encoding.action_scaling(model.action_space, action_range)
     _, _, low, high = encoding.action_scaling(model.action_space, None)
     return np.clip(center + scale * np.asarray(output), low, high)
 
 
 def from_actions(space: spaces.Space, actions: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """The `action` and the `choices` in the env's actions, one array for each leaf of `space`."""
+    """Convert the env's actions, one array for each leaf of `space`, to the `action` and `choices` of `Outputs`."""
     rows = len(actions[0])
     continuous, discrete = [np.zeros((rows, 0))], [np.zeros((rows, 0), np.int64)]
     for leaf, array in zip(spaces.leaves(space), map(np.asarray, actions), strict=True):
@@ -151,49 +152,6 @@ def from_actions(space: spaces.Space, actions: Sequence[np.ndarray]) -> dict[str
     return {"action": np.concatenate(continuous, -1), "choices": np.concatenate(discrete, -1)}
 
 
-def draw(leaf: spaces.Leaf, normalizer: Normalizer | None, rows: int, random: np.random.Generator) -> np.ndarray:
-    """Observations [rows, ...] like those that the normaliser has seen, or else spread over the space."""
-    shape = (rows, leaf.size)
-    if isinstance(leaf, spaces.Discrete):
-        values: np.ndarray = random.integers(0, leaf.sizes, shape) + leaf.start
-    else:
-        low, high = (bound.astype(np.float64) for bound in leaf.bounds())
-        narrow = high - low <= 1e3  # Wider bounds are no guide to typical values.
-        spread = np.where(narrow, low, 0) + np.where(narrow, high - low, 0) * random.random(shape)
-        values = np.where(narrow, spread, np.clip(0, low, high) + random.standard_normal(shape))
-        if normalizer is not None:
-            scores = random.standard_normal(shape)
-            if np.isfinite(normalizer.clip):
-                scores[-1] *= 2 * normalizer.clip
-            values = (normalizer.mean + std_of(normalizer) * scores) * (255 if leaf.is_pixels else 1)
-        values = np.clip(values if np.dtype(leaf.dtype).kind == "f" else values.round(), low, high)
-    return values.astype(leaf.dtype).reshape(rows, *leaf.shape)
-
-
-def _given(policy: AnyPolicy, observations: Observation | None) -> list[list[np.ndarray] | None]:
-    """For each agent, the user's observations as one array [B, ...] for each leaf, or None."""
-    if observations is None:
-        return [None] * len(targets.members(policy))
-    if isinstance(policy, Policy):
-        return [_checked_batch(policy.model.observation_space, observations)]
-    if not isinstance(observations, Mapping) or set(observations) != set(policy):
-        raise UsageError(f"observations must be a dict with the keys {list(policy)}.")
-    return [_checked_batch(policy[name].model.observation_space, observations[name]) for name in policy]
-
-
-def _checked_batch(space: spaces.Space, obs: Observation) -> list[np.ndarray]:
-    parts = spaces.split(space, obs)
-    try:
-        arrays = [np.asarray(part, leaf.dtype) for leaf, part in zip(spaces.leaves(space), parts, strict=True)]
-    except (TypeError, ValueError, OverflowError) as error:
-        raise UsageError(f"observations must be arrays of numbers, [B, ...], of {spaces.describe(space)}.") from error
-    if len(encoding.batch_shape(space, spaces.join(space, arrays), "observations")) != 1:
-        raise UsageError(f"observations must be one batch, [B, ...], of {spaces.describe(space)}.")
-    if not all(np.isfinite(array).all() for array in arrays):
-        raise UsageError("The observations hold a NaN or an infinity; verify on finite ones.")
-    return arrays
-
-
 def _trajectory(
     policy: Policy, given: list[np.ndarray] | None, steps: int, masked: bool, random: np.random.Generator
 ) -> Trajectory:
@@ -201,34 +159,16 @@ def _trajectory(
     rows = BATCH + (0 if given is None else len(given[0]))
     memory = np.zeros((rows, model.network.memory_size), np.float32) if model.network.memory_size else None
     for _ in range(steps):
-        pairs = zip(spaces.leaves(model.observation_space), policy.normalizers, strict=True)
-        obs = [draw(leaf, normalizer, BATCH, random) for leaf, normalizer in pairs]
-        for index, part in zip(model.mask_leaves, _observed_mask(model, random), strict=True):
+        obs = probing.draw_all(model.observation_space, policy.normalizers, BATCH, random)
+        for index, part in zip(model.mask_leaves, probing.observed_mask(model, BATCH, random), strict=True):
             obs[index] = part
         obs = obs if given is None else [np.concatenate(pair) for pair in zip(given, obs, strict=True)]
         whole = spaces.join(model.observation_space, obs)
-        mask = _draw_mask(model, rows, random, model.allowed(whole)) if masked and model.branches else None
+        mask = probing.draw_mask(model, rows, random, model.allowed(whole)) if masked and model.branches else None
         features, expected = reference(policy, obs, memory)
         trajectory.append((Inputs(obs, list(features), mask, memory), expected))
         memory = expected.memory
     return trajectory
-
-
-def _draw_mask(model: Model, rows: int, random: np.random.Generator, within: ArrayLike | None = None) -> np.ndarray:
-    """Bool [rows, N], with a choice in each branch, and only among those that `within` [rows, N] allows."""
-    within = np.ones((rows, sum(model.branches)), bool) if within is None else np.asarray(within)
-    scores = [random.random(part.shape) * part for part in split_branches(within, model.branches)]
-    return np.concatenate([(x > 0.4) | (x == x.max(-1, keepdims=True)) for x in scores], -1) & within
-
-
-def _observed_mask(model: Model, random: np.random.Generator) -> list[np.ndarray]:
-    """A drawn mask as the parts [BATCH, ...] of the observation that hold it."""
-    if not (leaves := [spaces.leaves(model.observation_space)[index] for index in model.mask_leaves]):
-        return []
-    sizes = [leaf.size for leaf in leaves]
-    frames = [_draw_mask(model, BATCH, random) for _ in range(sum(sizes) // sum(model.branches))]
-    parts = split_branches(np.concatenate(frames, -1), sizes)
-    return [part.reshape(BATCH, *leaf.shape).astype(leaf.dtype) for leaf, part in zip(leaves, parts, strict=True)]
 
 
 @jax.jit
@@ -250,7 +190,7 @@ def _reference(policy: Policy, leaves: list[jax.Array], memory: jax.Array | None
 def _differences(
     model: Model, exported: Model, mask: ArrayLike | None, reference: Outputs, outputs: Outputs
 ) -> Iterator[tuple[float, str]]:
-    """For each output that the export gives, its difference as a share of its scale, and its name."""
+    """Yield the relative difference and the name of each output that the export gives."""
     expected, actual = (
         {name: np.asarray(x) for name, x in side._asdict().items() if x is not None} for side in (reference, outputs)
     )
@@ -260,8 +200,9 @@ def _differences(
     if model.branches:
         # A choice is measured by how far its JAX logit is below the best allowed one, so a near tie passes.
         scores = expected["scores"] if mask is None else np.where(mask, expected["scores"], -np.inf)
-        branches = np.split(scores, np.cumsum(model.branches)[:-1], axis=-1)
+        branches = np.split(scores.copy(), np.cumsum(model.branches)[:-1], axis=-1)
         for branch, choice in zip(branches, actual["choices"].T, strict=True):
+            branch[np.isneginf(branch).all(-1), 0] = 0  # If the mask allows nothing, JAX takes the first choice.
             chosen = np.where(np.arange(branch.shape[1]) == choice[:, None], branch, -np.inf).max(-1)
             yield _difference("choice", chosen, branch.max(-1), max(np.abs(expected["scores"]).max(), 1.0))
     if model.continuous_size:
@@ -289,7 +230,7 @@ def _difference(
 
 
 def _rounding(space: spaces.Space, action: np.ndarray) -> np.ndarray:
-    """How far the env's dtype may move each entry of `action` [B, C]."""
+    """Return how far rounding to the env's dtype may move each entry of `action` [B, C]."""
     dtypes = [np.dtype(x.dtype) for x in spaces.leaves(space) if isinstance(x, spaces.Box) for _ in range(x.size)]
     is_whole = np.array([dtype.kind != "f" for dtype in dtypes])
     is_half = np.array([dtype == np.float16 for dtype in dtypes])

@@ -9,15 +9,18 @@ import numpy as np
 from jaxrl._base import UsageError
 
 from .. import description
-from . import archive, checkpoint, pickles
-from .pickles import Global
+from . import archive, checkpoint, pickle_writer, pickles
+from .pickle_writer import Global
 
 ROOT = "mushroom_rl"
 """The key under which `read` returns the saved object."""
 
 
 class Serializable(NamedTuple):
-    """An object of the class `name`. For `write`, each attribute is a pair of its method of saving and its value."""
+    """An object of the class `name`.
+
+    For `write`, each attribute is a pair such as `("pickle", value)`, which says how to save it.
+    """
 
     name: str
     attributes: dict[str, Any]
@@ -36,7 +39,7 @@ def is_msh(file: zipfile.ZipFile) -> bool:
 
 
 def read(file: zipfile.ZipFile) -> tuple[checkpoint.Contents, bytes | None]:
-    """The objects, with stand-ins for all classes, and the description if there is one."""
+    """Return the saved objects, with stand-ins for their classes, and the description if there is one."""
     text = file.read(description.FILE) if description.FILE in file.namelist() else None
     return {ROOT: _read(file, set(file.namelist()), "", [archive.MAX_BYTES])}, text
 
@@ -44,7 +47,7 @@ def read(file: zipfile.ZipFile) -> tuple[checkpoint.Contents, bytes | None]:
 def _write(file: zipfile.ZipFile, folder: str, saved: Serializable | list[Serializable]) -> None:
     def config(name: str, methods: dict[str, str], primitives: dict[str, object]) -> None:
         entries = {"type": Global(name), "save_attributes": methods, "primitive_dictionary": primitives}
-        file.writestr(zipfile.ZipInfo(f"{folder}config"), pickles.dumps(entries))
+        file.writestr(zipfile.ZipInfo(f"{folder}config"), pickle_writer.dumps(entries))
 
     if isinstance(saved, list):
         config("builtins.list", {}, {"len": len(saved)})
@@ -53,7 +56,7 @@ def _write(file: zipfile.ZipFile, folder: str, saved: Serializable | list[Serial
         return
     primitives = {name: value for name, (method, value) in saved.attributes.items() if method == "primitive"}
     config(saved.name, {name: method for name, (method, _) in saved.attributes.items()}, primitives)
-    encoders = {"pickle": pickles.dumps, "torch": checkpoint.dumps, "numpy": _npy}
+    encoders = {"pickle": pickle_writer.dumps, "torch": checkpoint.dumps, "numpy": _npy}
     for name, (method, value) in saved.attributes.items():
         if method == "mushroom":
             _write(file, f"{folder}{name}.mushroom/", value)
@@ -68,7 +71,10 @@ def _npy(array: np.ndarray) -> bytes:
 
 
 def _from_npy(data: bytes) -> np.ndarray | None:
-    """The array, or None unless it is numeric. `np.load` would allocate whatever size the header declares."""
+    """Read a `.npy` array, or return None if it is not numeric.
+
+    `np.load` would allocate any size that the header declares.
+    """
     file = io.BytesIO(data)
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
     header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
@@ -79,7 +85,10 @@ def _from_npy(data: bytes) -> np.ndarray | None:
 
 
 def _read(file: zipfile.ZipFile, unread: set[str], folder: str, room: list[int]) -> object:
-    """An object, a list of them or None. `room` holds the bytes that inner archives may still unpack to."""
+    """Read the object or list in `folder`, if any.
+
+    `room[0]` counts down the bytes that inner archives may unpack to.
+    """
     if folder.count("/") > archive.MAX_DEPTH:
         raise UsageError(f"it is nested more than {archive.MAX_DEPTH} deep")
     if f"{folder}config" not in unread:

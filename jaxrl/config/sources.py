@@ -17,17 +17,19 @@ from jaxrl.config import paths, scalars
 from jaxrl.config.layers import Layer
 from jaxrl.config.scalars import Scalar, interpret
 from jaxrl.core import Agent
+from jaxrl.envs import AnyEnv
 from jaxrl.policies import AnyPolicy
 from jaxrl.training.folder import Folder
 from jaxrl.training.run import Run, Sweep
+from jaxrl.training.watching import OwnEnv
 
 
 class Source(NamedTuple):
     """A policy, and where it came from.
 
     Attributes:
-        the run, if the policy came from a run folder.
-        the run's index, if all runs of a sweep were loaded.
+        run: the run, if the policy came from a run folder.
+        member: the run's index, if all runs of a sweep were loaded.
         is_last: whether it is the run's last policy, to which the run's optimiser belongs.
     """
 
@@ -43,6 +45,13 @@ class Source(NamedTuple):
             return None if self.run is None else self.run.agent
         except CustomPartError:
             return None
+
+    @property
+    def env(self) -> AnyEnv | OwnEnv | None:
+        """The run's env, or only its stored description if the user's own code is part of the agent."""
+        if self.run is None:
+            return None
+        return OwnEnv(self.run._source.settings()["env"]) if self.agent is None else self.agent.env
 
     @property
     def label(self) -> str:

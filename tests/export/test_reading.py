@@ -97,6 +97,13 @@ def test_a_whole_number_past_32_bits_is_the_same_value_on_both_sides(name, tmp_p
         assert_close(action, saturated + params["action"]["mean"]["bias"])
 
 
+def test_an_observation_whose_mask_allows_nothing_can_be_verified_on(tmp_path):
+    policy = trained_for(gym.Dict(action_mask=gym.MultiBinary(3)), gym.Discrete(3))
+    obs = {"action_mask": np.int8([[0, 0, 0], [0, 0, 1]])}
+    action, _ = reopen(policy, export.save(policy, tmp_path / "policy.onnx", observations=obs).path)(obs)
+    assert action.tolist() == [0, 2]
+
+
 def test_an_onnx_file_requires_its_mask_or_has_none_on_request(tmp_path):
     policy, path = make_policy(action=gym.Discrete(3)), tmp_path / "policy.onnx"
     for masked, inputs, has_default in [
@@ -144,9 +151,20 @@ def test_the_mlagents_target_takes_frames_first_and_says_where_its_mask_goes(tmp
     assert [4, 20, 24] in [port.shape[1:] for port in open_onnx(tmp_path / "policy.onnx")[1].get_inputs()]
 
 
+@pytest.mark.parametrize("name", ["policy.pt", "policy.onnx"])
+def test_the_legacy_mlagents_target_takes_any_layout_and_a_mask_in_the_observation(name, tmp_path):
+    observed = gym.Dict(frames=gym.Box(0, 255, (4, 20, 24), np.uint8), action_mask=gym.MultiBinary(3))
+    policy = trained_for(observed, gym.Discrete(3), activation="swish", encoder="simple")
+    with pytest.warns(UserWarning, match="does not read the mask in obs.action_mask"):
+        assert export.save(policy, tmp_path / name, "mlagents-legacy").difference < 1e-5
+    if name == "policy.onnx":
+        assert [4, 20, 24] in [port.shape[1:] for port in open_onnx(tmp_path / name)[1].get_inputs()]
+
+
 def test_a_target_without_masks_says_that_it_drops_one():
-    with pytest.warns(UserWarning, match="trained with an action mask, and the mushroom target takes none"):
+    with pytest.warns(UserWarning, match="trained with an action mask, and the mushroom target takes none") as caught:
         export.to_torch(make_policy(action=gym.Discrete(3), action_mask="env.action_masks"), "mushroom")
+    assert caught[0].filename == __file__
 
 
 def test_fitted_actions_still_export_to_the_targets_that_act_in_the_envs_units(tmp_path):

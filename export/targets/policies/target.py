@@ -1,10 +1,8 @@
-"""The state_dict of the two policies, whose last layer gives the mean and log σ side by side."""
+"""The `policies` target. Its checkpoint is a state_dict whose last layer gives the mean and log σ side by side."""
 
 import warnings
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base import Params, UsageError, checks
@@ -67,7 +65,9 @@ class Policies(Target[Policy, ContinuousPolicy]):
             if squash:
                 raise UsageError("a deterministic policy has no tanh; leave action_squashing out")
         elif outputs % 2:
-            raise UsageError(f"its {outputs} outputs are no pairs of a mean and a log σ; give only deterministic=True")
+            raise UsageError(
+                f"its {outputs} outputs cannot be pairs of a mean and a log σ; give only deterministic=True"
+            )
         elif action_squashing is None:
             warnings.warn(
                 f"The file does not say what its {outputs} outputs stand for. They are read as the unsquashed Gaussian "
@@ -84,6 +84,4 @@ class Policies(Target[Policy, ContinuousPolicy]):
 
 
 def _state(params: Params) -> StateDict:
-    halves = [params["action"][name] for name in ("mean", "log_std") if name in params["action"]]
-    last = {name: np.concatenate([half[name] for half in halves], -1) for name in ("kernel", "bias")}
-    return weights.prefixed("network", vector.perceptron(params["actor"], last))
+    return weights.prefixed("network", vector.perceptron(params["actor"], weights.joined_head(params)))
