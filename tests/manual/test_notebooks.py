@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,9 @@ def test_a_notebook_runs_at_a_small_budget_and_draws_without_a_warning(path, tmp
     budget.source += "\nSTEPS, SEEDS = 2_000, range(2)"
     outputs = execute(notebook, tmp_path_factory.mktemp("nb"))
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert not [output.text for output in outputs if output.get("name") == "stderr"]
+    # Stable-Baselines3 imports the old Gym if it is there, as it is for the tests of PyTorchRL, and Gym prints a notice.
+    printed = [output.text for output in outputs if output.get("name") == "stderr"]
+    assert not [text for text in printed if not re.fullmatch(r"Gym has been unmaintained(.*\n){1,4}", text)]
 
 
 def test_an_interrupted_cell_keeps_its_run_and_its_live_curve(tmp_path_factory):
