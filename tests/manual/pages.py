@@ -27,7 +27,7 @@ def commands(text):
 
 
 def check_without_running(line):
-    """Whether `line` would install something, take many minutes or wait for Unity. If so, what it names must exist."""
+    """Whether `line` would install something, take minutes or wait for Unity's Editor. What it names must exist."""
     match [word for word in shlex.split(line, comments=True) if not re.match("[A-Z_]+=", word)]:
         case ["pip", "install", *_]:
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
@@ -37,7 +37,7 @@ def check_without_running(line):
             subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
         case ["python", "-m", module, *_] if module.startswith("benchmarks."):
             assert importlib.util.find_spec(module), line
-        case ["jaxrl", "unity", *arguments]:
+        case ["jaxrl", "unity", *arguments] if "--env" not in arguments:
             cli._command.commands["unity"].make_context("unity", arguments)
         case _:
             return False
@@ -54,6 +54,7 @@ def run_command(line):
 
 
 def follow(page):
+    Path("examples").symlink_to(ROOT / "examples")  # The reader has a clone.
     namespace = {"__name__": "__main__"}
     for language, text in blocks(page):
         if file := re.match(r"# (\w+\.(?:py|yaml))\n", text):
