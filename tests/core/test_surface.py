@@ -5,12 +5,14 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 import export
 import jaxrl
 from docs.make_api import methods, public
 
 PROMISED = json.loads(Path(__file__).with_name("surface.json").read_text("utf-8"))
-RELEASED = json.loads(Path(__file__).with_name("surface_0.1.0.json").read_text("utf-8"))
+RELEASES = sorted(Path(__file__).parent.glob("surface_*.json"))
 
 
 def arguments(item):
@@ -35,8 +37,9 @@ def test_the_public_names_and_their_arguments_are_those_that_were_promised():
     assert surface() == PROMISED
 
 
-def test_every_released_call_still_binds_with_the_same_defaults():
-    for name, before in RELEASED.items():
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
+def test_every_released_call_still_binds_with_the_same_defaults(release):
+    for name, before in json.loads(release.read_text("utf-8")).items():
         now = PROMISED[name]
         old_order, order = ([each for each in side if each.startswith("@")] for side in (before, now))
         assert order[: len(old_order)] == old_order, name
