@@ -16,6 +16,7 @@ pytest.register_assert_rewrite("tests.support")
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Its older code generator takes half the time.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"  # Each core already has a worker.
 gc.set_threshold(50_000, 20, 100)  # Tracing makes many lasting objects.
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several workers share one card.
@@ -38,3 +39,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if item.get_closest_marker("heavy") and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(900))
+
+
+def pytest_sessionfinish() -> None:
+    gc.freeze()  # Pytest and Python would each search all that tracing has left for garbage, several times.

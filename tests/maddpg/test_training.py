@@ -112,6 +112,7 @@ def test_rounds_go_on_past_two_to_the_31_steps():
     assert (int(state.steps), int(state.rounds)) == (2**31 + 10, 2**32 + 1)
 
 
+@pytest.mark.heavy
 def test_an_imitation_weight_of_zero_trains_exactly_as_maddpg_does():
     gasil, state = started(maddpg.gasil)
     # Two programs agree bit for bit under XLA's usual code generator, but not under the older one that conftest picks.

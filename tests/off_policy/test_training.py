@@ -119,6 +119,7 @@ class Predictor(LossTerm):
         return jnp.mean((nn.Dense(1).apply(params, minibatch.embedding)[..., 0] - minibatch.reward) ** 2)
 
 
+@pytest.mark.heavy
 def test_a_loss_terms_own_parameters_are_trained():
     sizes = {"batch_size": 4, "buffer_size": 8, "learning_starts": 0, "rollout_length": 4}
     agent = td3.standard("Pendulum-v1", network=TINY, addons={"head": Predictor()}, policy_delay=1, **sizes)

@@ -85,6 +85,7 @@ def test_the_wheel_holds_both_packages_with_their_data_and_nothing_else(tmp_path
     assert {"jaxrl/py.typed", "export/py.typed", "jaxrl/presets/ppo.yaml"} <= names
 
 
+@pytest.mark.heavy
 def test_importing_gives_no_warning_and_no_torch():
     done = run(sys.executable, "-W", "error", "-c", IMPORT_ALL, cwd=ROOT)
     assert done.stdout.endswith(" False\n") and not done.stderr

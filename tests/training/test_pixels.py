@@ -37,7 +37,8 @@ def bytes_for_an_update(agent):
     return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
 
 
-@pytest.mark.parametrize("env", [pixels.Fading(), pytest.param(pixels.HostFading, marks=pytest.mark.heavy)])
+@pytest.mark.heavy
+@pytest.mark.parametrize("env", [pixels.Fading(), pixels.HostFading])
 def test_256_envs_of_atari_frames_need_little_more_than_the_frames_and_are_not_refused(env, monkeypatch):
     agent = ppo.standard(env, num_envs=256)
     assert FRAME_BYTES < bytes_for_an_update(agent) < 1.5 * FRAME_BYTES
