@@ -58,4 +58,5 @@ nav:
       - originals.md
       - differences.md
   - The project:
+      - upgrading.md
       - architecture.md
