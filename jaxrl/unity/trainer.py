@@ -43,7 +43,8 @@ class Trainer:
             warnings.warn(f"No trainer file lists {name}, so it gets ML-Agents' default settings.", stacklevel=2)
         if self.plan.deterministic and not run.inference:
             warnings.warn(f"{name} acts deterministically, so it does not explore and will hardly learn.", stacklevel=2)
-        agent = agents.build(UnityEnv(spec_of(behavior)), self.plan.layer, overrides)
+        layer = self.plan.layer | ({"steps": 1} if run.inference else {})  # Playing needs no room for replay.
+        agent = agents.build(UnityEnv(spec_of(behavior)), layer, overrides)
         seed = run.game.seed << 32 | zlib.crc32(name.encode())  # Two behaviours do not start alike.
         self._learner, self.steps, self.is_healthy = Learner(agent, seed), 0, True
         self._load(run)
