@@ -62,9 +62,12 @@ def rollouts_by_group(groups: Groups, models: Sequence[Model], rollout: Rollout)
         name: groups.columns(getattr(rollout, name), 1) for name in ("obs", "action", "next_obs")
     }
     numbers = _flags(rollout, count) | {"reward": rollout.reward.reshape(*rows, count)}
-    if rollout.log_prob is not None:
-        checks.shape("rollout.log_prob", rollout.log_prob, rollout.reward.shape)
-        numbers["log_prob"] = rollout.log_prob.reshape(*rows, count)
+    if (log_prob := rollout.log_prob) is not None:
+        columns = models[0].continuous_size + len(models[0].branches)
+        if rollout.reward.shape == rows and log_prob.shape == (*rows, columns):
+            log_prob = log_prob.sum(-1)  # A single agent's may be given by action column, as for any PPO.
+        checks.shape("rollout.log_prob", log_prob, rollout.reward.shape)
+        numbers["log_prob"] = log_prob.reshape(*rows, count)
     if rollout.memory is not None:
         checks.shape("rollout.memory", rollout.memory, (*rows, count * models[0].network.memory_size))
     if rollout.sample is not None:

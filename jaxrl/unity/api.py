@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl._base import PathLike, UsageError, checks, extras, x64
+from jaxrl._base import PathLike, checks, extras, x64
 from jaxrl.backend import devices, memory
-from jaxrl.envs.unity.env import UnityEnv, spec_of
+from jaxrl.envs.unity import env as envs
+from jaxrl.envs.unity.env import UnityEnv
 from jaxrl.envs.unity.game import Game
 from jaxrl.policies import Policy
 from jaxrl.unity import plan as plans
@@ -77,23 +78,14 @@ def connect(env: PathLike | None = None, *, num_agents: int | None = None, **fla
 
     Args:
         env: the build. None waits for the Editor.
-        num_agents: how many agents are learned from at a time. None takes as many as make the first decisions.
+        num_agents: how many agents are learned from at a time. None counts those in the game's first steps.
         **flags: those of `train` that concern the game, such as `num_envs`, `no_graphics` or `seed`.
     """
     checks.known_settings("unity.connect", flags, plans.GAME_FLAGS)
     num_agents = None if num_agents is None else checks.count("num_agents", num_agents)
     game = Game(plans.make(None, flags | {"env": env}).game)
     try:
-        step = game.reset()
-        while not step.decisions:
-            step = game.step({})
-        if len(game.behaviors) > 1:
-            raise UsageError(
-                f"The game has the behaviours {', '.join(game.behaviors)}, and an env has only one; train them "
-                "together with jaxrl.unity.train."
-            )
-        ((name, reports),) = step.decisions.items()
-        return UnityEnv(spec_of(game.behaviors[name]), num_agents or len(reports.agents), game)
+        return envs.of_game(game, num_agents)
     except BaseException:
         game.close()
         raise

@@ -62,6 +62,16 @@ def test_any_algorithm_trains_in_it_and_its_run_is_stored(builder, settings, ste
     assert run.metrics["episode_return"][-1] > 0.8
 
 
+@pytest.mark.parametrize("builder", [ppo.mushroom, ppo.multiagent])
+def test_the_other_recipes_get_the_log_probabilities_of_the_policy_that_acted(builder):
+    game = behavior("A", branches=[3, 2] if builder is ppo.multiagent else [3], masks=True, period=3, agents=8)
+    with unity.connect("build", env_args=[game]) as env:
+        agent = builder(env, rollout_length=16, learning_rate=0.0)
+        assert agent.num_envs == 8
+        _, metrics = jaxrl.step(agent, jaxrl.init(agent, jax.random.key(0)))
+    assert max(value for name, value in metrics.items() if "approx_kl" in name) < 1e-9
+
+
 def test_what_one_env_cannot_be_is_refused_or_named():
     with pytest.raises(UsageError, match="A, B.*jaxrl.unity.train"):
         unity.connect("build", env_args=[behavior(name, continuous=1) for name in "AB"])

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxrl._base import UsageError, keys
-from jaxrl.envs.unity.env import UnityEnv
+from jaxrl.envs.unity.env import UnityEnv, only_behavior
 from jaxrl.envs.unity.steps import Step
 from jaxrl.experience.next_values import Critic
 from jaxrl.experience.rollout import Rollout
@@ -92,11 +92,7 @@ class UnitySource(Source[UnityEnv]):
         self.env.progress.clear()
         step = game.reset()
         while True:
-            if len(game.behaviors) > 1:
-                raise UsageError(
-                    f"The game has the behaviours {', '.join(game.behaviors)}, and an env has only one; train them "
-                    "together with jaxrl.unity.train."
-                )
+            only_behavior(game)
             yield step, player.observe(step)
             step = game.step({name: player.act(step.decisions[name])} if name in step.decisions else {})
 

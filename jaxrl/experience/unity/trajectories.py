@@ -101,7 +101,8 @@ def as_rollout(spec: EnvSpec, columns: Sequence[Sequence[Row | None]], length: i
         return spaces.join(spec.observation_space, map(sensor, range(len(rows[0].next_obs))))
 
     continuous, discrete = gathered(lambda x: x.decision.continuous), gathered(lambda x: x.decision.discrete, np.int32)
-    sample, mask = gathered(lambda row: row.decision.sample), gathered(lambda row: row.decision.mask, bool)
+    raw, mask = gathered(lambda row: row.decision.sample), gathered(lambda row: row.decision.mask, bool)
+    sample: Any = None if raw is None else Sample(raw, discrete)
     everything = None if mask is None else np.ones(mask.shape[2:], bool)  # An ending comes without a mask.
     return Rollout(
         obs=observations(lambda row: row.decision.obs),
@@ -110,7 +111,7 @@ def as_rollout(spec: EnvSpec, columns: Sequence[Sequence[Row | None]], length: i
         next_obs=observations(lambda row: row.next_obs),
         terminated=gathered(lambda row: row.terminated, bool),
         truncated=gathered(lambda row: row.truncated, bool),
-        sample=sample if sample is None else Sample(sample, discrete),
+        sample=sample,
         mask=mask,
         next_mask=gathered(lambda row: everything if row.next_mask is None else row.next_mask, bool),
         valid=gathered(lambda _: True, bool),
