@@ -13,6 +13,7 @@ from jaxrl.core import TrainingParts, targets
 from jaxrl.envs import registry, stored_ids
 from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import masks
+from jaxrl.training.folder import advice_for_unity
 from jaxrl.training.run import Run, Sweep
 
 from .formats import orbax
@@ -172,8 +173,10 @@ def load(path: PathLike, source: str | None = None, **hints: object) -> AnyPolic
     source = None if source is None else checks.choice("source", source, (*targets.TARGETS, "brax"))
     path = _path(path)
     if not path.is_file() and orbax.find(path) is None:
-        problem = "is a folder; read a run with jaxrl.load" if path.is_dir() else "does not exist; check the path"
-        raise UsageError(f"{path} {problem}.")
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder; {advice_for_unity(path) or 'read a run with jaxrl.load'}.")
+        is_zip = os.path.isfile(f"{path}.zip")  # Stable-Baselines3 lets its users leave the suffix out.
+        raise UsageError(f"{path} does not exist; " + (f"did you mean {path}.zip?" if is_zip else "check the path."))
     return _import_with_torch("loading").load(path, source, hints)
 
 

@@ -26,6 +26,10 @@ FORMATS = ("torchscript", "pt2", "onnx", "checkpoint")
 def choose_format(policy: AnyPolicy, path: Path, target: str, format: str | None) -> str:
     suffixes = TARGETS[target].suffixes
     if format is None and path.suffix.lower() not in suffixes:
+        if len(owners := [name for name, other in TARGETS.items() if path.suffix.lower() in other.suffixes]) == 1:
+            raise UsageError(
+                f"The {target} target writes no {path.suffix} file; give target={owners[0]!r}, or another suffix."
+            )
         known = ", ".join(f"{suffix} ({name})" for suffix, name in suffixes.items())
         raise UsageError(
             f"{path.name!r} has no suffix that the {target} target knows; use {known}, or give the format."

@@ -11,6 +11,21 @@ import numpy as np
 
 from jaxrl._base.errors import UnknownSettingError, UsageError, suggest
 
+# Settings of Stable-Baselines3 and CleanRL, for which the nearest spelling among ours is missing or wrong.
+_OUR_NAMES = {
+    "lr": ("learning_rate",),
+    "num_steps": ("rollout_length",),
+    "ent_coef": ("entropy_coefficient", "temperature"),
+    "vf_coef": ("value_coefficient",),
+    "clip_coef": ("clip_range",),
+    "clip_range_vf": ("value_clip_range",),
+    "net_arch": ("network", "hidden"),
+    "policy_kwargs": ("network",),
+    "norm_obs": ("normalize_observations",),
+    "norm_reward": ("normalize_rewards",),
+    "train_freq": ("update_period",),
+}
+
 
 def _scalar(value: object) -> Any:
     """`value` as a Python scalar, if it is an array of no dimensions."""
@@ -53,14 +68,17 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     return value.strip().lower()
 
 
-def function_of(count: int) -> Callable[[str, Any], Callable[..., Any]]:
-    """A check for a function that is called with `count` positional arguments."""
+def function_of(*arguments: str) -> Callable[[str, Any], Callable[..., Any]]:
+    """A check for a function that is called with these `arguments`, by position."""
 
     def check(name: str, function: Any) -> Callable[..., Any]:
         try:
-            inspect.signature(function).bind(*range(count))
+            inspect.signature(function).bind(*arguments)
         except TypeError as error:
-            raise UsageError(f"{name} must be a function that takes {count} positional arguments: {error}.") from error
+            raise UsageError(
+                f"{name} must be a function that takes {len(arguments)} positional arguments: {error}. "
+                f"It is called with ({', '.join(arguments)})."
+            ) from error
         return function
 
     return check
@@ -70,7 +88,17 @@ def known_settings(owner: str, given: Iterable[str], known: Collection[str]) -> 
     """Refuse the first of the `given` keywords that `owner` does not have."""
     for name in given:
         if name not in known:
-            raise UnknownSettingError(f"{owner} has no setting {name!r}; {suggest(name, known)}")
+            raise UnknownSettingError(f"{owner} has no setting {name!r}; {_our_name(name, known)}")
+
+
+def _our_name(name: str, known: Collection[str]) -> str:
+    if "num_minibatches" in known:  # Off-policy, these two mean something else.
+        if name == "batch_size":
+            return "give num_minibatches, which is num_envs × rollout_length ÷ batch_size."
+        if name == "n_steps":
+            return "did you mean 'rollout_length'?"
+    meant = [ours for ours in _OUR_NAMES.get(name, ()) if ours in known]
+    return f"did you mean {meant[0]!r}?" if meant else suggest(name, known)
 
 
 def shape(name: str, array: Any, expected: tuple[int, ...]) -> None:

@@ -275,6 +275,8 @@ def as_network(name: str, network: object) -> Network:
     """A builder's `network=` argument: a `Network`, or a user's flax module as the body of one."""
     if isinstance(network, Network):
         return network
+    if isinstance(network, type) and issubclass(network, nn.Module):
+        raise UsageError(f"{name} is the class {network.__name__}; give an instance, as in {network.__name__}().")
     if (body := custom.as_linen(network)) is None:
         raise UsageError(f"{name}={network!r} must be a jaxrl.Network or {_MODULES}.")
     return Network(body=body)

@@ -19,7 +19,10 @@ def fit_to_spaces(policy: object, observation_space: Space, action_space: Space,
     An image may come in another layout than the policy's own.
     """
     if not isinstance(policy, Policy):
-        raise UsageError(f"{name} is a {type(policy).__name__}; pass one agent's Policy, such as run.policy.")
+        raise UsageError(
+            f"{name} is a {type(policy).__name__}; pass one agent's Policy, such as run.policy. For another library's "
+            "agent, save it there and read the file with export.load."
+        )
     observation_space = images.laid_out(observation_space, policy.model.network.image_layout)
     policy = _ignoring_other_keys(policy, observation_space)
     model = policy.model

@@ -92,14 +92,14 @@ class PPOSettings(Agent[PPOState]):
     )
     policy_loss: PolicyLoss = setting(
         losses.clipped_policy_loss,
-        checks.function_of(5),
+        checks.function_of("log_prob", "old_log_prob", "advantages", "clip_range", "mask"),
         "the surrogate loss, a function of (log_prob, old_log_prob, advantages, clip_range, mask). The four arrays "
         "have one shape and cover the whole minibatch. It returns a scalar, or a scalar and a dict of metrics.",
         static=True,
     )
     advantage_estimator: Callable[..., tuple[Array, Array]] = setting(
         advantages.gae,
-        checks.function_of(7),
+        checks.function_of("rewards", "values", "next_values", "terminated", "truncated", "gamma", "gae_lambda"),
         "a function from (rewards, values, next_values, terminated, truncated, gamma, gae_lambda) to advantages and "
         "value targets, all [T, B]. It is used for the env's reward, and add-ons always use GAE.",
         static=True,

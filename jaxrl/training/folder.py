@@ -16,6 +16,14 @@ from jaxrl.training.history import History
 READABLE = ("algorithm", "subclass", "seed", "goal", "horizon", "sweep", "settings", "watching", "versions")
 
 
+def advice_for_unity(path: Path) -> str | None:
+    """What to do with `path`, if it holds the results of `jaxrl unity` or `mlagents-learn`, or those of a behaviour."""
+    found = sorted([*path.glob("checkpoint.pt"), *path.glob("*/checkpoint.pt")])
+    if not found or not (found[0].absolute().parent.parent / "run_logs").is_dir():
+        return None
+    return f"it has ML-Agents' layout, so give {found[0]} for the policy, or open it in TensorBoard for the curves"
+
+
 class Folder:
     """The checkpoint is the whole run. `settings.json` and `metrics.csv` repeat parts of it for people to read."""
 
@@ -59,7 +67,8 @@ class Folder:
 
     def read(self) -> Checkpoint:
         if not self.has_checkpoint:
-            raise UsageError(f"There is no run in {self.path}; give the folder that was `out` in training.")
+            advice = advice_for_unity(self.path) or "give the folder that was `out` in training"
+            raise UsageError(f"There is no run in {self.path}; {advice}.")
         try:
             return checkpoints.read(self.latest)
         except (DamagedCheckpointError, FileNotFoundError) as error:

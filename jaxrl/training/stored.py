@@ -90,8 +90,8 @@ class Stored:
                 if not isinstance(policy, AnyPolicy):
                     raise TypeError(f"the policy is a {type(policy).__name__}")
                 return policy
-        except CustomPartError:
-            raise CustomPartError(self.reason) from None
+        except CustomPartError as error:  # `reason` may name another part, such as the env, which a policy can spare.
+            raise CustomPartError(f"{error}; to load it all, use jaxrl.load(path, agent=agent).") from None
 
     def _own(self, tree: PyTree) -> PyTree:
         return tree if self.run is None else trees.take(tree, self.run)

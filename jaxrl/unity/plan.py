@@ -83,7 +83,8 @@ class Plan:
         if name not in self.file.trainers and not self.file.defaults and self.file.trainers:
             raise UsageError(
                 f"The game has the behaviour {name!r}, and {self.source or 'the config'} has only "
-                f"{', '.join(map(repr, self.file.trainers))}; add it under behaviors, or add {DEFAULTS}."
+                f"{', '.join(map(repr, self.file.trainers))}; correct the spelling, add it under behaviors, or add "
+                f"{DEFAULTS}."
             )
         try:
             return self._behavior(name)

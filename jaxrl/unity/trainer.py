@@ -135,7 +135,9 @@ class Trainer:
         learner, latest = self._learner, self._folder.checkpoint(self.name)
         resumes = run.resume and latest.exists()
         if (path := latest if resumes else self.plan.start) is None:
-            if run.resume or run.inference:
+            if run.inference and latest.exists():
+                warnings.warn(f"{self.name} plays with new weights; add --resume to play {latest}.", stacklevel=2)
+            elif run.resume or run.inference:
                 why = f"there is no {latest}" if run.resume else "neither --resume nor --initialize-from is given"
                 warnings.warn(f"{self.name} starts with new weights, since {why}.", stacklevel=2)
             return
@@ -150,3 +152,5 @@ class Trainer:
         if resumes and self.plan.saves_replay and not run.inference:
             learner.state = saved_state.read_replay(learner.state, path.with_name(saved_state.REPLAY))
         say(f"Resuming {self.name} from step {self.steps}." if resumes else f"Initializing {self.name} from {path}.")
+        if not (run.inference or self.is_training):
+            say(f"{self.name} has made its max_steps of {self.plan.max_steps}; raise that to train it further.")

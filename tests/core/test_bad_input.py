@@ -1,3 +1,4 @@
+import flax.linen as nn
 import gymnasium
 import jax
 import numpy as np
@@ -5,7 +6,7 @@ import optax
 import pytest
 
 import jaxrl
-from jaxrl import ppo
+from jaxrl import ppo, sac
 from tests.support import agents as toys
 
 
@@ -36,6 +37,13 @@ MISTAKES = [
     (lambda: ppo.standard(Talker), "Text"),
     (lambda: ppo.standard("simple_spread"), "use maddpg"),
     (standard(gama=0.9), "did you mean 'gamma'"),
+    (standard(ent_coef=0.0), "did you mean 'entropy_coefficient'"),
+    (lambda: sac.standard("Pendulum-v1", ent_coef=0.1), "did you mean 'temperature'"),
+    (standard(clip_range_vf=0.2), "did you mean 'value_clip_range'"),
+    (standard(n_steps=64), "did you mean 'rollout_length'"),
+    (standard(batch_size=64), "give num_minibatches, which is"),
+    (standard(network=nn.Dense), r"network is the class Dense; give an instance, as in Dense\(\)"),
+    (standard(init_from="model.zip"), "init_from is a str; .* read the file with export.load"),
     (standard(num_envs=3, rollout_length=5), "num_minibatches=4 does not divide the 15 samples.*try 3 or 5"),
     (standard(num_envs=3, num_minibatches=2, network=jaxrl.Network(memory_size=4)), "the 3 sequences"),
     (standard(num_envs=-1), "num_envs=-1"),
@@ -59,6 +67,7 @@ MISTAKES = [
     (sweep(gamma=[]), "gamma is empty"),
     (sweep(gamma=[0.9, 2]), "gamma=2"),
     (sweep(gama=[0.9]), "did you mean 'gamma'"),
+    (sweep(lr=[0.1]), "did you mean 'learning_rate'"),
     (sweep(num_envs=[2, 4]), "num_envs cannot be swept"),
     (sweep(**{"network.hidden": [(4,), (8,)]}), "network.hidden cannot be swept"),
     (lambda: jaxrl.load("no/such/run"), "There is no run"),

@@ -16,6 +16,7 @@ import torch
 from gymnasium import spaces as gym
 
 import export
+import jaxrl
 from export.formats import archive, pickles
 from jaxrl import UsageError, spaces
 from jaxrl.core import targets
@@ -203,6 +204,18 @@ def test_a_foreign_file_says_what_it_is(policy, refusal, tmp_path):
     for path, problem in [(tmp_path, "is a folder"), (tmp_path / "absent.pt", "does not exist")]:
         with pytest.raises(UsageError, match=problem):
             export.load(path)
+
+
+def test_a_path_that_is_nearly_right_gets_the_right_one(tmp_path):
+    for name in ("Ball", "run_logs"):
+        (tmp_path / name).mkdir()
+    for name in ("model.zip", "Ball/checkpoint.pt"):
+        (tmp_path / name).touch()
+    with pytest.raises(UsageError, match=r"did you mean .*model\.zip"):
+        export.load(tmp_path / "model")
+    for load, folder in [(export.load, tmp_path), (export.load, tmp_path / "Ball"), (jaxrl.load, tmp_path)]:
+        with pytest.raises(UsageError, match=r"give .*Ball.checkpoint\.pt for the policy, or open it in TensorBoard"):
+            load(folder)
 
 
 def test_loading_never_runs_code(theirs, refusal, tmp_path):

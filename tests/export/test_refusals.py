@@ -61,9 +61,11 @@ def test_a_builder_picks_a_network_for_its_target_or_refuses_before_training():
     ("arguments", "settings", "message"),
     [
         (["policy.pt", "mlagent"], {}, "did you mean 'mlagents'?"),
-        (["policy.zip"], {}, "use .pt (torchscript), .pt2 (pt2), .onnx (onnx), .pth (checkpoint)"),
+        (["policy.bin"], {}, "use .pt (torchscript), .pt2 (pt2), .onnx (onnx), .pth (checkpoint)"),
         (["policy.pt", "torch", "script"], {}, "did you mean 'torchscript'?"),
         (["policy.pt", "mlagents", "pt2"], {}, "Only the torch target has format='pt2'"),
+        (["policy.zip"], {}, "The torch target writes no .zip file; give target='sb3'"),
+        (["policy.msh"], {}, "give target='mushroom'"),
         (["policy.pt"], {"tolerance": -1}, "tolerance=-1 must be at least 0"),
         (["policy.pt"], {"tolerance": math.nan}, "tolerance=nan must be a finite number"),
         (["policy.pt"], {"masked": True}, "only for .pt2"),

@@ -100,6 +100,13 @@ def test_a_body_that_is_no_pure_function_of_each_row_is_refused_by_the_builder(b
         build("Pendulum-v1", network=body())
 
 
+def test_a_policy_that_cannot_be_loaded_blames_the_body_and_not_the_env(tmp_path):
+    agent = drifting(network=Twin())
+    jaxrl.Run(agent, jaxrl.init(agent, KEY)).save(tmp_path)
+    with pytest.raises(UsageError, match=r"'Twin' is your own code.*agent=agent"):
+        _ = jaxrl.load(tmp_path).policy
+
+
 def test_an_nnx_body_in_eval_mode_keeps_its_statistics():
     module = Body(3, nnx.Rngs(0), lambda rngs: nnx.BatchNorm(5, rngs=rngs))
     module.last.mean[...] = jnp.arange(5.0)

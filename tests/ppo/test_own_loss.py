@@ -123,7 +123,7 @@ def test_a_run_with_its_own_loss_resumes_only_with_that_loss(tmp_path):
     ("setting", "words"),
     [
         ({"policy_loss": "clipped"}, "policy_loss must be a function that takes 5 positional arguments"),
-        ({"policy_loss": lambda ratio, advantages: 0.0}, "takes 5 positional arguments: too many"),
+        ({"policy_loss": lambda ratio, advantages: 0.0}, r"too many .* with \(log_prob, old_log_prob, advantages, "),
         ({"policy_loss": lambda new, *_: new}, r"What policy_loss returns has shape \(16,\), but \(\) is needed"),
         ({"policy_loss": lambda *_: None}, "What policy_loss returns is a NoneType"),
         ({"advantage_estimator": lambda rewards, values: 0.0}, "takes 7 positional arguments"),

@@ -67,12 +67,12 @@ def test_the_results_folder_is_that_of_mlagents_learn(capsys):
 
 
 @pytest.mark.parametrize("kind", ["ppo", "sac"])
-def test_a_resumed_run_has_all_that_was_learned(kind):
+def test_a_resumed_run_has_all_that_was_learned(kind, capsys):
     section = trainer(kind, **({"hyperparameters": {"save_replay_buffer": True}} if kind == "sac" else {}))
     first = run(section)
     stored = {path.name: data for path, data in contents("results/ppo/A").items()}
     again = run(section, resume=True, seed=1)  # It has made its steps, so it only saves again.
-    assert again.steps == first.steps
+    assert again.steps == first.steps and capsys.readouterr().out.count("max_steps of 200; raise that") == 1
     assert_same(again.policy, first.policy)
     assert all(Path("results/ppo/A", name).read_bytes() == data for name, data in stored.items())
     assert (saved_state.REPLAY in stored) == (kind == "sac")
@@ -96,10 +96,12 @@ def test_a_run_is_not_overwritten_unasked_and_playing_changes_nothing():
     first, before = run(), contents("results")
     with pytest.raises(UsageError, match="already holds a run; add --resume"):
         run()
-    with pytest.raises(UsageError, match="The game has the behaviour 'B'"):
+    with pytest.raises(UsageError, match="The game has the behaviour 'B'.*; correct the spelling"):
         unity.train({"behaviors": {"A": {}}}, env="build", env_args=[behavior("B", **SHAPES)], force=True)
-    with pytest.raises(UsageError, match="checkpoint.pt"):
+    with pytest.raises(UsageError, match="checkpoint.pt.*hidden_units: 9; put back the settings"):
         run(trainer(network_settings={"hidden_units": 9}), resume=True)
+    with pytest.warns(UserWarning, match="A plays with new weights; add --resume to play .*checkpoint.pt"):
+        run(None, "--fault", "quit", "--fault-at", "5", inference=True)
     played = run(None, "--fault", "quit", "--fault-at", "150", resume=True, inference=True, deterministic=True)
     assert contents("results") == before and played.onnx is None and played.steps > first.steps + 400
     assert_same(played.policy, first.policy)

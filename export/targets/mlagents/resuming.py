@@ -104,7 +104,8 @@ def _with_actor(policy: Policy, given: StateDict) -> Policy:
     if differing := [name for name in ours if theirs[name] != ours[name]]:
         raise UsageError(
             f"its actor has {' and '.join(theirs[name] for name in differing)}, but the game and the trainer file "
-            f"give {' and '.join(ours[name] for name in differing)}"
+            f"give {' and '.join(ours[name] for name in differing)}; put back the settings that it was trained with, "
+            "or start a new run from new weights"
         )
     if _sensor_shapes(given) != _sensor_shapes(arrange(tree)):
         raise UsageError("its actor's observations have other sizes or another order than the game's")
