@@ -98,7 +98,8 @@ class Loop:
             results.check_name(behavior.name)
             self._plan.behavior(behavior.name)
         for behavior in new:
-            say(f"Connected the behaviour {behavior.name}.")
+            period = self._plan.behavior(behavior.name).summary_freq
+            say(f"Connected the behaviour {behavior.name}. After compiling, it gets a summary every {period} steps.")
             self.trainers[behavior.name] = Trainer(
                 behavior, self._plan, self.folder, self._overrides, self._timers.started
             )
