@@ -8,7 +8,6 @@ The stand-in simulates next to nothing, so a real game gains less. The exit stat
 import argparse
 import os
 import shlex
-import socket
 import statistics
 import subprocess
 import sys
@@ -21,8 +20,9 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks import mlagents_learn
+from benchmarks.speed.report import spread
+from tests.support.unity_game import STAND_IN, free_port
 
-STAND_IN = Path(__file__).parents[1] / "examples" / "unity" / "stand_in.py"
 COMMANDS = {"jaxrl unity": (sys.executable, "-m", "jaxrl", "unity"), "mlagents-learn": mlagents_learn.COMMAND}
 STEPS = {"ppo": 200_000, "sac": 30_000}
 LEAST_RATIO = 2
@@ -70,10 +70,8 @@ def train(side: str, settings: dict[str, Any], seed: int) -> Result:
         build = folder / "build.x86_64"
         build.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(STAND_IN)])} "$@"\n')
         build.chmod(0o755)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
         flags = [folder / "trainer.yaml", "--env", build, "--results-dir", folder, "--run-id", "run", "--no-graphics"]
-        command = [*COMMANDS[side], *map(str, [*flags, "--base-port", port, "--seed", seed])]
+        command = [*COMMANDS[side], *map(str, [*flags, "--base-port", free_port(), "--seed", seed])]
         variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")}
         start = time.perf_counter()
         done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -88,10 +86,6 @@ def _last_reward(folder: Path) -> float:
     return events.Scalars(tag)[-1].value if tag in events.Tags()["scalars"] else float("nan")
 
 
-def _spread(values: list[float], digits: int) -> str:
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}–{max(values):.{digits}f})"
-
-
 def compare(trainer: str, steps: int, turns: int, configs: Path | None) -> float:
     """Print each run and the medians with their ranges. Returns the median of the turns' ratios."""
     settings, results = trainer_file(trainer, steps, configs), {side: [] for side in COMMANDS}
@@ -100,10 +94,10 @@ def compare(trainer: str, steps: int, turns: int, configs: Path | None) -> float
             results[side].append(result := train(side, settings, seed=turn))
             print(f"  {trainer}, seed {turn}, {side}: {result.seconds:.1f} s, reward {result.reward:.1f}", flush=True)
     ratios = [theirs.seconds / ours.seconds for ours, theirs in zip(*results.values(), strict=True)]
-    print(f"{trainer}, {steps:,} steps: {_spread(ratios, 2)} times as fast")
+    print(f"{trainer}, {steps:,} steps: {spread(ratios, '.2f')} times as fast")
     for side, runs in results.items():
         seconds, rewards = map(list, zip(*runs, strict=True))
-        print(f"  {side}: {_spread(seconds, 1)} s, final mean reward {_spread(rewards, 1)}", flush=True)
+        print(f"  {side}: {spread(seconds, '.1f', ' s')}, final mean reward {spread(rewards, '.1f')}", flush=True)
     return statistics.median(ratios)
 
 

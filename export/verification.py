@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from jaxrl import spaces
 from jaxrl._base import Observation, UsageError
 from jaxrl.core import targets
+from jaxrl.distributions import split_branches
 from jaxrl.networks import Model
 from jaxrl.policies import AnyPolicy, Policy
 from jaxrl.spaces import encoding
@@ -200,7 +201,7 @@ def _differences(
     if model.branches:
         # A choice is measured by how far its JAX logit is below the best allowed one, so a near tie passes.
         scores = expected["scores"] if mask is None else np.where(mask, expected["scores"], -np.inf)
-        branches = np.split(scores.copy(), np.cumsum(model.branches)[:-1], axis=-1)
+        branches = split_branches(scores.copy(), model.branches)
         for branch, choice in zip(branches, actual["choices"].T, strict=True):
             branch[np.isneginf(branch).all(-1), 0] = 0  # If the mask allows nothing, JAX takes the first choice.
             chosen = np.where(np.arange(branch.shape[1]) == choice[:, None], branch, -np.inf).max(-1)

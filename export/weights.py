@@ -35,6 +35,16 @@ _RESNET_CONVOLUTIONS = [
 ]
 
 
+def checked(tree: object, name: str) -> StateDict:
+    """Check that `tree` maps strings to arrays, and return it. Errors call it `name`."""
+    if not isinstance(tree, dict):
+        raise UsageError(f"the entry {name!r} is missing or is not a state_dict")
+    for key, value in tree.items():
+        if not isinstance(key, str) or not isinstance(value, np.ndarray):
+            raise UsageError(f"{key!r} in {name!r} is not a tensor")
+    return tree
+
+
 def prefixed(prefix: str, state: StateDict) -> StateDict:
     """Put `prefix` and a dot before every key, as the state_dict of a submodule has."""
     return {f"{prefix}.{key}": array for key, array in state.items()}

@@ -14,7 +14,6 @@ import torch
 from jaxrl._base import PyTree, UsageError
 
 from .. import description, layers
-from ..weights import StateDict
 from . import archive
 
 Contents = Mapping[str, object]
@@ -67,16 +66,6 @@ def read(data: bytes, pickled: bytes) -> tuple[Contents, str | None]:
         raise UsageError(f"it holds a {type(contents).__name__}, but a checkpoint must be a dict")
     text = (getattr(contents, "_metadata", None) or {}).get(description.FILE, {}).get("text")
     return _with_arrays(contents, 0, collections.Counter()), text
-
-
-def state_dict(tree: object, name: str) -> StateDict:
-    """Check that `tree` maps strings to arrays, and return it. Errors call it `name`."""
-    if not isinstance(tree, dict):
-        raise UsageError(f"the entry {name!r} is missing or is not a state_dict")
-    for key, value in tree.items():
-        if not isinstance(key, str) or not isinstance(value, np.ndarray):
-            raise UsageError(f"{key!r} in {name!r} is not a tensor")
-    return tree
 
 
 def _with_arrays(tree: object, depth: int, seen: collections.Counter[str]) -> PyTree:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxrl._base import UsageError
 
-from .. import description
+from .. import description, weights
 from ..weights import StateDict
 from . import archive, checkpoint, pickle_writer, pickles
 
@@ -79,7 +79,7 @@ def read(file: zipfile.ZipFile) -> tuple[checkpoint.Contents, bytes | None]:
         )
     if (size := file.getinfo("data").file_size) > _MAX_DATA_BYTES:
         raise UsageError(f"its entry 'data' has {size:,} bytes, and the limit is {_MAX_DATA_BYTES:,}")
-    state = checkpoint.state_dict(_tensors(file.read(_POLICY)), _POLICY)
+    state = weights.checked(_tensors(file.read(_POLICY)), _POLICY)
     normalizer, text = (file.read(name) if name in names else None for name in (_NORMALIZER, description.FILE))
     # Before release 0.9 the variables had another name.
     variables = next((file.read(name) for name in (f"{VARIABLES}.pth", "tensors.pth") if name in names), None)

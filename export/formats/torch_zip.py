@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl._base import UsageError
 
-from .. import description
+from .. import description, weights
 from ..weights import StateDict
 from . import archive, pickle_writer, pickles
 from .pickle_writer import Call, Global
@@ -56,9 +56,6 @@ def read(data: bytes) -> dict[str, Any]:
 
 def state_dict(tree: object, name: str) -> StateDict:
     """A part of what `read` gave, which is called `name` in the file, once it is known to map keys to tensors."""
-    if not isinstance(tree, dict):
-        raise UsageError(f"the entry {name!r} is missing or is not a state_dict")
-    for key, value in tree.items():
-        if not isinstance(key, str) or not isinstance(value, pickles.Array):
-            raise UsageError(f"{key!r} in {name!r} is not a tensor")
-    return {key: value.values for key, value in tree.items()}
+    if isinstance(tree, dict):
+        tree = {key: value.values if isinstance(value, pickles.Array) else value for key, value in tree.items()}
+    return weights.checked(tree, name)

@@ -15,7 +15,6 @@ from jaxrl.policies import AnyPolicy, Policy, QFunction
 
 from .. import layers, q_networks, weights
 from ..description import Description, Models
-from ..formats import checkpoint
 from ..formats.checkpoint import Contents
 from ..tracing import own_body
 from ..verification import Inputs, Outputs, from_actions
@@ -75,9 +74,9 @@ class Torch(Target[AnyPolicy, StructuredPolicy]):
             )
             return weights.merge(*states)
 
-        actors, critics = (checkpoint.state_dict(contents.get(name), name) for name in ("state_dict", "critic"))
+        actors, critics = (weights.checked(contents.get(name), name) for name in ("state_dict", "critic"))
         state = actors | weights.prefixed("critic", critics)
-        state |= weights.prefixed("q_function", checkpoint.state_dict(contents.get("q_function", {}), "q_function"))
+        state |= weights.prefixed("q_function", weights.checked(contents.get("q_function", {}), "q_function"))
         trees = weights.gather(arrange, list(map(_template, team, agents)), state)
         return description.combine(list(map(_policy, team, trees, agents)))
 

@@ -52,8 +52,7 @@ def save(function: Function, path: Path, format: str, tolerance: float) -> float
     data = write(program, format)
     difference, output = largest_difference(program, functions.cases(function), reload(data, program, format))
     verification.check_difference(difference, output, tolerance, path)
-    with files.atomic_path(path) as temporary:
-        temporary.write_bytes(data)
+    files.write_bytes(path, data)
     return difference
 
 

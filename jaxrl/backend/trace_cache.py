@@ -93,8 +93,8 @@ def _remembered(make: Callable[[], bytes], function: Callable[..., PyTree], argu
         content = make()
     except Exception:  # JAX does not export every operation. A fault of `function` itself will show again.
         return None
-    with contextlib.suppress(OSError), files.atomic_path(path) as temporary:
-        temporary.write_bytes(hashlib.sha256(content).digest() + content)
+    with contextlib.suppress(OSError):
+        files.write_bytes(path, hashlib.sha256(content).digest() + content)
     return content
 
 

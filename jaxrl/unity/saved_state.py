@@ -45,8 +45,7 @@ def write_replay(replay: Replay, path: Path) -> None:
     """Only the rows that are filled are written, oldest first."""
     order = (int(replay.cursor) - int(replay.size) + np.arange(int(replay.size))) % replay.capacity
     arrays = {key: rows[order] for key, rows in checkpoints.flatten(replay.rows, "rows").items()}
-    with files.atomic_path(path) as temporary:
-        temporary.write_bytes(safetensors.numpy.save(_versioned(arrays)))
+    files.write_bytes(path, safetensors.numpy.save(_versioned(arrays)))
 
 
 def read_replay(state: OffPolicyState, path: Path) -> OffPolicyState:

@@ -17,7 +17,6 @@ from jaxrl.policies import AnyPolicy, Policy
 
 from ... import folding, layers, weights
 from ...description import Description, Signature, TensorSpec, check_limits
-from ...formats import checkpoint
 from ...formats.checkpoint import Contents
 from ...verification import Inputs, Outputs, in_env_units
 from ...weights import StateDict
@@ -127,7 +126,7 @@ def _states(contents: Contents) -> list[StateDict]:
     if not agents:
         raise UsageError("'agent_params' has no agents")
     return [
-        checkpoint.state_dict(_entry(agent, "policy", dict, f"agent_params[{index}]"), f"agent_params[{index}].policy")
+        weights.checked(_entry(agent, "policy", dict, f"agent_params[{index}]"), f"agent_params[{index}].policy")
         for index, agent in enumerate(agents)
     ]
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxrl.distributions import split_branches
 from jaxrl.networks import Model
 from jaxrl.policies import Policy
 
@@ -75,7 +76,7 @@ def legacy_deterministic(model: Model, action: np.ndarray) -> tuple[np.ndarray |
     """The same from the legacy output `action`, once its noise has been taken out."""
     if model.continuous_size:
         return in_env_units(model, action[..., 0], 1.0), None
-    return None, np.stack([branch.argmax(1) for branch in np.split(action, np.cumsum(model.branches)[:-1], 1)], 1)
+    return None, np.stack([branch.argmax(1) for branch in split_branches(action, model.branches)], 1)
 
 
 def channels_first(features: np.ndarray) -> np.ndarray:

@@ -62,7 +62,9 @@ def write_checkpoint(
         contents[_OWN_ENTRY] = np.frombuffer(own, np.uint8)
     # `export.load` reads a critic only if it values the game's own reward.
     is_whole = has_critic and (streams is None or EXTRINSIC in streams)
-    _write(path, torch_zip.write(contents, _description(policy if is_whole else policy.replace(model=actor))))
+    files.write_bytes(
+        path, torch_zip.write(contents, _description(policy if is_whole else policy.replace(model=actor)))
+    )
 
 
 def write_onnx(path: Path, policy: Policy) -> None:
@@ -80,7 +82,7 @@ def write_onnx(path: Path, policy: Policy) -> None:
         policy, exported, trajectories, lambda team: [graphs.run(session, exported.model, *team)]
     )
     verification.check_difference(difference, output, _TOLERANCE, path)
-    _write(path, data)
+    files.write_bytes(path, data)
 
 
 @contextlib.contextmanager
@@ -117,8 +119,3 @@ def _check_finite(tree: PyTree, path: Path) -> None:
 def _description(policy: Policy) -> str:
     details = writing.details(policy, keys.observation_shapes(policy.model))
     return description.write(_TARGET, policy, signatures.current(policy.model), details)
-
-
-def _write(path: Path, data: bytes) -> None:
-    with files.atomic_path(path) as temporary:
-        temporary.write_bytes(data)

@@ -12,7 +12,6 @@ from jaxrl.policies import Policy
 
 from ... import layers, weights
 from ...description import Description, Signature
-from ...formats import checkpoint
 from ...formats.checkpoint import Contents
 from ...formats.onnx_graph import Graph, Session, Value
 from ...verification import Inputs, Outputs
@@ -107,7 +106,7 @@ class MLAgents(_MLAgents[actor.SimpleActor]):
         return model
 
     def _state_dicts(self, contents: Contents) -> tuple[StateDict, StateDict]:
-        own = keys.with_current_names(checkpoint.state_dict(contents.get(keys.ACTOR, contents), keys.ACTOR))
+        own = keys.with_current_names(weights.checked(contents.get(keys.ACTOR, contents), keys.ACTOR))
         if weights.unprefixed(own, "critic"):
             raise UsageError(
                 "it has its critic inside its actor, as releases 0.23 and 0.24 of ML-Agents write it, and only "
@@ -118,7 +117,7 @@ class MLAgents(_MLAgents[actor.SimpleActor]):
         # Only POCA has "Optimizer:adam". Its critic values a whole team, so it is not read.
         if keys.CRITIC not in contents or "Optimizer:adam" in contents:
             return own, {}
-        return own, keys.with_current_names(checkpoint.state_dict(contents[keys.CRITIC], keys.CRITIC))
+        return own, keys.with_current_names(weights.checked(contents[keys.CRITIC], keys.CRITIC))
 
     def _read(self, model: Model, own: StateDict, critic: StateDict) -> Policy:
         if not model.streams:
@@ -168,7 +167,7 @@ class LegacyMLAgents(_MLAgents[legacy_actor.SeparateActorCritic]):
         return [graphs.run_legacy(session, policy.model, *team)]
 
     def _state_dicts(self, contents: Contents) -> tuple[StateDict, StateDict]:
-        state = checkpoint.state_dict(contents.get(keys.ACTOR, contents), keys.ACTOR)
+        state = weights.checked(contents.get(keys.ACTOR, contents), keys.ACTOR)
         return weights.without(state, "critic."), weights.unprefixed(state, "critic")
 
     def _read(self, model: Model, own: StateDict, critic: StateDict) -> Policy:

@@ -12,7 +12,6 @@ from jaxrl.policies import Policy
 
 from ... import folding, layers, weights
 from ...description import Description, Signature
-from ...formats import checkpoint
 from ...formats.checkpoint import Contents
 from ...verification import Inputs, Outputs, in_env_units
 from ...weights import StateDict
@@ -53,7 +52,7 @@ class Policies(Target[Policy, ContinuousPolicy]):
 
     def infer(self, contents: Contents, hints: Mapping[str, object]) -> Model:
         action_squashing, deterministic = hints.get("action_squashing"), hints.get("deterministic")
-        state = checkpoint.state_dict(contents, "the state_dict")
+        state = weights.checked(contents, "the state_dict")
         hidden, observed = weights.shape_of(state, "network.fc1.weight", 2)
         outputs = weights.shape_of(state, "network.fc3.weight", 2)[0]
         if action_squashing is not None:
@@ -79,7 +78,7 @@ class Policies(Target[Policy, ContinuousPolicy]):
         return Model(spaces.Box((observed,)), vector.unit_box(size) if squash else spaces.Box((size,)), network, ())
 
     def read(self, contents: Contents, description: Description) -> Policy:
-        model, state = description.model, checkpoint.state_dict(contents, "the state_dict")
+        model, state = description.model, weights.checked(contents, "the state_dict")
         return Policy(model, weights.gather(_state, weights.param_shapes(model), state), (None,))
 
 

@@ -15,7 +15,6 @@ from jaxrl.spaces import encoding
 
 from ... import folding, layers, weights
 from ...description import Description, Signature
-from ...formats import checkpoint
 from ...formats.checkpoint import Contents
 from ...verification import Inputs, Outputs, in_env_units
 from ...weights import StateDict
@@ -105,7 +104,7 @@ def _is_off_policy(model: Model) -> bool:
 
 def _state(contents: Contents) -> StateDict:
     """Return the state_dict without the networks of RND and the reward predictors, which acting does not need."""
-    return weights.without(checkpoint.state_dict(contents, "the state_dict"), *_AUXILIARY_KEYS)
+    return weights.without(weights.checked(contents, "the state_dict"), *_AUXILIARY_KEYS)
 
 
 def _taking_env_units(critic: Params, model: Model) -> Params:

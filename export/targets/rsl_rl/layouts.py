@@ -12,7 +12,6 @@ import numpy as np
 from jaxrl._base import Params
 
 from ... import weights
-from ...formats import checkpoint
 from ...formats.checkpoint import Contents
 from ...weights import StateDict
 
@@ -85,7 +84,7 @@ def parts_of(contents: Contents) -> tuple[StateDict, list[str]]:
     known = _SECTIONS - ({"critic_state_dict"} if "target_critic_state_dict" in sections else set())  # SAC's.
     state: StateDict = {}
     for name in sorted(known & set(sections)):
-        for path, array in weights.prefixed(name, checkpoint.state_dict(sections[name], name)).items():
+        for path, array in weights.prefixed(name, weights.checked(sections[name], name)).items():
             state[next((key for ours, theirs in _ALL for key in _moved(path, theirs, ours)), path)] = array
     others = [name for name in sections if name not in known and "optimizer" not in name]
     if weights.unprefixed(state, "teacher"):  # In release 2, the teacher has the critic's normaliser.

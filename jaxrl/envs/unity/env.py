@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl import spaces
 from jaxrl._base import UsageError
+from jaxrl.distributions import split_branches
 from jaxrl.envs.protocol import EnvSpec
 from jaxrl.envs.unity.steps import Actions, Behavior, Reports
 
@@ -73,6 +74,6 @@ def only_behavior(game: "Game") -> Behavior:
 def _idle(behavior: Behavior, reports: Reports) -> Actions:
     """Zeros, and the first choice that each branch allows."""
     count, branches = len(reports.agents), spaces.branches(behavior.action_space)
-    masks = [] if reports.mask is None else np.split(reports.mask, np.cumsum(branches)[:-1], axis=1)
+    masks = [] if reports.mask is None else split_branches(reports.mask, branches)
     choices = np.array([mask.argmax(1) for mask in masks], np.int32).reshape(len(branches), count)
     return Actions(np.zeros((count, spaces.continuous_size(behavior.action_space)), np.float32), choices.T)
